@@ -11,9 +11,9 @@ struct Plane {
   // The block starts copying the rows from `first` on.
   template <class Tile>
   DEVICE void load(Tile& tile, const Problem& problem, int first) const {
-    tile.load(
-        [&](int row) { return tensor.at<Element>(problem, example, head, start + first + row); },
-        rows - first, columns);
+    const u8* top = tensor.at<u8>(problem, example, head, start + first);
+    tile.load([&](int row) { return reinterpret_cast<const Element*>(top + row * tensor.row); },
+              rows - first, columns);
   }
 };
 
