@@ -1,11 +1,12 @@
 """GPU memory that shows what a kernel failed to write, and what it wrote out of bounds."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from cuflash._arrays import Array
 from cuflash._cuda.device import import_cupy
 from cuflash.testing._cases import POISON
 
@@ -29,12 +30,26 @@ def guarded_memory() -> Iterator[None]:
 
     with cupy.cuda.using_allocator(allocate):
         yield
-    cupy.cuda.get_current_stream().synchronize()
-    zone = np.empty(_GUARD_BYTES, np.uint8)
-    for number, (block, size) in enumerate(blocks):
-        for start in (-_GUARD_BYTES, size):
-            (block + (_GUARD_BYTES + start)).copy_to_host(zone.ctypes.data, zone.size)
-            if (changed := np.flatnonzero(zone != POISON)).size:
-                raise AssertionError(
-                    f"wrote byte {start + changed[0]} of allocation {number}, which has {size}"
-                )
+    places = [
+        (number, start)
+        for number, (_, size) in enumerate(blocks)
+        for start in (-_GUARD_BYTES, size)
+    ]
+    zones = _read([blocks[number][0] + (_GUARD_BYTES + start) for number, start in places])
+    for (number, start), zone in zip(places, zones, strict=True):
+        if (changed := np.flatnonzero(zone != POISON)).size:
+            raise AssertionError(
+                f"wrote byte {start + changed[0]} of allocation {number}, "
+                f"which has {blocks[number][1]}"
+            )
+
+
+def _read(zones: Sequence[Any]) -> Array:
+    """It waits only once: among many processes, every wait is for another turn at the GPU."""
+    cuda, size = import_cupy().cuda, len(zones) * _GUARD_BYTES
+    host = np.frombuffer(cuda.alloc_pinned_memory(size + 1), np.uint8, size)
+    rows, stream = host.reshape(-1, _GUARD_BYTES), cuda.get_current_stream()
+    for zone, row in zip(zones, rows, strict=True):
+        zone.copy_to_host_async(row.ctypes.data, _GUARD_BYTES, stream)
+    stream.synchronize()
+    return rows
