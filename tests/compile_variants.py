@@ -178,7 +178,13 @@ def portable_calls():
         name = np.dtype(dtype).name
         yield f"merge {name}", merge(dtype)
         yield f"matmul {name}", matmul(dtype, 1025, 1025, 1025, kernel="portable")
-        for shape, axis in (((4096, 4096), 1), ((64, 50257), 1), ((4096, 4096), 0)):
+        for shape, axis in (
+            ((4096, 4096), 1),
+            ((64, 50257), 1),
+            ((4096, 4096), 0),
+            ((4, 1 << 20), 1),
+            ((8192, 1001), 0),
+        ):
             yield f"softmax {name} {shape} {axis}", softmax(dtype, shape, axis)
     for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):
         yield f"matmul {rung}", matmul(BFLOAT16, 1024, 1024, 1024, kernel=rung)

@@ -191,7 +191,7 @@ def _calls():
     yield "softmax rows", softmax("float16", (37, 101), 1)
     yield "softmax columns", softmax("float32", (1031, 13), 0)
     yield "softmax long rows", softmax("bfloat16", (3, 50257), 1)
-    yield "softmax two launches", softmax("float32", (2, 140001), 1)
+    yield "softmax streamed", softmax("float32", (2, 140001), 1)
 
 
 CALLS = dict(_calls())

@@ -27,7 +27,7 @@ SOME = [
     "portable attention decode",
     "portable matmul deep",
     "merge",
-    "softmax two launches",
+    "softmax streamed",
 ]
 
 
@@ -55,7 +55,7 @@ def test_the_calls_reach_every_kernel_file(name):
     assert {kernel.file for kernel in kernels} == wanted
     if name == "H100":
         clustered = {kernel.file for kernel in kernels if kernel.cluster > 1}
-        assert clustered == {"matmul/hopper.cu", "softmax.cu"}
+        assert clustered == {"matmul/hopper.cu", "softmax/held.cu"}
         for flag, direction in (("kSplitKeys", "forward"), ("kSplitGroup", "backward")):
             split = {kernel.file for kernel in kernels if (flag, True) in kernel.constants}
             assert split >= {f"attention/{each}_{direction}.cu" for each in ("hopper", "portable")}

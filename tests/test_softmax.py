@@ -64,11 +64,20 @@ def test_any_shape_view_axis_and_dtype(runner):
     ],
 )
 def test_long_axes_with_masked_stretches(runner, shape, axis, dtype):
-    """On a GPU these take a cluster, or two launches. One row is masked whole, and one by half."""
+    """On a GPU these take a cluster, or are streamed. One row is masked whole, and one by half."""
     x = logits(shape, dtype)
     rows = np.moveaxis(x, axis, -1)
     rows[0], rows[1, : shape[axis] // 2] = -np.inf, -np.inf
     check(runner, x, axis)
+
+
+@on(*RUNNERS[1:])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((7, 160_000), 1), ((5000, 200), 0), ((150_000, 4), 0)]
+)
+def test_a_streamed_axis_is_written_while_later_ones_are_measured(runner, shape, axis):
+    """The first two outlast the writers' lag, and the third takes several rounds."""
+    check(runner, logits(shape, "float32"), axis)
 
 
 @on(*RUNNERS)

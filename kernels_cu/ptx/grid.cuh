@@ -1,4 +1,4 @@
-// Lets a kernel's launch overlap the end of the one before it (programmatic dependent launch).
+// Order between kernels (programmatic dependent launch), and between the blocks of one.
 #pragma once
 #include "ptx/base.cuh"
 
@@ -8,4 +8,15 @@ DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// Whoever then sees the count also sees what this block wrote before its last barrier.
+DEVICE void count_up(int& count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&count) : "memory");
+}
+
+// The blocks that it waits for must be running already.
+DEVICE void wait_for_count(const int& count, int wanted) {
+  for (int seen = 0; seen < wanted;)
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&count) : "memory");
 }

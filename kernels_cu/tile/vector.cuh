@@ -37,6 +37,23 @@ DEVICE uint4 realign(uint4 low, uint4 high, int shift) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// The caches evict a vector first after its last use.
+enum Reuse { kReused, kLastUse };
+
+template <Reuse kReuse>
+DEVICE uint4 load_vector(const u8* address) {
+  const uint4* vector = reinterpret_cast<const uint4*>(address);
+  return kReuse == kLastUse ? __ldcs(vector) : *vector;
+}
+
+template <Reuse kReuse>
+DEVICE void store_vector(u8* address, uint4 vector) {
+  if constexpr (kReuse == kLastUse)
+    __stcs(reinterpret_cast<uint4*>(address), vector);
+  else
+    *reinterpret_cast<uint4*>(address) = vector;
+}
+
 // A row in global memory. Word is an unsigned integer as wide as its elements. kAligned promises
 // that the row is made of whole aligned vectors, and that `first` starts one.
 template <class Word>
@@ -49,18 +66,20 @@ struct Row {
   DEVICE int skew() const { return step == kWordBytes ? misalignment(start) / kWordBytes : 0; }
 
   // The kRun elements from `first` on, with `fill` for those outside the row.
-  template <bool kAligned = false>
+  template <bool kAligned = false, Reuse kReuse = kReused>
   DEVICE uint4 load(i64 first, Word fill) const {
     if constexpr (kAligned) {
       const u32 word = fill * (~0u / Word(~0u));
-      return first < columns ? *reinterpret_cast<const uint4*>(start + first * kWordBytes)
+      return first < columns ? load_vector<kReuse>(start + first * kWordBytes)
                              : uint4{word, word, word, word};
     }
     const u8* address = start + first * step;
     const int shift = misalignment(address);
     if (holds_vectors(first - shift / kWordBytes, shift ? 2 : 1)) {
-      const uint4* vectors = reinterpret_cast<const uint4*>(address - shift);
-      return shift ? realign(vectors[0], vectors[1], shift) : vectors[0];
+      const auto vector = [&](int i) {
+        return load_vector<kReuse>(address - shift + i * kVectorBytes);
+      };
+      return shift ? realign(vector(0), vector(1), shift) : vector(0);
     }
     u32 words[4] = {};
     UNROLL for (int i = 0; i < kRun; ++i) {
@@ -71,15 +90,15 @@ struct Row {
   }
 
   // Writes those of the kRun elements from `first` on that are inside the row.
-  template <bool kAligned = false>
+  template <bool kAligned = false, Reuse kReuse = kReused>
   DEVICE void store(i64 first, uint4 vector) const {
     if constexpr (kAligned) {
-      if (first < columns) *reinterpret_cast<uint4*>(start + first * kWordBytes) = vector;
+      if (first < columns) store_vector<kReuse>(start + first * kWordBytes, vector);
       return;
     }
     u8* address = start + first * step;
     if (holds_vectors(first, 1) && !misalignment(address)) {
-      *reinterpret_cast<uint4*>(address) = vector;
+      store_vector<kReuse>(address, vector);
       return;
     }
     const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};

@@ -74,6 +74,9 @@ inline void atomicMax(unsigned* target, unsigned value) {
   if (value > *target) *target = value;
 }
 
+inline uint4 __ldcs(const uint4* source) { return *source; }
+inline void __stcs(uint4* target, uint4 value) { *target = value; }
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   const unsigned long long bytes = 1ull * high << 32 | low;
   unsigned result = 0;

@@ -3,3 +3,10 @@
 #include "ptx/base.cuh"
 
 inline void follow_previous_kernel() {}
+
+inline void count_up(int& count) { ++count; }
+
+// Blocks run one after another, so a wait for a later one is reported as an endless loop.
+inline void wait_for_count(const volatile int& count, int wanted) {
+  while (count < wanted) {}
+}

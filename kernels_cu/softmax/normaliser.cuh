@@ -1,0 +1,135 @@
+// The online normaliser, and how the threads of a block merge theirs.
+//
+// A Normaliser holds the maximum of the values seen so far, and the sum of exp(value - maximum).
+// Any two merge, so each thread makes its own, and a team of kTeam threads merges theirs.
+//
+// A thread takes kVectors 16-byte vectors at a time. They lie along the axis or, with kAcross,
+// across it, and then each of a vector's elements belongs to a softmax of its own.
+#pragma once
+#include "tile/fragment.cuh"
+#include "tile/vector.cuh"
+
+struct Normaliser {
+  float maximum, sum;
+
+  // A finite start keeps -inf - -inf out.
+  static DEVICE Normaliser empty() { return {-0x1.fffffep127f, 0}; }
+
+  DEVICE float weight(float value) const { return exp2_approx((value - maximum) * kLog2E); }
+
+  DEVICE void raise_to(float value) {
+    const float before = maximum;
+    maximum = fmaxf(maximum, value);
+    sum *= weight(before);
+  }
+
+  DEVICE void merge(const Normaliser& other) {
+    raise_to(other.maximum);
+    sum += other.sum * weight(other.maximum);
+  }
+
+  // The maximum itself adds 1 to the sum, so only a row of -inf has less, and it gives zeros.
+  DEVICE float probability(float value) const {
+    return weight(value) * reciprocal_approx(sum == 0 ? 1 : sum);
+  }
+};
+
+constexpr int kRun = Row<Word>::kRun, kOwn = kAcross ? kRun : 1;  // the softmaxes of a thread
+constexpr int kTeams = kThreads / kTeam, kSoftmaxes = kTeams * kOwn;
+constexpr int kSpacing = kAcross ? kTeams : 1;  // of a team's threads, so that loads coalesce
+constexpr int kInWarp = kSpacing >= 32 ? 1 : kTeam < 32 / kSpacing ? kTeam : 32 / kSpacing;
+
+using Vectors = uint4[kVectors];
+using Normalisers = Normaliser[kOwn];
+
+struct Shared {
+  Normaliser of_warps[kTeam / kInWarp][kSoftmaxes];
+  u32 ticket;  // of streamed.cu
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+DEVICE int team_index() { return kAcross ? threadIdx.x % kTeams : threadIdx.x / kTeam; }
+DEVICE int member_index() { return threadIdx.x / kSpacing % kTeam; }
+DEVICE int softmax_index(int own) { return own * kTeams + team_index(); }
+
+// Adds a zero that the compiler cannot see. It would otherwise keep the unpacked values from one
+// use to the next, in twice the registers.
+DEVICE void keep_packed(Vectors& vectors, u32 zero) {
+  if constexpr (sizeof(Element) == 2) {
+    UNROLL for (uint4& vector : vectors)
+        vector = {vector.x + zero, vector.y + zero, vector.z + zero, vector.w + zero};
+  }
+}
+
+DEVICE void clear(Normalisers& normalisers) {
+  UNROLL for (Normaliser& normaliser : normalisers) normaliser = Normaliser::empty();
+}
+
+DEVICE void measure(Normalisers& normalisers, Vectors& vectors, u32 zero) {
+  const auto value = [&](int i) { return element<Element>(vectors[i / kRun], i % kRun); };
+  float highest[kOwn], sums[kOwn] = {};
+  UNROLL for (int i = 0; i < kVectors * kRun; ++i) highest[i % kOwn] =
+      i < kOwn ? value(i) : fmaxf(highest[i % kOwn], value(i));
+  UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i].raise_to(highest[i]);
+  keep_packed(vectors, zero);
+  UNROLL for (int i = 0; i < kVectors * kRun; ++i) sums[i % kOwn] +=
+      normalisers[i % kOwn].weight(value(i));
+  UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i].sum += sums[i];
+  keep_packed(vectors, zero);
+}
+
+DEVICE uint4 normalise(const Normalisers& normalisers, const uint4& vector) {
+  float values[kRun];
+  UNROLL for (int i = 0; i < kRun; ++i) values[i] =
+      normalisers[i % kOwn].probability(element<Element>(vector, i));
+  return pack_vector<Element>(values);
+}
+
+DEVICE void merge_over_warp(Normaliser& normaliser) {
+  float highest = normaliser.maximum;
+  UNROLL for (int flip = 1; flip < kInWarp; flip *= 2) highest =
+      fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, flip * kSpacing));
+  normaliser.raise_to(highest);
+  UNROLL for (int flip = 1; flip < kInWarp; flip *= 2) normaliser.sum +=
+      __shfl_xor_sync(kAllLanes, normaliser.sum, flip * kSpacing);
+}
+
+// Of `count` normalisers, at most kMost, that lie kSoftmaxes apart.
+template <int kMost>
+DEVICE Normaliser merged(const Normaliser* first, int count = kMost) {
+  Normaliser result = first[0];
+  UNROLL for (int i = 1; i < kMost; ++i)
+      result.merge(i < count ? first[i * kSoftmaxes] : Normaliser::empty());
+  return result;
+}
+
+// A normaliser for each of the block's softmaxes, once the warps' have been merged.
+DEVICE Normaliser* of_block() { return shared_memory<Shared>().of_warps[0]; }
+
+// Merges each team's normalisers into `totals`, a thread for each. It has a block-wide barrier.
+DEVICE void gather(Normaliser* totals, Normalisers& normalisers) {
+  auto& of_warps = shared_memory<Shared>().of_warps;
+  UNROLL for (Normaliser& normaliser : normalisers) merge_over_warp(normaliser);
+  if (member_index() % kInWarp == 0) {
+    UNROLL for (int i = 0; i < kOwn; ++i) of_warps[member_index() / kInWarp][softmax_index(i)] =
+        normalisers[i];
+  }
+  __syncthreads();
+  NO_UNROLL for (int i = threadIdx.x; i < kSoftmaxes; i += kThreads) totals[i] =
+      merged<kTeam / kInWarp>(&of_warps[0][i]);
+}
+
+// After a block-wide barrier, each thread takes its own from `of_block`.
+DEVICE void take_totals(Normalisers& normalisers) {
+  __syncthreads();
+  UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i] = of_block()[softmax_index(i)];
+}
+
+DEVICE void merge_over_team(Normalisers& normalisers) {
+  if constexpr (kTeam == kInWarp) {
+    UNROLL for (Normaliser& normaliser : normalisers) merge_over_warp(normaliser);
+  } else {
+    gather(of_block(), normalisers);
+    take_totals(normalisers);
+  }
+}
