@@ -32,11 +32,13 @@ from cuflash.bench._device import normal, race, relative_error
 Times: TypeAlias = Mapping[Choice, Sequence[float]]  # on each problem
 
 _HEAD_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
-# Batch, tokens, heads, key heads, causal. Few lengths are a multiple of any tile, and the last two
-# shapes bring in the kernels that split groups and keys.
+# Batch, tokens, heads, key heads, causal. Lengths are powers of two, as in most training, or fit no
+# tile. The last two shapes bring in the kernels that split groups and keys.
 _SHAPES = (
     (16, 900, 16, 16, False),
     (16, 1100, 16, 16, True),
+    (16, 1024, 16, 16, True),
+    (8, 2048, 16, 16, False),
     (4, 3500, 16, 16, False),
     (4, 4096, 16, 16, True),
     (1, 12000, 8, 8, False),
@@ -44,7 +46,7 @@ _SHAPES = (
     (2, 5000, 16, 2, True),
     (1, 6000, 1, 1, False),
 )
-_WORTH_A_KERNEL = 0.99  # the time that a change, or a second choice, must get under
+_WORTH_A_KERNEL = 0.995  # the time that a change, or a second choice, must get under
 
 
 def problems(head_dim: int, value_dim: int) -> list[Problem]:

@@ -58,7 +58,7 @@ def attention(dtype, dims, tokens=TOKENS, group=1, **options):
         q, v = (np.empty((2, tokens, HEADS, dim), dtype) for dim in dims)
         k, v = q[:, :, ::group], v[:, :, ::group]
         explanation = cuflash.explain(q, k, v, causal=True, device=device, **options)
-        return explanation._kernels
+        return [k for each in explanation._passes for k in (*each.plan.kernels, *each.plan.spares)]
 
     return kernels
 
@@ -184,6 +184,7 @@ def portable_calls():
             ((4096, 4096), 0),
             ((4, 1 << 20), 1),
             ((8192, 1001), 0),
+            ((8, 512, 1001), 1),
         ):
             yield f"softmax {name} {shape} {axis}", softmax(dtype, shape, axis)
     for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):

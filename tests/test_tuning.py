@@ -38,7 +38,7 @@ def test_a_tall_tile_waits_for_long_sequences():
 
 
 @pytest.mark.parametrize(
-    ("speed", "kept"), [(0.9, [LOW]), (1.005, [LOW]), (1.07, [LOW, TALL]), (1.5, [TALL])]
+    ("speed", "kept"), [(0.9, [LOW]), (1.003, [LOW]), (1.07, [LOW, TALL]), (1.5, [TALL])]
 )
 def test_the_sweep_keeps_the_choices_that_pay(speed, kept):
     problems = [p._replace(queries=n, keys=n) for p in _tune.problems(64, 64) for n in (640, 9984)]

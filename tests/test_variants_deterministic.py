@@ -9,7 +9,7 @@ from cuflash._cuda.device import import_cupy
 from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import Normal
-from tests.backends import BACKENDS, HOPPER, PORTABLE, on
+from tests.backends import BACKENDS, EMULATED, HOPPER, PORTABLE, on
 
 
 def assert_same_bits(results, others):
@@ -61,6 +61,17 @@ def test_an_example_gives_the_same_bits_alone_and_in_a_batch(backend, causal):
     together = backend.run(arrays, **options)
     alone = backend.run({name: array[1:2] for name, array in arrays.items()}, **options)
     assert_same_bits(alone, {name: result[1:2] for name, result in together.items()})
+
+
+@on(HOPPER, EMULATED[0])
+@pytest.mark.parametrize(
+    ("dim", "queries", "keys"), [(128, 128, 480), (96, 192, 448), (64, 384, 300)]
+)
+def test_lengths_that_hide_nothing_change_no_bits(backend, dim, queries, keys):
+    """Without lengths, these shapes suit other tiles than the rule's."""
+    arrays = Case("bfloat16", (1,), queries, keys, 1, 1, dim, dim).arrays()
+    padded = backend.run(arrays | {"kv_lengths": np.int32([keys])}, deterministic=True)
+    assert_same_bits(backend.run(arrays, deterministic=True), padded)
 
 
 @on(HOPPER, PORTABLE)

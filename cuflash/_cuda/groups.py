@@ -17,7 +17,7 @@ _ADDING_COST = 96  # adding a tile of results to the sums
 _FINISHING_COST = 750  # clearing and rounding a tile of sums, at the speed of memory
 _LAUNCHES_COST = 300
 _UNEVEN = 1.5  # the longest work over the average one
-_UNCACHED_SLOWDOWN = 1.25
+_UNCACHED_SLOWDOWN = 1.4
 
 
 def can_split(call: Call) -> bool:

@@ -159,6 +159,7 @@ def _resident_threads(device: Device, rows: _Rows, shares: _Shares) -> int:
     burdens = [not rows.contiguous, device.arch > 90]
     if rows.across:
         burdens.append(packed or not rows.aligned or not shares.held)
+        burdens.append(packed and not rows.aligned and device.arch < 90)
     elif packed and full:
         burdens += [not rows.aligned, shares.held and shares.chunks == 1]
     return max(1024 - 256 * sum(burdens), 512)

@@ -30,7 +30,10 @@ _NARROWEST = 64  # what fits these head dims fits narrower ones
 
 def forward(call: Call) -> list[ForwardTiles]:
     """The tiles that suit the call, the best for its lengths first."""
-    return _listed(call, "forward") or [hopper_tiles.forward_by_rule(call)]
+    usual, listed = hopper_tiles.forward_by_rule(call), _listed(call, "forward")
+    if call.problem.options.deterministic:  # the width orders the sums, and lengths go by rule
+        listed = [tiles for tiles in listed if tiles.columns == usual.columns]
+    return listed or [usual]
 
 
 def backward(call: Call) -> list[Passes]:

@@ -143,22 +143,23 @@ class MathGroup {
   // Adds the previous tile's P V to o, and leaves the next tile's weights in p.
   DEVICE Rescale step(bool restart, bool ends_work) {
     float s[kTileK / 2];
-    shared.v_ring.acquire(v_at);
-    const int stage = shared.k_ring.acquire(k_at);
+    const int stage = has_keys ? k_at.stage() : shared.k_ring.acquire(k_at);
     const Visit visit = shared.visits[stage];
     turns.take();
     start_product(s, shared.q[q_at.stage()].rows(group * kGroupRows), shared.k[stage].rows());
+    shared.v_ring.acquire(v_at);
     start_accumulating(o, p, shared.v[v_at.stage()].columns(), restart);
     turns.pass();
 
     finish_products<1>(s);
     shared.k_ring.release(k_at);
     if (ends_work) shared.q_ring.release(q_at);
-    const Rescale rescale = softmax.update(
+    const Rescale rescale = softmax.update</*kByBits=*/true>(
         s, params.problem, Slab{shared.works[work_at.stage()], visit, slab_offset()});
 
     finish_products<0>(o, p);
     shared.v_ring.release(v_at);
+    has_keys = shared.k_ring.peek(k_at);  // its latency hides among the exponentials
     pack_fragment<Element>(p, s);
     return rescale;
   }
@@ -172,6 +173,7 @@ class MathGroup {
   Cursor<kWorkStages> work_at;
   Cursor<kQStages> q_at;
   Cursor<kKvStages> k_at, v_at;
+  bool has_keys = false;  // whether the next key tile is known to have arrived
   OnlineSoftmax softmax;
   float o[kValueDim / 2];
   u32 p[kWeightParts * kTileK / 4];  // the opening step multiplies whatever these hold

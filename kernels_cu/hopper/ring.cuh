@@ -58,6 +58,11 @@ struct Ring {
     return cursor.stage();
   }
 
+  // Whether the item is there already. If so, this has acquired it.
+  DEVICE bool peek(Cursor<kStages> cursor) {
+    return mbarrier_test(full[cursor.stage()], cursor.parity());
+  }
+
   DEVICE void release(Cursor<kStages>& cursor) { arrive_as_warp(empty, cursor); }
 
  private:

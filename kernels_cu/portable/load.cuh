@@ -11,9 +11,14 @@ struct Plane {
   // The block starts copying the rows from `first` on.
   template <class Tile>
   DEVICE void load(Tile& tile, const Problem& problem, int first) const {
-    const u8* top = tensor.at<u8>(problem, example, head, start + first);
-    tile.load([&](int row) { return reinterpret_cast<const Element*>(top + row * tensor.row); },
-              rows - first, columns);
+    const auto at = [&](int row) { return tensor.at<u8>(problem, example, head, start + row); };
+    const u8* top = at(first);
+    const auto source = [&](int row) {
+      // Stepping from the top saves narrow heads 5%. Wide ones gain nothing, and spill on sm_100.
+      return reinterpret_cast<const Element*>(kHeadDim <= 64 ? top + row * tensor.row
+                                                             : at(first + row));
+    };
+    tile.load(source, rows - first, columns);
   }
 };
 

@@ -36,6 +36,17 @@ DEVICE void mbarrier_wait(Mbarrier& barrier, u32 parity) {
       : "memory");
 }
 
+// Whether that wait would pass at once.
+DEVICE bool mbarrier_test(Mbarrier& barrier, u32 parity) {
+  u32 done;
+  asm volatile(
+      "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+      : "=r"(done)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return done;
+}
+
 // ---- TMA: copies that one thread starts and that report their bytes to an mbarrier.
 
 struct alignas(64) TensorMap {

@@ -44,8 +44,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     grow_registers<240>();
     barrier_wait(1, 288);
     mbarrier_wait(shared.loaded, 0);
+    const bool ended = mbarrier_test(shared.loaded, 0) && !mbarrier_test(shared.loaded, 1);
     const int i = threadIdx.x - 128;
     if (i < 192) params.image[i] = (&shared_memory<uint4>())[i];
-    reduce_add(params.total, float4{1, 2, 3, 4});
+    reduce_add(params.total, float4{1, 2, 3, 4.0f * ended});
   }
 }

@@ -35,6 +35,7 @@ void mbarrier_init(Mbarrier& barrier, int arrivals);
 void mbarrier_arrive_expecting(Mbarrier& barrier, u32 bytes);
 inline void mbarrier_arrive(Mbarrier& barrier) { mbarrier_arrive_expecting(barrier, 0); }
 void mbarrier_wait(Mbarrier& barrier, u32 parity);
+bool mbarrier_test(Mbarrier& barrier, u32 parity);
 
 template <class... Coordinates>
 void tma_load(void* target, const TensorMap& map, Mbarrier& barrier, Coordinates... coordinates) {

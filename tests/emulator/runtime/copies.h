@@ -155,6 +155,10 @@ void mbarrier_wait(Mbarrier& barrier, u32 parity) {
              [&] { return phase.parity != parity; });
 }
 
+bool mbarrier_test(Mbarrier& barrier, u32 parity) {
+  return emulator::phase_of(barrier).parity != parity;
+}
+
 void bulk_load(void* target, const void* source, u32 bytes, Mbarrier& barrier) {
   using namespace emulator;
   if (bytes % 16) fail("a bulk load of %u bytes is misaligned", bytes);
