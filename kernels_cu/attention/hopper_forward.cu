@@ -154,7 +154,7 @@ class MathGroup {
     finish_products<1>(s);
     shared.k_ring.release(k_at);
     if (ends_work) shared.q_ring.release(q_at);
-    const Rescale rescale = softmax.update</*kByBits=*/true>(
+    const Rescale rescale = softmax.update(
         s, params.problem, Slab{shared.works[work_at.stage()], visit, slab_offset()});
 
     finish_products<0>(o, p);

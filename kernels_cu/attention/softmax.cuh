@@ -29,18 +29,13 @@ struct Rescale {
 
 class OnlineSoftmax {
  public:
-  // Replaces one tile's products Q K^T with the weights that multiply V. kByBits is for sm_90,
-  // which compares three integers in one instruction, but only two floats.
-  template <bool kByBits = false, int kValues>
+  // Replaces one tile's products Q K^T with the weights that multiply V.
+  template <int kValues>
   DEVICE Rescale update(Real (&scores)[kValues], const Problem& problem, const Slab& slab) {
     make_scores<false>(scores, problem, slab, [](auto...) {});
     const Real c = problem.exponent_scale;
     Real highest[4] = {maximum[0], scores[1], maximum[1], scores[3]};  // two chains a row
-    if (kByBits && nonnegative) {
-      raise_by_bits(highest, scores);
-    } else {
-      UNROLL for (int i = 0; i < kValues; ++i) highest[i % 4] = fmax(highest[i % 4], scores[i]);
-    }
+    UNROLL for (int i = 0; i < kValues; ++i) highest[i % 4] = fmax(highest[i % 4], scores[i]);
     Real next[2], offset[2];
     Rescale rescale;
     UNROLL for (int half = 0; half < 2; ++half) {
@@ -63,7 +58,6 @@ class OnlineSoftmax {
       rescale.factors[half] = exp2_approx(rescale.factors[half]);
       sum[half] *= rescale.factors[half];
     }
-    if constexpr (kByBits) nonnegative = __all_sync(kAllLanes, maximum[0] >= 0 && maximum[1] >= 0);
     UNROLL for (int i = 0; i < kValues; ++i) {
       scores[i] = exp2_approx(fma(scores[i], c, -offset[half_of(i)]));
       sum[half_of(i)] += scores[i];
@@ -137,17 +131,6 @@ class OnlineSoftmax {
   // extreme.
   static DEVICE bool is_extreme(Real offset) { return !(fabs(offset) < 1024); }
 
-  // As integers, only negative floats are out of order, and none can beat a nonnegative maximum.
-  template <int kValues>
-  static DEVICE void raise_by_bits(Real (&highest)[4], const Real (&scores)[kValues]) {
-    int bits[4];
-    UNROLL for (int i = 0; i < kValues; ++i) {
-      const int own = __float_as_int(scores[i]);
-      bits[i % 4] = i < 4 ? own : max(bits[i % 4], own);
-    }
-    UNROLL for (int i = 0; i < 4; ++i) highest[i] = fmaxf(highest[i], __int_as_float(bits[i]));
-  }
-
   static DEVICE void add_sink(Row& row, const Problem& problem, Real sink) {
     const Real keys = row.stats.log_sum, extra = sink_exponent(problem, sink, row.stats.shift);
     const Real ratio = exp2_approx(-fabs(keys - extra));  // of the smaller to the larger
@@ -158,6 +141,5 @@ class OnlineSoftmax {
   }
 
   Real maximum[2] = {minus_infinity(), minus_infinity()};
-  Real sum[2] = {};          // over this lane's columns only, until the end
-  bool nonnegative = false;  // whether all the warp's maxima are
+  Real sum[2] = {};  // over this lane's columns only, until the end
 };
