@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cuflash
@@ -130,3 +130,11 @@ def test_index_data_on_the_device_is_clamped(backend):
 def test_operands_broadcast_over_batch_axes_that_do_not_merge(backend):
     plain = cases("bfloat16", 64, 64, longest=40, batches=[(2, 3), (2, 3, 2), (3, 1, 2)])
     check_drawn(backend, variants(plain, ["positions", "masks", "bias", "dropout"]), "axes")
+
+
+@settings(max_examples=400)
+@given(variants(st.just(Case(batch=(2,), queries=5, keys=7)), ["masks"] * 4))
+def test_a_mask_that_is_drawn_again_takes_a_layout_of_its_own_rank(case):
+    for name, layout in case.layouts.items():
+        axes = (*layout.swap, *dict(layout.steps), *dict(layout.padding))
+        assert -min(axes) <= len(case.operands[name].shape), name

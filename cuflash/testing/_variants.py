@@ -137,6 +137,7 @@ class _Recipe:
 
     def _add(self, name: str, operand: Any, broadcast: bool = True) -> None:
         self.operands[name] = operand
+        self.layouts.pop(name, None)  # of the operand that this replaces, whose rank may differ
         if operand.shape and self._pick(False, False, True):
             self.layouts[name] = self.draw(layouts(len(operand.shape), writable=not broadcast))
 
