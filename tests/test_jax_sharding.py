@@ -77,7 +77,8 @@ def test_a_paged_cache_is_split_by_head(kind, is_packed):
     given = place(arrays, mesh_of(kind, data=2, model=2), specs)
     out, collectives = run(lambda own: attention(**own, causal=True), given)
     assert collectives == set()
-    np.testing.assert_array_equal(out, attention(**arrays, causal=True))
+    on_one = jax.device_put(arrays, jax.devices("cpu")[0])  # a GPU would round otherwise
+    np.testing.assert_array_equal(out, attention(**on_one, causal=True))
 
 
 @either_kind
