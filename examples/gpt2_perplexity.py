@@ -30,9 +30,10 @@ def load(model):
         return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
 
     weights = load_file(find("model.safetensors"))
+    tokenizer = Tokenizer.from_file(str(find("tokenizer.json")))
     return (
         json.loads(find("config.json").read_text()),
-        Tokenizer.from_file(str(find("tokenizer.json"))).compile(),
+        tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer,  # from tokenizers 1.0
         {name.removeprefix("transformer."): array for name, array in weights.items()},
     )
 
