@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from cuflash import _cpu
 from cuflash._cli import main
+from cuflash._cuda.device import UnavailableError
 from cuflash._datasheets import named_device
 from cuflash.testing import _fuzz, _jobs, _subjects
 from cuflash.testing._calls import memory_of
@@ -163,7 +165,8 @@ def test_a_job_that_dies_or_hangs_has_a_finding(fuzz, monkeypatch, target, messa
         ("hopper", ("tiles", "bfloat16", 128, 128, "default", ("bias", "matching_sinks")), 8),
         ("portable", ("tiles", "float16", 32, 96, "fast", ("positions", "deterministic")), 4),
         ("portable", ("axes", "float32", 64, 64, "default", ("positions",)), 6),
-        ("hopper", ("split", "float16", 128, 128), 6),
+        # Two tiles for each of the whole forward, the split one, the backward and its finish.
+        ("hopper", ("split", "float16", 128, 128), 2 * 4 + 2),
         ("hopper", ("decode", "float16", 128, 128, "default", ("positions",), range(17, 33)), 3),
         ("portable", ("paged", "float32", 64, 64, "default", ("pages",), range(33, 81)), 3),
     ],
@@ -258,6 +261,16 @@ def test_from_a_shell_the_script_fails_until_the_fault_is_fixed(tmp_path):
 def test_a_wrong_call_exits_with_2(argv, message, capsys):
     assert main(["fuzz", *argv.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("fuzz")
+@pytest.mark.parametrize("argv", ["--backend hopper", "--target cuflash:attention --arrays cupy"])
+def test_a_missing_gpu_is_no_finding(argv, monkeypatch, capsys):
+    absent = mock.Mock(side_effect=UnavailableError("no driver"))
+    monkeypatch.setattr("cuflash._cli.fuzz.find_device", absent)
+    monkeypatch.setattr(_subjects, "find_device", absent)
+    assert main(["fuzz", *argv.split()]) == 2
+    assert "needs a GPU: no driver" in capsys.readouterr().err
 
 
 def test_without_hypothesis_the_fix_is_named(monkeypatch, capsys):

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from cuflash._cli.terminal import UsageError, facts, progress_bar, require
 from cuflash._cuda.device import UnavailableError, find_device
+from cuflash._cuda.plan import Device
 from cuflash._problem import Precision
 
 if TYPE_CHECKING:
@@ -177,7 +178,7 @@ def _for_cuflash(arguments: argparse.Namespace, seed: int) -> "tuple[dict[str, A
 
     dtypes, usable = arguments.dtype or _DTYPES, backends()
     for name in set(arguments.backend or ()) - {each.name for each in usable}:
-        device = find_device()  # without a GPU, this says what is missing
+        device = _gpu_for(f"--backend {name}")
         raise UsageError(f"--backend is {name}; it needs sm_90, and the GPU is sm_{device.arch}")
     named = [each for each in usable if each.name in (arguments.backend or _BACKENDS)]
     chosen = [each for each in named if set(each.dtypes) & set(dtypes)]
@@ -196,15 +197,20 @@ def _for_target(arguments: argparse.Namespace, seed: int) -> "tuple[dict[str, An
     if target.arrays == "jax":
         require("jax", "jax")
     if target.arrays == "cupy":
-        try:
-            find_device()
-        except UnavailableError as error:
-            raise UsageError(f"--arrays cupy needs a GPU: {error}") from error
+        _gpu_for("--arrays cupy")
     _load(target)
     dtypes, precision = arguments.dtype or _DTYPES, arguments.precision or "default"
     subject = {"fuzzed": [target.name], "options": target.options}
     job = Job(seed, dtypes, target=target, head_dims=arguments.head_dim, precision=precision)
     return {**subject, "gradients": target.arrays == "jax"}, job
+
+
+def _gpu_for(option: str) -> Device:
+    """A missing GPU is a wrong call here, because status 1 means a finding."""
+    try:
+        return find_device()
+    except UnavailableError as error:
+        raise UsageError(f"{option} needs a GPU: {error}") from error
 
 
 def _load(target: "Target") -> None:
