@@ -12,7 +12,7 @@ jax = pytest.importorskip("jax")
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from cuflash.jax import attention, flax_attention
+from cuflash.jax import attention, flax_attention, matmul
 from cuflash.testing._tolerance import Expected, assert_close
 from tests.test_jax_variants import EVERY_OPTION, both_passes, every_array, expect_of, stacked
 from tests.test_paged import packed, paged
@@ -141,3 +141,17 @@ def test_an_eager_call_on_sharded_arrays():
     out = attention(**given)
     assert out.sharding.is_equivalent_to(given["q"].sharding, 4)
     assert_close({"out": out}, expect_of(arrays, {}))
+
+
+@either_kind
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_matmuls_gradients_on_sharded_arrays(kind, batch):
+    normal, mesh = np.random.default_rng(0).standard_normal, mesh_of(kind, x=2, y=2)
+    a, b = normal((*batch, 8, 16), np.float32), normal((16, 4), np.float32)
+    given = place({"a": a, "b": b}, mesh, {"a": P("x"), "b": P(None, "y")})
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(lambda own: matmul(**own).sum()))(given)
+    np.testing.assert_allclose(found["a"], np.broadcast_to(b.sum(1), a.shape), atol=1e-5)
+    np.testing.assert_allclose(
+        found["b"], a.reshape(-1, 16).T @ np.ones((a.size // 16, 4)), 0, 1e-5
+    )

@@ -73,7 +73,11 @@ def _backward(
         repeats = tuple(i for i in range(of.ndim - 2) if of.shape[i] != dout.shape[i])
         dtype = jnp.promote_types(of.dtype, jnp.float32) if repeats else of.dtype
         terms: jax.Array = _compiled(options._replace(out_dtype=dtype.name), flips, x, y)
-        return terms.sum(repeats, keepdims=True).astype(of.dtype)
+        total = terms.sum(repeats, keepdims=True).astype(of.dtype)
+        sharding = jax.typeof(of).sharding  # with explicit mesh axes, it is part of the type
+        if any(sharding.spec):
+            total = jax.sharding.reshard(total, sharding)  # type: ignore[no-untyped-call]
+        return total
 
     return (
         gradient(a, (flip_b, True), b, dout)
