@@ -18,10 +18,11 @@ import ml_dtypes
 import numpy as np
 
 import cuflash
-from cuflash import _matmul, _softmax
+from cuflash import _explain, _matmul, _softmax
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.merge import Merge, plan_merge
 from cuflash._datasheets import named_device
+from cuflash._problem import ArraySpec
 from cuflash.testing import _mods as mods
 from tests import emulator
 
@@ -59,6 +60,30 @@ def attention(dtype, dims, tokens=TOKENS, group=1, **options):
         k, v = q[:, :, ::group], v[:, :, ::group]
         explanation = cuflash.explain(q, k, v, causal=True, device=device, **options)
         return [k for each in explanation._passes for k in (*each.plan.kernels, *each.plan.spares)]
+
+    return kernels
+
+
+def two_batch_axes(dim, **options):
+    def kernels(device):
+        q = np.empty((2, 2, TOKENS, HEADS, dim), BFLOAT16).swapaxes(0, 1)  # so they do not merge
+        return cuflash.explain(q, q, q, causal=True, device=device, **options)._kernels
+
+    return kernels
+
+
+def placed(call):
+    """`call` as one device's part of a larger one, which only sharding and rings ask for."""
+    origin, check = np.zeros(4, np.int32), _explain.check_arguments
+
+    def with_origin(given):
+        problem, inputs, seed = check(given)
+        operands = (*problem.operands, ("origin", ArraySpec(origin.shape, origin.dtype)))
+        return problem._replace(operands=operands), inputs | {"origin": origin}, seed
+
+    def kernels(device):
+        with mock.patch.object(_explain, "check_arguments", with_origin):
+            return call(device)
 
     return kernels
 
@@ -137,6 +162,11 @@ def hopper_calls():
         yield f"attention float16 {dim} high", attention(np.float16, (dim, dim), precision="high")
         yield f"attention {dim} grouped", attention(BFLOAT16, (dim, dim), group=HEADS)
         yield f"split {dim}", forward(BFLOAT16, dim, 128)
+        yield f"attention {dim} axes", two_batch_axes(dim)
+        yield (
+            f"attention {dim} placed",
+            placed(attention(BFLOAT16, (dim, dim), **FEATURES["dropout"])),
+        )
     for shape in ((4096,) * 3, (1792,) * 3, (1793,) * 3, (128, 4096, 14336)):
         yield f"matmul bfloat16 {shape}", matmul(BFLOAT16, *shape)
     yield "matmul float32", matmul(np.float32, 2048, 2048, 2048)
@@ -164,6 +194,9 @@ def portable_calls():
             f"attention 128 {name}",
             attention(BFLOAT16, (128, 128), backend="portable", **options),
         )
+    yield "attention axes", two_batch_axes(64, backend="portable")
+    dropping = attention(BFLOAT16, (128, 128), backend="portable", **FEATURES["dropout"])
+    yield "attention placed", placed(dropping)
     yield "split", forward(BFLOAT16, 128, 128, backend="portable")
     yield "split float32", forward(np.float32, 256, 128)
     yield "decode high", forward(np.float16, 128, 1, HEADS, precision="high")
