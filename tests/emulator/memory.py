@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import tempfile
 
 import numpy as np
 
@@ -21,6 +22,13 @@ def views(arrays):
     }
 
 
+def _nameless_file():
+    if hasattr(os, "memfd_create"):  # conda's builds of Python lack it
+        return os.memfd_create("global memory")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 class GlobalMemory:
     """Only the arrays' elements may be touched, not the gaps that their strides leave."""
 
@@ -37,7 +45,7 @@ class GlobalMemory:
             self._offsets[name] = round_up(end - low, _GUARD_BYTES) + _GUARD_BYTES + skew
             end = self._offsets[name] + high
         self._bytes = round_up(end, _GUARD_BYTES) + _GUARD_BYTES
-        self.file = os.memfd_create("global memory")
+        self.file = _nameless_file()
         os.ftruncate(self.file, 2 * self._bytes)
         self._map = mmap.mmap(self.file, 2 * self._bytes)
         for name, array in arrays.items():
