@@ -9,6 +9,7 @@ from cuflash._cuda import decode, hopper, portable, spans, staging
 from cuflash._cuda.backward import bias_sums
 from cuflash._cuda.call import Call
 from cuflash._cuda.features import broadcast_operands
+from cuflash._cuda.layout import check_element
 from cuflash._cuda.plan import Device, Plan, PlanBuilder, View, ceil_div
 from cuflash._problem import Problem
 
@@ -66,10 +67,7 @@ def _has_queries(problem: Problem) -> bool:
 
 
 def _choose_family(builder: PlanBuilder, problem: Problem) -> str:
-    if problem.dtype.itemsize > 4:
-        raise TypeError(
-            f"q has dtype {problem.dtype}; on a GPU it must be float16, bfloat16 or float32"
-        )
+    check_element("q", problem.dtype)
     examples = math.prod(problem.batch_shape)
     for name, length, heads in (
         ("q", problem.queries, problem.heads),

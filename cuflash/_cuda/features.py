@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from cuflash._cuda import mods
-from cuflash._cuda.layout import ELEMENTS
+from cuflash._cuda.layout import ELEMENTS, check_element
 from cuflash._cuda.plan import Pointer, Value, View
 from cuflash._cuda.staging import padded_columns
 from cuflash._problem import PER_SEQUENCE, Problem
@@ -106,10 +106,7 @@ class Features:
         if not self._problem.has(name):
             return "float"
         dtype = self._problem.spec(name).dtype
-        if dtype.name not in ELEMENTS:
-            raise TypeError(
-                f"{name} has dtype {dtype}; on a GPU it must be float16, bfloat16 or float32"
-            )
+        check_element(name, dtype)
         return ELEMENTS[dtype.name]
 
     def rules_vary(self) -> tuple[bool, bool]:

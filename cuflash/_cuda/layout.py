@@ -5,11 +5,19 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
 
 from cuflash._cuda.plan import VECTOR_BYTES, Pointer, TensorMap, View
+from cuflash._problem import DType
 
 ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "float"}
 """The kernels' name for each dtype."""
 
 MAX_PLANES = 2**31
+
+
+def check_element(name: str, dtype: DType) -> None:
+    if dtype.name not in ELEMENTS:
+        raise TypeError(
+            f"{name} has dtype {dtype}; on a GPU it must be float16, bfloat16 or float32"
+        )
 
 
 def merge_axes(shape: Sequence[int], views: Collection[View]) -> tuple[list[int], list[int]]:

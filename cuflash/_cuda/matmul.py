@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from cuflash._cuda import matmul_hopper, matmul_portable, staging
-from cuflash._cuda.layout import ELEMENTS
+from cuflash._cuda.layout import ELEMENTS, check_element
 from cuflash._cuda.matmul_call import (
     MAX_SIZE,
     Call,
@@ -59,10 +59,7 @@ def plan_matmul(problem: Problem, views: Mapping[str, View], device: Device) -> 
 
 def _choose_kernel(problem: Problem, device: Device) -> str:
     for name, dtype in (("a", problem.dtype), ("the result", problem.out_dtype)):
-        if dtype.name not in ELEMENTS:
-            raise TypeError(
-                f"{name} has dtype {dtype}; on a GPU it must be float16, bfloat16 or float32"
-            )
+        check_element(name, dtype)
     sizes = (problem.rows, problem.columns, problem.depth)
     if max(sizes) > MAX_SIZE:
         raise ValueError(f"(M, N, K) is {sizes}; on a GPU each must be at most {MAX_SIZE}")

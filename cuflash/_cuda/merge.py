@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cuflash._cuda.layout import ELEMENTS, merge_axes
+from cuflash._cuda.layout import ELEMENTS, check_element, merge_axes
 from cuflash._cuda.plan import (
     VECTOR_BYTES,
     Device,
@@ -29,10 +29,7 @@ class Merge(NamedTuple):
 
 def plan_merge(merge: Merge, views: Mapping[str, View], device: Device) -> Plan:
     """Reads "outs[i]" and "lses[i]" for each part i. Writes out and lse."""
-    if merge.dtype.name not in ELEMENTS:
-        raise TypeError(
-            f"outs[0] has dtype {merge.dtype}; on a GPU it must be float16, bfloat16 or float32"
-        )
+    check_element("outs[0]", merge.dtype)
     builder = PlanBuilder(device)
     *outer, columns = views["out"].shape
     sizes, axes = merge_axes(outer, views.values())

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cuflash._cuda import staging
-from cuflash._cuda.layout import ELEMENTS, merge_axes
+from cuflash._cuda.layout import ELEMENTS, check_element, merge_axes
 from cuflash._cuda.plan import (
     VECTOR_BYTES,
     Device,
@@ -50,10 +50,7 @@ class _Shares(NamedTuple):
 
 def plan_softmax(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
     """Reads x, and writes out."""
-    if problem.dtype.name not in ELEMENTS:
-        raise TypeError(
-            f"x has dtype {problem.dtype}; on a GPU it must be float16, bfloat16 or float32"
-        )
+    check_element("x", problem.dtype)
     builder = PlanBuilder(device)
     if math.prod(views["x"].shape):
         _plan(builder, problem, views["x"], views["out"])
