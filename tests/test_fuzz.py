@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from cuflash import _cpu
 from cuflash._cli import main
+from cuflash._cuda import tile_table
 from cuflash._cuda.device import UnavailableError
 from cuflash._datasheets import named_device
 from cuflash.testing import _fuzz, _jobs, _subjects
@@ -165,21 +166,25 @@ def test_a_job_that_dies_or_hangs_has_a_finding(fuzz, monkeypatch, target, messa
         ("hopper", ("tiles", "bfloat16", 128, 128, "default", ("bias", "matching_sinks")), 8),
         ("portable", ("tiles", "float16", 32, 96, "fast", ("positions", "deterministic")), 4),
         ("portable", ("axes", "float32", 64, 64, "default", ("positions",)), 6),
-        # Two tiles for each of the whole forward, the split one, the backward and its finish.
-        ("hopper", ("split", "float16", 128, 128), 2 * 4 + 2),
+        ("hopper", ("split", "float16", 128, 128), 6),
         ("hopper", ("decode", "float16", 128, 128, "default", ("positions",), range(17, 33)), 3),
         ("portable", ("paged", "float32", 64, 64, "default", ("pages",), range(33, 81)), 3),
     ],
 )
 def test_a_variants_cases_share_their_kernels(family, variant, most):
     backend, variant = Backend(family), KernelVariant(*variant)
-    kernels = {
-        kernel
-        for trial in _fuzz.samples(backend_trials(backend, variant), 40)
-        for kernel in backend.kernels(trial.case, named_device("H100"))
-        if kernel.file != "copy.cu"  # all variants share a few
-    }
-    assert len(kernels) <= most
+    trials = _fuzz.samples(backend_trials(backend, variant), 40)
+
+    def compiled(device):
+        found = set().union(*(backend.kernels(trial.case, device) for trial in trials))
+        return {kernel for kernel in found if kernel.file != "copy.cu"}  # all variants share a few
+
+    tuned = named_device("H100")
+    one_tile = tuned._replace(tile_table=tile_table.dump({}, tuned.name))
+    assert len(compiled(one_tile)) <= most
+    kernels = compiled(tuned)
+    # A second tile adds a whole forward kernel, a split one, a backward one and its finish.
+    assert len(kernels) <= most + (4 if family == "hopper" and variant.kind == "split" else 0)
     names = {kernel.name.removeprefix("attention_") for kernel in kernels}
     telling = {"split": "combine", "decode": "decode", "paged": "decode"}
     assert telling.get(variant.kind, f"{family}_backward") in names
