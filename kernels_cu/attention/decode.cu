@@ -81,17 +81,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   const Range seen = keys_seen(problem, work);
   const Range tiles = seen.in_tiles(kTileK).piece(piece, pieces.count);
-  const CacheRows keys(params.k, params.pages, problem, work, seen),
-      values(params.v, params.pages, problem, work, seen);
+  CacheReader<kTileK> cache(params.k, params.v, params.pages, problem, work, seen);
+  const auto look_up = [&](int tile) {
+    if (tile < tiles.end) cache.look_up(tile * kTileK);
+  };
   const auto load_stage = [&](int tile) {
-    if (tile < tiles.end) {
-      Stage& stage = shared.stages[u32(tile) % kStages];
-      keys.load(stage.k, tile * kTileK, problem.head_dim);
-      values.load(stage.v, tile * kTileK, problem.value_dim);
-    }
+    if (tile < tiles.end) cache.load(shared.stages[u32(tile) % kStages], problem, tile * kTileK);
+    look_up(tile + 1);
     copy_async_commit();
   };
   if (threadIdx.x == 0) shared.work = work, shared.slot = pieces.count > 1 ? slot : -1;
+  look_up(tiles.begin);
   load_queries(shared, params, work);
   NO_UNROLL for (int ahead = 0; ahead < kStages - 1; ++ahead) load_stage(tiles.begin + ahead);
 

@@ -14,41 +14,84 @@ struct Cache {
   i64 page;  // the stride between the pool's pages, in bytes
 };
 
-// The keys in `seen` of one key head of one sequence. No other row is read, nor its page id.
-class CacheRows {
+// Reads the keys in `seen` of one key head of one sequence, kKeys at a time. No other row is read,
+// nor its page id.
+template <int kKeys>
+class CacheReader {
  public:
-  DEVICE CacheRows(const Cache& cache, const PageTable& pages, const Problem& problem,
-                   const Work& work, Range seen)
-      : cache(cache),
-        pages(pages),
+  DEVICE CacheReader(const Cache& k, const Cache& v, const PageTable& pages, const Problem& problem,
+                     const Work& work, Range seen)
+      : pages(pages),
         seen(seen),
-        start(cache.rows.at<u8>(problem, work.example, u32(work.head) / problem.group, 0)),
+        keys(k, problem, work),
+        values(v, problem, work),
         ids(pages.ids.data + problem.batch_offset(work.example, pages.ids.batch) +
             (kPackedPages ? work.sequence * pages.ids.strides[0] : 0)) {}
 
-  // The block starts copying the rows from `first` on into consecutive tiles.
-  template <class Tile, int kTiles>
-  DEVICE void load(Tile (&tiles)[kTiles], int first, int columns) const {
-    UNROLL for (int i = 0; i < kTiles; ++i, first += Tile::kRows) {
-      tiles[i].load([&](int row) { return at(clamp(first + row, seen.begin, seen.end - 1)); },
-                    seen.end - first, columns);
+  // Each warp fetches the page ids of the keys from `first` on, a key to a lane, for the next
+  // `load`. Called a step early, it keeps the copies from waiting for the table.
+  DEVICE void look_up(int first) {
+    if constexpr (kPaged) {
+      UNROLL for (int i = 0; i < kPlaces; ++i) {
+        const u32 key = nearest_seen(first + 32 * i + lane_index());
+        const u8* id = ids + key / pages.page_size * pages.ids.strides[kPackedPages];
+        places[i] = {*reinterpret_cast<const int*>(id), key % pages.page_size};
+      }
     }
+  }
+
+  // The block starts copying the rows from `first` on into the consecutive tiles of K and of V.
+  template <class Stage>
+  DEVICE void load(Stage& stage, const Problem& problem, int first) const {
+    copy(stage.k, keys, first, problem.head_dim);
+    copy(stage.v, values, first, problem.value_dim);
   }
 
  private:
-  DEVICE const Element* at(u32 key) const {
-    const u8* page = start;
-    if constexpr (kPaged) {
-      const int id = *reinterpret_cast<const int*>(ids + key / pages.page_size *
-                                                             pages.ids.strides[kPackedPages]);
-      page += clamp(id, 0, pages.pool_pages - 1) * cache.page;
-      key %= pages.page_size;
+  static constexpr int kPlaces = (kKeys + 31) / 32;
+  static_assert(kPlaces <= 2);
+
+  struct Place {
+    int page;
+    u32 row;
+  };
+
+  struct Head {
+    const Cache& cache;
+    const u8* start;
+
+    DEVICE Head(const Cache& cache, const Problem& problem, const Work& work)
+        : cache(cache),
+          start(cache.rows.at<u8>(problem, work.example, u32(work.head) / problem.group, 0)) {}
+
+    DEVICE const Element* at(Place place) const {
+      return reinterpret_cast<const Element*>(start + place.page * cache.page +
+                                              place.row * cache.rows.row);
     }
-    return reinterpret_cast<const Element*>(page + key * cache.rows.row);
+  };
+
+  template <class Tile, int kTiles>
+  DEVICE void copy(Tile (&tiles)[kTiles], const Head& head, int first, int columns) const {
+    UNROLL for (int i = 0; i < kTiles; ++i) {
+      const int top = i * Tile::kRows;
+      tiles[i].load([&](int row) { return head.at(place(first, top + row)); },
+                    seen.end - first - top, columns);
+    }
   }
 
-  const Cache& cache;
+  // Of key `first + offset`. A warp's offsets all lie on one side of 32.
+  DEVICE Place place(int first, u32 offset) const {
+    if constexpr (!kPaged) return {0, nearest_seen(first + offset)};
+    const Place held = offset < 32 ? places[0] : places[kPlaces - 1];
+    return {clamp(__shfl_sync(kAllLanes, held.page, offset % 32), 0, pages.pool_pages - 1),
+            __shfl_sync(kAllLanes, held.row, offset % 32)};
+  }
+
+  DEVICE u32 nearest_seen(int key) const { return clamp(key, seen.begin, seen.end - 1); }
+
   const PageTable& pages;
   const Range seen;
-  const u8 *const start, *const ids;
+  const Head keys, values;
+  const u8* const ids;
+  Place places[kPlaces];
 };
