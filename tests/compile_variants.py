@@ -194,7 +194,8 @@ def portable_calls():
             f"attention 128 {name}",
             attention(BFLOAT16, (128, 128), backend="portable", **options),
         )
-    yield "attention axes", two_batch_axes(64, backend="portable")
+    for dim in (64, 128):
+        yield f"attention {dim} axes", two_batch_axes(dim, backend="portable")
     dropping = attention(BFLOAT16, (128, 128), backend="portable", **FEATURES["dropout"])
     yield "attention placed", placed(dropping)
     yield "split", forward(BFLOAT16, 128, 128, backend="portable")

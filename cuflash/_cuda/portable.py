@@ -210,7 +210,7 @@ def register_budget(call: Call) -> int:
         return _TIGHT_BUDGET
     if arch >= _BLACKWELL and not dims <= {32, 64, 128}:
         return 152
-    return 176 if is_wide else 192
+    return 176 if is_wide or (arch == 90 and len(call.batch_shape) > 1) else 192
 
 
 def splits_floats(problem: Problem) -> bool:
