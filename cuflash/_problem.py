@@ -350,10 +350,10 @@ def describe_paged(
     q, k, v, table = (specs[name] for name in ("q", "k", "v", "page_table"))
     pool = k.shape[-4:-2]
     for name, array in (("k", k), ("v", v)):
-        if len(array.shape) != mapped_axes + 4 or 0 in pool or array.shape[-4:-2] != pool:
+        if len(array.shape) != mapped_axes + 4 or 0 in pool or array.shape[-4:-1] != k.shape[-4:-1]:
             raise ValueError(
                 f"{name} has shape {array.shape}; with a page_table, k and v must both be "
-                "(pool, page size, Hkv, D), with the same pages and at least one row"
+                "(pool, page size, Hkv, D), with the same pages and heads, and at least one row"
             )
     keys = (0, *table.shape)[-1] * pool[1]
     k, v = (x._replace(shape=(*q.shape[:-3], keys, *x.shape[-2:])) for x in (k, v))

@@ -137,6 +137,20 @@ def test_deterministic_bits_depend_on_neither_batch_nor_padding(backend, length)
     assert_same_bits(alone, {name: result[1:2] for name, result in together.items()})
 
 
+@on(*DECODERS)
+def test_deterministic_bits_do_not_depend_on_padded_queries(backend):
+    arrays = cached([2900, 100], 3000, 8).arrays()
+    together = backend.run(arrays | {"q_lengths": np.int32([1, 8])}, deterministic=True)
+    own = {name: array[:1] for name, array in arrays.items()}
+    alone = backend.run(own | {"q": own["q"][:, :1]}, deterministic=True)
+    assert_same_bits(alone, {name: result[:1, :1] for name, result in together.items()})
+
+
+@on(*DECODERS)
+def test_more_tiles_than_the_balancing_block_has_threads(backend):
+    backend.check(cached([*range(0, 260), 1500], 1500, head_dim=32, value_dim=32))
+
+
 @on(HOPPER, PORTABLE, *EMULATED)
 def test_split_prefill_saves_what_the_backward_pass_needs(backend):
     operands = {

@@ -131,6 +131,19 @@ def test_a_packed_sequence_has_the_same_bits_alone(backend):
     assert whole[:2].tobytes() == part.tobytes()
 
 
+def test_packed_sequences_are_balanced_in_scratch_that_their_number_hardly_grows():
+    def plan(count):
+        q, pool = np.empty((count, 32, 128), np.float16), np.empty((64, 16, 8, 128), np.float16)
+        table, lengths = np.zeros((count, 8192), np.int32), np.ones(count, np.int32)
+        indices = {"page_table": table, "kv_lengths": lengths, "cu_seqlens": np.arange(count + 1)}
+        return cuflash.explain(q, pool, pool, device="H100", **indices)._passes[0].plan
+
+    few, many = plan(64), plan(1024)
+    names = [kernel.name.removeprefix("attention_") for kernel in few.kernels]
+    assert names == ["balance", "decode", "combine"]
+    assert many.scratch_bytes < 1.01 * few.scratch_bytes
+
+
 def test_the_reference_unpacks_queries():
     arrays, plain = packed([2, 0, 3], [20, 5, 7], 3, first=1)
     found, exact = cuflash.reference.attention(**arrays), cuflash.reference.attention(**plain)

@@ -71,7 +71,7 @@ def _choose_family(builder: PlanBuilder, problem: Problem) -> str:
     examples = math.prod(problem.batch_shape)
     for name, length, heads in (
         ("q", problem.queries, problem.heads),
-        ("k", problem.keys, problem.kv_heads),
+        ("page_table" if problem.pool else "k", problem.keys, problem.kv_heads),
     ):
         if length > _MAX_LENGTH or examples * heads * ceil_div(length, 16) > _MAX_ROWS // 16:
             raise ValueError(

@@ -74,10 +74,10 @@ class Tiles(NamedTuple):
 
 
 def _usual_queries(call: Call) -> int:
-    """Of one sequence. A deterministic call's tiles must not depend on what else is packed."""
+    """Of one sequence. A deterministic call's tiles must not depend on its padding or packing."""
     problem = call.problem
-    if problem.packed and problem.options.deterministic:
-        return 1
+    if problem.options.deterministic:
+        return 1 if problem.packed or problem.queries <= _MOST_QUERIES else max(_SHAPES)
     return ceil_div(problem.queries, max(call.features.packed_sequences, 1))
 
 
@@ -97,12 +97,8 @@ def forward(call: Call) -> None:
         f"The decoding kernel {why}, and reads K and V once for each group of heads. "
         "Both families share it: it uses cp.async and mma.sync, not TMA or wgmma."
     )
-    row_tiles = call.group_slots(tiles.rows)
-    busy = max(
-        ceil_div(problem.group * problem.queries, tiles.rows), call.features.packed_sequences
-    )
     together = 1 if tiles.keeps_up_alone(call) else tiles.blocks_together(call)
-    pieces = split.for_decoding(call, problem.kv_heads * busy, together)
+    pieces = split.for_decoding(call, tiles.rows, together)
     kernel = call.kernel(
         "decode",
         threads=tiles.warps * _WARP_THREADS,
@@ -116,14 +112,13 @@ def forward(call: Call) -> None:
     )
     builder.launch(
         replace(kernel, starts_early=True),
-        pieces.slots * problem.kv_heads * row_tiles,
+        pieces.slots * problem.kv_heads,
         q=call.tensor("q"),
         k=_cache(call, "k"),
         v=_cache(call, "v"),
         pages=_page_table(call),
         problem=call.problem_values(),
         split=pieces.values,
-        row_tiles=row_tiles,
         results=pieces.results,
     )
     split.combine(call, pieces)

@@ -1,7 +1,8 @@
 // Finishes a forward pass whose keys were cut into pieces, by merging the parts that they left.
 //
-// A block takes 32 columns of one slab of packed rows. Its warps share out the parts, merge their
-// sums across one block barrier, and the first writes the results as any forward kernel does.
+// A block takes 32 columns of one slab of a unit (split.cuh). Its warps share out the parts,
+// merge their sums across one block barrier, and the first writes the results as any forward kernel
+// does.
 #include "attention/results.cuh"
 #include "attention/split.cuh"
 #include "ptx/grid.cuh"
@@ -9,7 +10,7 @@
 struct Params {
   Problem problem;
   Split split;
-  int slabs;  // for each key head
+  int slabs;  // of one head of one unit
   Results results;
 };
 
@@ -24,11 +25,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const Problem& problem = params.problem;
   const u32 column = blockIdx.x % (kValueDim / kColumns) * kColumns,
             slab = blockIdx.x / (kValueDim / kColumns);
-  const u32 planes = problem.heads / problem.group * params.slabs;
+  const u32 heads = problem.heads / rows_per_query(problem), plane = slab / params.slabs;
   follow_previous_kernel();
-  const Work work = Work::of_group<kSlabRows>(problem, slab / planes, slab % planes, params.slabs);
-  const Pieces pieces = params.split.of(work);
+  const int unit = params.split.to_combine(plane / heads);
+  if (unit < 0) return;
+  Work work = params.split.work(problem, unit, plane % heads);
+  const Pieces pieces = params.split.of(problem, unit, work);
   if (pieces.count == 1) return;  // its only piece has written the results
+  work.row += slab % params.slabs * kSlabRows;
 
   OnlineSoftmax softmax;
   Real o[kValues] = {};

@@ -3,7 +3,7 @@
 // Algorithm. Such a call waits on memory, so the aim is to read K and V once and keep many bytes
 // on their way. The rows of a tile are the queries of all the heads that share a key head. A block
 // takes kTileQ of those rows and one piece of the keys (split.cuh), and runs the online softmax
-// over it. The only piece of an example writes the results; others leave parts for combine.cu.
+// over it. The only piece of a tile writes the results; others leave parts for combine.cu.
 // Neighbouring blocks take the other key heads of the same keys, which lie beside them in memory.
 //
 // Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of
@@ -23,7 +23,6 @@ struct Params {
   PageTable pages;
   Problem problem;
   Split split;
-  int row_tiles;  // for each key head
   Results results;
 };
 
@@ -70,12 +69,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_decode(const __grid_constant__ Params params) {
   Shared& shared = shared_memory<Shared>();
   const Problem& problem = params.problem;
-  const u32 planes = problem.heads / problem.group * params.row_tiles, slot = blockIdx.x / planes;
+  const u32 key_heads = problem.heads / problem.group, slot = blockIdx.x / key_heads;
   follow_previous_kernel();
-  const int example = params.split.owner(slot);
-  if (example < 0) return;
-  const Work work = Work::of_group<kTileQ>(problem, example, blockIdx.x % planes, params.row_tiles);
-  const Pieces pieces = params.split.of(work);
+  const int unit = params.split.owner(slot);
+  if (unit < 0) return;
+  const Work work = params.split.work(problem, unit, blockIdx.x % key_heads);
+  const Pieces pieces = params.split.of(problem, unit, work);
   const int piece = slot - pieces.first_slot;
   if (piece >= pieces.count) return;
 

@@ -45,11 +45,11 @@ struct WarpParts {
   }
 };
 
-// The parts that blocks leave in scratch for combine.cu. A slot holds one part of each of an
-// example's rows. `slab_offset` is the slab's first row, relative to the work's.
+// The parts that blocks leave in scratch for combine.cu. A slot holds one part of each row of a
+// unit (split.cuh). `slab_offset` is the slab's first row, relative to the work's.
 struct Partials {
-  Real* states;  // (slot, head, query, 2)
-  Real* values;  // (slot, head, query, kValueDim)
+  Real* states;  // (slot, head, row, 2), where with kPacksHeads the heads are key heads
+  Real* values;  // (slot, head, row, kValueDim)
 
   DEVICE void store_states(const OnlineSoftmax& softmax, const Problem& problem, const Work& work,
                            int slab_offset, int slot) const {
@@ -91,10 +91,11 @@ struct Partials {
  private:
   // Negative for a row that is not real.
   static DEVICE i64 index(const Problem& problem, const Work& work, int row, int slot) {
-    const HeadAndRow own = unpack_row(problem, work.row + row);
-    return own.row < work.band.rows
-               ? (i64(slot) * problem.heads + work.head + own.head) * problem.queries +
-                     work.row_start + own.row
-               : -1;
+    row += work.row;
+    if (unpack_row(problem, row).row >= work.band.rows) return -1;
+    const u32 shared_by = rows_per_query(problem);
+    const i64 head = i64(slot) * (problem.heads / shared_by) + work.head / shared_by;
+    if constexpr (!kPacksHeads) return head * problem.queries + row;
+    return head * min(problem.queries * problem.group, kTileQ) + u32(row) % kTileQ;
   }
 };

@@ -108,12 +108,6 @@ struct Work : PieceOfWork<kSplitKeys> {
             sequence.q_offset};
   }
 
-  // With kPacksHeads. `plane` counts the `tiles` of each key head in turn.
-  template <int kRows>
-  static DEVICE Work of_group(const Problem& problem, int example, u32 plane, u32 tiles) {
-    return of<false, kRows>(problem, example, plane / tiles * problem.group, plane % tiles);
-  }
-
   template <bool kKeyRows>
   DEVICE Position position(const Problem& problem, int query_head, int at_row,
                            int at_column) const {
