@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import cuflash
 from cuflash._arrays import Array
+from cuflash._cost import count_flops
 from cuflash._cuda import arrays as gpu
 from cuflash._cuda.attention import plan_forward
 from cuflash._cuda.device import import_cupy
 from cuflash._cuda.plan import Device, Launch, Plan, View
-from cuflash._explain import count_flops, modelled_traffic
+from cuflash._explain import modelled_traffic
 from cuflash._problem import ArraySpec, Options, Problem, describe
-from cuflash.bench._device import Row, hold, normal, race, relative_error
+from cuflash.bench._device import Row, hold, normal, race_on_device, relative_error
 
 _SHAPE = _BATCH, _LENGTH, _HEADS, _DIM = 4, 4096, 16, 128
 _CHECKED_ROWS = 16
@@ -60,7 +61,7 @@ def ablation() -> Iterator[Row]:
     exact = {"forward": out, "backward": backward(dout[rows].get()).dq}
     for name, variant in variants.items():
         relative_error(name, variant.call()[rows].get(), exact[variant.direction], epsilons=2)
-    seconds = race({name: variant.call for name, variant in variants.items()})
+    seconds = race_on_device({name: variant.call for name, variant in variants.items()})
     measured: Sequence[int | None] = _profile() or [None] * len(variants)
     for (name, variant), traffic in zip(variants.items(), measured, strict=True):
         yield {

@@ -9,7 +9,7 @@ import numpy as np
 import cuflash
 from cuflash._arrays import Array
 from cuflash._cuda.device import import_cupy
-from cuflash.bench._device import Row, normal, race, relative_error
+from cuflash.bench._device import Row, normal, race_on_device, relative_error
 
 _HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 32, 8, 128, 16
 _LONGEST = 131072
@@ -38,7 +38,7 @@ def decoding() -> Iterator[Row]:
             for layout, (_, rows) in layouts.items()
         ]
         size = 2 * sum(lengths) * pools[0][0].nbytes
-        rates = {layout: size / seconds / 1e9 for layout, seconds in race(calls).items()}
+        rates = {layout: size / seconds / 1e9 for layout, seconds in race_on_device(calls).items()}
         yield {"case": name, **rates, "error": max(errors)}
 
 

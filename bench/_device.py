@@ -54,7 +54,7 @@ def _hold_kernel() -> Any:
     return import_cupy().RawKernel(_HOLD, "hold")
 
 
-def race(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+def race_on_device(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     """The GPU's seconds per call, by name: the median of short bursts, taken in turns.
 
     A burst queues up behind `hold`, so the host's time is left out, whichever library is slower.

@@ -1,16 +1,14 @@
-"""The studies of matmul and softmax. Each checks its results against float64, then times them."""
+"""The studies of matmul. Each checks its results against float64, then times them."""
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 import cuflash
-from cuflash._arrays import Array
 from cuflash._cuda.device import import_cupy
 from cuflash._matmul_problem import LADDER, KernelName
-from cuflash.bench._device import Row, normal, race, relative_error
+from cuflash.bench._device import Row, normal, race_on_device, relative_error
+from cuflash.bench._softmax import bandwidths
 
 _CHECKED_LINES = 8
 _SHAPES = (
@@ -19,20 +17,6 @@ _SHAPES = (
     (16384, 50257, 768, "bfloat16"),
     (128, 4096, 14336, "bfloat16"),
     *((n, n, n, "float32") for n in (4096, 4097)),
-)
-_SOFTMAXES = (
-    ((1 << 20, 128), 1, "bfloat16"),
-    ((32768, 4096), 1, "bfloat16"),
-    ((16384, 4096), 1, "float32"),
-    ((2048, 50257), 1, "bfloat16"),
-    ((2048, 50257), 1, "float32"),
-    ((1024, 131072), 1, "bfloat16"),
-    ((128, 1 << 20), 1, "bfloat16"),
-    ((8, 1 << 23), 1, "float32"),
-    ((64, 512, 4096), 1, "bfloat16"),
-    ((4096, 16384), 0, "float32"),
-    ((4096, 32768), 0, "bfloat16"),
-    ((4096, 16385), 0, "float32"),
 )
 
 
@@ -71,7 +55,7 @@ def roofline() -> Iterator[Row]:
     """The first row has the ceilings: a large copy, and cuBLAS on a large product."""
     size = 8192
     peak = _multiply(size, size, size, "bfloat16", ())[0]["cuBLAS"]
-    bandwidth = _bandwidths(normal((16384, size), "float32"))["copy"]
+    bandwidth = bandwidths(normal((16384, size), "float32"))["copy"]
     yield {
         "case": "ceilings",
         "FLOP/byte": 1e3 * peak / bandwidth,
@@ -89,18 +73,6 @@ def roofline() -> Iterator[Row]:
         }
 
 
-def softmax() -> Iterator[Row]:
-    for shape, axis, dtype in _SOFTMAXES:
-        case = f"{' x '.join(map(str, shape))} {dtype}, axis {axis}"
-        x = normal(shape, dtype)
-        some = tuple(slice(None if i == axis else -2, None) for i in range(x.ndim))
-        exact = np.exp(x[some].get().astype(np.float64))
-        exact /= exact.sum(axis, keepdims=True)
-        error = relative_error(case, cuflash.softmax(x, axis)[some].get(), exact)
-        rates = _bandwidths(x, axis)
-        yield {"case": case, **rates, "ratio": rates["cuflash"] / rates["copy"], "error": error}
-
-
 def _multiply(
     m: int, n: int, k: int, dtype: str, kernels: Sequence[KernelName] = ("auto",)
 ) -> tuple[dict[str, float], dict[str, float]]:
@@ -114,14 +86,6 @@ def _multiply(
         name: relative_error(f"{name}, {m} x {n} x {k}", call()[rows, columns].get(), exact)
         for name, call in calls.items()
     }
-    return {name: 2e-12 * m * n * k / seconds for name, seconds in race(calls).items()}, errors
-
-
-def _bandwidths(x: Array, axis: int = -1) -> dict[str, float]:
-    """The GB/s, read and written, of softmax and of the driver's copy."""
-    target = import_cupy().empty_like(x)
-    calls = {
-        "cuflash": functools.partial(cuflash.softmax, x, axis),
-        "copy": functools.partial(target.data.copy_from_device_async, x.data, x.nbytes),
-    }
-    return {name: 2e-9 * x.nbytes / seconds for name, seconds in race(calls).items()}
+    return {
+        name: 2e-12 * m * n * k / seconds for name, seconds in race_on_device(calls).items()
+    }, errors

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cuflash._explain import count_flops
+from cuflash._cost import count_flops
 from cuflash.bench._cases import Case
 from cuflash.bench._check import RESULTS, Exact
 from cuflash.bench._contenders import CONTENDERS, Attention, NotRunError, require_memory

@@ -1,4 +1,4 @@
-"""The suites that study one question each, on CuPy arrays. A new one is one more entry here."""
+"""The suites that study one question each, on a GPU. A new one is one more entry here."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich import box
 from rich.table import Table
 
-from cuflash.bench import _ablation, _decoding, _matmul, _variants
+from cuflash.bench import _ablation, _decoding, _matmul, _softmax, _variants
 from cuflash.bench._device import Row
 
 
@@ -26,7 +26,7 @@ STUDIES = {
     "ladder": Study("matmul, one idea at a time, at 4096 in bfloat16", _matmul.ladder),
     "sweep": Study("TFLOP/s of square bfloat16 products, by size", _matmul.sweep),
     "roofline": Study("bfloat16 matmul under the measured ceilings", _matmul.roofline),
-    "softmax": Study("GB/s beside a copy", _matmul.softmax),
+    "softmax": Study("GB/s beside a copy", _softmax.softmax),
     "ablation": Study("attention with one idea removed at a time", _ablation.ablation),
     "variants": Study("useful TFLOP/s, and as a share of causal's", _variants.variants),
     "decode": Study("GB/s of the cache that a decoding step reads", _decoding.decoding),

@@ -27,7 +27,7 @@ from cuflash._cuda.device import UnavailableError, find_device
 from cuflash._cuda.plan import Device, Kernel, Plan, PlanBuilder, Pointer, View
 from cuflash._cuda.tile_table import Choice
 from cuflash._problem import ArraySpec, Options, Problem, describe
-from cuflash.bench._device import normal, race, relative_error
+from cuflash.bench._device import normal, race_on_device, relative_error
 
 Times: TypeAlias = Mapping[Choice, Sequence[float]]  # on each problem
 
@@ -163,7 +163,7 @@ def _measure(direction: str, problem: Problem, choices: Sequence[Choice]) -> lis
             sample = results[name][-1, :, -1].get()
             exact = usual.setdefault(name, sample.astype(np.float64))
             relative_error(f"{name} with {label}", sample, exact)
-    return list(race(calls).values())
+    return list(race_on_device(calls).values())
 
 
 def sweep(head_dims: Sequence[tuple[int, int]], device: Device) -> Iterator[tuple[str, Any]]:

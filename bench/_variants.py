@@ -10,7 +10,7 @@ import numpy as np
 import cuflash
 from cuflash._arrays import Array, to_host
 from cuflash._cuda.device import import_cupy
-from cuflash.bench._device import Row, WrongResultError, normal, race, relative_error
+from cuflash.bench._device import Row, WrongResultError, normal, race_on_device, relative_error
 
 _SHAPE = (2, 8192, 16, 128)
 _DTYPE = "bfloat16"
@@ -34,7 +34,7 @@ def variants() -> Iterator[Row]:
     cases = list_variants(import_cupy(), normal(_SHAPE[1:2] * 2, _DTYPE, len(names)), _SHAPE)
     with ThreadPoolExecutor(len(cases)) as pool:  # checking compiles, which takes most of the time
         errors = list(pool.map(functools.partial(check, arrays), cases, cases.values()))
-    seconds = race(
+    seconds = race_on_device(
         {
             f"{name} {direction}": call
             for name, variant in cases.items()

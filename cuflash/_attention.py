@@ -22,6 +22,7 @@ from cuflash._arrays import (
 from cuflash._block_mask import BlockMask, blocks_beside
 from cuflash._cuda import arrays as gpu
 from cuflash._cuda.attention import plan_backward, plan_forward
+from cuflash._cuda.features import HOST_SEED
 from cuflash._mods import MaskMod, ScoreMod
 from cuflash._operands import (
     BOUNDED,
@@ -270,7 +271,7 @@ def _run(
     on_cpu, planner = _PASSES[direction]
     specs = _specs(problem, wanted)
     if not isinstance(given["q"], np.ndarray):
-        words = None if host_seed is None else {"host_seed": host_seed}
+        words = None if host_seed is None else {HOST_SEED: host_seed}
         return gpu.run(planner, problem, given, specs, words)
     arrays = given | {name: np.empty(*spec) for name, spec in specs.items()}
     on_cpu(problem, arrays if host_seed is None else arrays | {"seed": seed_words(host_seed)})

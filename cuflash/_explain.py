@@ -1,8 +1,7 @@
-"""`explain`: what a call would run and why, with a model of its work and traffic."""
+"""`explain`: what a call would run and why, with its modelled work and traffic."""
 
 import functools
 import inspect
-import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +13,11 @@ from cuflash import _cpu, _cpu_variants
 from cuflash._arrays import Array, Indices, gpu_of
 from cuflash._attention import check_arguments, check_for_cpu
 from cuflash._block_mask import BlockMask
+from cuflash._cost import bytes_of, count_flops, count_traffic
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.attention import plan_backward, plan_forward
 from cuflash._cuda.device import UnavailableError, find_device, nvrtc_version
-from cuflash._cuda.plan import VECTOR_BYTES, Device, Kernel, Launch, Plan, Pointer, View, ceil_div
+from cuflash._cuda.plan import VECTOR_BYTES, Device, Kernel, Launch, Plan, Pointer, View
 from cuflash._cuda.source import assemble
 from cuflash._datasheets import datasheet_of, named_device
 from cuflash._mods import MaskMod, ScoreMod
@@ -29,8 +29,8 @@ from cuflash._problem import (
     Problem,
     Reach,
     check_flag,
-    visible_pairs,
 )
+from cuflash._units import format_bytes, format_flops, format_seconds
 
 _WIDTH = 100
 _LABEL_WIDTH = 12
@@ -91,8 +91,8 @@ class Explanation:
             yield "why", "The arrays are NumPy's. Add device='H100' to see the plan for a GPU."
             tile = _cpu_variants.TILE
             yield "tiles", f"{tile} queries by {tile} keys, for all heads at once"
-            size = format_bytes(_bytes_of(problem, each.arrays))
-            yield "work", f"{caveat}{_format_flops(flops)} on {size} of arrays"
+            size = format_bytes(bytes_of(problem, each.arrays))
+            yield "work", f"{caveat}{format_flops(flops)} on {size} of arrays"
             return
         for index, reason in enumerate(plan.reasons):
             yield "" if index else "why", reason
@@ -101,8 +101,8 @@ class Explanation:
                 yield from self._kernel_rows(step)
             else:
                 yield "clear", f"{format_bytes(4 * step.words)} of {step.start.buffer}"
-        traffic = _model_traffic(problem, each, plan, device)
-        work = f"{_format_flops(flops)}, {format_bytes(traffic)} of HBM traffic (modelled)"
+        traffic = count_traffic(problem, each.direction, each.arrays, plan, device)
+        work = f"{format_flops(flops)}, {format_bytes(traffic)} of HBM traffic (modelled)"
         yield "work", f"{caveat}{work}, {format_bytes(plan.scratch_bytes)} of scratch"
         if flops:
             roofline = _describe_roofline(flops, traffic, device)
@@ -185,40 +185,14 @@ def explain(
     return Explanation(problem, gpu, [_planned(problem, each, inputs, gpu) for each in passes])
 
 
-def count_flops(problem: Problem, direction: str) -> int:
-    """The multiplications and additions of the matrix products, over the band of scores only."""
-    # Forward: q k^T and p v. Backward: q k^T again, dq and dk; dout v^T and dv.
-    by_head_dim, by_value_dim = {"forward": (1, 1), "backward": (3, 2)}[direction]
-    width = by_head_dim * problem.head_dim + by_value_dim * problem.value_dim
-    return 2 * visible_pairs(problem) * width
-
-
 def modelled_traffic(explanation: Explanation) -> dict[str, int]:
     """The bytes to and from HBM that the text gives for each pass on a GPU, by the pass's title."""
     problem, device = explanation._problem, explanation._device
     return {
-        each.title: _model_traffic(problem, each, each.plan, device)
+        each.title: count_traffic(problem, each.direction, each.arrays, each.plan, device)
         for each in explanation._passes
         if each.plan and device
     }
-
-
-def format_bytes(size: float) -> str:
-    return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
-
-
-def format_seconds(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
-
-
-def _format_flops(flops: int) -> str:
-    return _scaled(flops, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
-
-
-def _scaled(value: float, step: int, units: Sequence[str]) -> str:
-    power = min(int(math.log(max(value, 1), step)), len(units) - 1)
-    value /= step**power
-    return f"{value:.0f} {units[power]}" if value >= 100 else f"{value:.3g} {units[power]}"
 
 
 def _planned(problem: Problem, each: _Pass, inputs: Mapping[str, Array], device: Device) -> _Pass:
@@ -248,32 +222,6 @@ def _count_registers(kernel: Kernel) -> str:
     except RuntimeError:  # an NVRTC older than the GPU that was named
         return f"registers not counted (this NVRTC does not compile it for {kernel.arch})"
     return "; ".join([f"{report.registers} registers a thread at launch", *report.problems])
-
-
-def _bytes_of(problem: Problem, names: Sequence[str]) -> int:
-    """Of a pool of pages, this counts what the page table has room for."""
-    specs = map(problem._replace(pool=None).spec, names)
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
-
-
-def _model_traffic(problem: Problem, each: _Pass, plan: Plan, device: Device) -> int:
-    """Bytes to and from HBM. Each array moves once, and scratch is written and read back.
-
-    A block keeps one tile and streams the other side of its head past it. L2 serves those
-    repeats if that side fits; if not, each wave of blocks fetches the visible part again.
-    """
-    once = _bytes_of(problem, each.arrays) + 2 * plan.scratch_bytes
-    if each.direction == "forward":
-        tile_name, kept, streamed = "kTileQ", problem.queries * problem.group, ("k", "v")
-    else:
-        tile_name, kept, streamed = "kTileK", problem.keys, ("q", "dout")
-    heads, size = math.prod(problem.batch_shape) * problem.kv_heads, _bytes_of(problem, streamed)
-    tiles = [dict(kernel.constants).get(tile_name) for kernel in plan.kernels]
-    if size <= heads * device.l2_bytes or not any(tiles):
-        return once
-    waves = ceil_div(kept, int(next(filter(None, tiles))) * device.multiprocessors)
-    visible = visible_pairs(problem) / (heads * problem.group * problem.queries * problem.keys)
-    return once + round(size * (waves - 1) * visible)
 
 
 def _describe_problem(problem: Problem) -> str:

@@ -19,8 +19,8 @@ from cuflash._arrays import Array
 from cuflash._cli import npz
 from cuflash._cli.terminal import UsageError, facts, progress_bar
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
-from cuflash._explain import format_bytes, format_seconds
 from cuflash._problem import Backend, Precision
+from cuflash._units import format_bytes, format_seconds
 from cuflash.bench._check import RESULTS, Exact
 from cuflash.bench._timing import race
 

@@ -12,13 +12,13 @@ from cuflash import __version__
 from cuflash._cli.terminal import facts
 from cuflash._cuda import driver
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy, nvrtc_version
+from cuflash._cuda.plan import HOPPER_NVRTC
 
 SUMMARY = "Say what was found on this machine, and what to install."
 
 _CUPY = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 _JAX_PLUGINS = ("jax-cuda13-plugin", "jax-cuda12-plugin")
 _PACKAGES = ("numpy", "ml_dtypes", *_CUPY, "jax", *_JAX_PLUGINS, "flash-attn3-jax", "matplotlib")
-_HOPPER_NVRTC = (12, 9)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +85,7 @@ def advise(
         )
     elif nvrtc is None:
         advice.append(f"for the CUDA kernels: {install}")
-    elif nvrtc < _HOPPER_NVRTC:
+    elif nvrtc < HOPPER_NVRTC:
         advice.append('for the Hopper kernels, which need NVRTC 12.9: pip install ".[cuda12]"')
     if "jax" in packages and not any(name in packages for name in _JAX_PLUGINS):
         advice.append(f'for JAX on the GPU: pip install "jax[cuda{major}]"')

@@ -108,9 +108,8 @@ def _plan(
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
 ) -> None:
-    if (
-        problem.keys == 0 and not problem.pool
-    ):  # a tensor map cannot be empty; the kernels give this row no weight
+    # A tensor map cannot be empty. The kernels give this row no weight.
+    if problem.keys == 0 and not problem.pool:
         views = {**views, **{name: _one_row(builder, views[name]) for name in ("k", "v")}}
     ready = dict(views)
     for name in inputs:

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from cuflash._cuda import split
 from cuflash._cuda.call import SLAB_ROWS, Call
-from cuflash._cuda.plan import Value, ceil_div, round_up
+from cuflash._cuda.plan import WARP_THREADS, Value, ceil_div, round_up
 from cuflash._cuda.portable import RESERVED_BYTES, register_budget, splits_floats, within_budget
 from cuflash._problem import Problem
 
 _MOST_QUERIES = 16
 _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
-_WARP_THREADS = 32
 _WORK_BYTES = 128
 _BYTES_IN_FLIGHT = 64 * 1024
 _BLOCKS_TOGETHER = 2  # on a multiprocessor, so that one loads while the other starts or ends
@@ -56,7 +55,7 @@ class Tiles(NamedTuple):
     def shared_bytes(self, call: Call) -> int:
         itemsize = call.problem.dtype.itemsize
         stages = self.stages * self.keys * (call.head_dim + call.value_dim) * itemsize
-        givers = (self.warps - self.rows // SLAB_ROWS) * _WARP_THREADS
+        givers = (self.warps - self.rows // SLAB_ROWS) * WARP_THREADS
         parts = givers * split.part_bytes(call, call.value_dim)
         return self.rows * call.head_dim * itemsize + round_up(
             max(stages, parts) + _WORK_BYTES, 128
@@ -101,7 +100,7 @@ def forward(call: Call) -> None:
     pieces = split.for_decoding(call, tiles.rows, together)
     kernel = call.kernel(
         "decode",
-        threads=tiles.warps * _WARP_THREADS,
+        threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
         kPacksHeads=True,
         kPaged=problem.pool is not None,

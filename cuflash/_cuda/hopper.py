@@ -5,13 +5,12 @@ import functools
 from cuflash._cuda import split, tile_table
 from cuflash._cuda.backward import Setting, plan_passes
 from cuflash._cuda.call import Call
-from cuflash._cuda.hopper_tiles import GROUP_ROWS, SHARED_BYTES, BackwardPass, ForwardTiles
+from cuflash._cuda.hopper_tiles import GROUP_ROWS, BackwardPass, ForwardTiles
 from cuflash._cuda.layout import MAX_PLANES, Planes
-from cuflash._cuda.plan import Device, Kernel, Value, View
+from cuflash._cuda.plan import HOPPER_NVRTC, HOPPER_SHARED_BYTES, Device, Kernel, Value, View
 from cuflash._problem import Problem
 
 _GROUP_THREADS = 128
-_OLDEST_NVRTC = (12, 9)
 _CLAIMED_ROWS = 2**30  # see attention/tma_tensor.cuh
 _WRAP_BYTES = 2**64 // _CLAIMED_ROWS
 
@@ -20,13 +19,13 @@ def refusal(problem: Problem, device: Device) -> str | None:
     """Why these kernels cannot take the problem, if they cannot."""
     if device.arch != 90:
         return f"the Hopper kernels need sm_90, and the {device.name} is sm_{device.arch}"
-    if device.shared_bytes < SHARED_BYTES:
-        return f"the Hopper kernels need {SHARED_BYTES} bytes of shared memory a block"
+    if device.shared_bytes < HOPPER_SHARED_BYTES:
+        return f"the Hopper kernels need {HOPPER_SHARED_BYTES} bytes of shared memory a block"
     if problem.dtype.itemsize != 2:
         return f"the Hopper kernels take float16 and bfloat16, not {problem.dtype}"
-    if device.nvrtc < _OLDEST_NVRTC:
+    if device.nvrtc < HOPPER_NVRTC:
         return "the Hopper kernels need NVRTC {}.{} or later, not {}.{}".format(
-            *_OLDEST_NVRTC, *device.nvrtc
+            *HOPPER_NVRTC, *device.nvrtc
         )
     return None
 

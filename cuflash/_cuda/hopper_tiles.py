@@ -6,16 +6,15 @@ from typing import NamedTuple, TypeAlias, cast
 
 from cuflash._cuda.backward import Pass, slab_stats_bytes
 from cuflash._cuda.call import SLAB_ROWS, Call
-from cuflash._cuda.plan import round_up
+from cuflash._cuda.plan import HOPPER_SHARED_BYTES, round_up
 
 GROUP_ROWS = 64
-SHARED_BYTES = 227 * 1024
 
 _BOOKKEEPING_BYTES = 768  # barriers, works and visits
 _DS_STAGES = 2
 # For gradients, S and dP, of a math thread's 240. ptxas gives wgmma no register below the 24th.
 _FRAGMENT_REGISTERS = 192
-_MOST_FRAGMENT_REGISTERS = {128: 214, 192: 134}  # by a tile's rows; it takes luck to fit so many
+_MOST_FRAGMENT_REGISTERS = {128: 214, 192: 134}  # by a tile's rows; so many may well spill
 
 
 class ForwardTiles(NamedTuple):
@@ -78,7 +77,7 @@ def _forward_rings(call: Call, rows: int, columns: int, take_turns: bool) -> Ite
     """The tile with each depth of rings that fits, deepest first."""
     for stages in ((2, 3), (2, 2), (1, 2)):
         tiles = ForwardTiles(rows, columns, *stages, take_turns)
-        if tiles.shared_bytes(call.head_dim, call.value_dim) <= SHARED_BYTES:
+        if tiles.shared_bytes(call.head_dim, call.value_dim) <= HOPPER_SHARED_BYTES:
             yield tiles
 
 
@@ -93,7 +92,7 @@ def backward_by_rule(call: Call) -> Passes:
 
 
 def backward_candidates(call: Call) -> Iterator[Passes]:
-    """The same for the backward pass: the rule's passes, with one changed at a time."""
+    """The passes that are worth timing: the rule's, with one changed at a time."""
     usual = backward_by_rule(call)
     for index, one in enumerate(usual):
         widths = (128, 80, 64) if one.fuses_dq else (one.columns + step for step in (16, 0, -16))
@@ -121,10 +120,9 @@ def _widest(call: Call, gradients: str) -> BackwardPass | None:
 def _backward_rings(call: Call, gradients: str, columns: int) -> Iterator[BackwardPass]:
     for stages in ((2, 3, 3), (2, 2, 2), (1, 2, 2), *[(1, 2, 1)] * (columns <= 64)):
         one = BackwardPass(gradients, 128, columns, *stages)
-        holds_keys = (
-            one.row_stages > 1 or not one.fuses_dq
-        )  # as a fused dQ must, into the next work
-        if holds_keys and one.shared_bytes(call.head_dim, call.value_dim) <= SHARED_BYTES:
+        # A fused dQ must hold its keys into the next work.
+        holds_keys = one.row_stages > 1 or not one.fuses_dq
+        if holds_keys and one.shared_bytes(call.head_dim, call.value_dim) <= HOPPER_SHARED_BYTES:
             yield one
 
 

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from cuflash._cuda import staging
 from cuflash._cuda.layout import MAX_PLANES, Planes
 from cuflash._cuda.matmul_call import Call, Operand, Tiling, split_counts
-from cuflash._cuda.plan import Device, Kernel, Value, View, round_up
+from cuflash._cuda.plan import (
+    HOPPER_NVRTC,
+    HOPPER_SHARED_BYTES,
+    Device,
+    Kernel,
+    Value,
+    View,
+    round_up,
+)
 
 _ROWS = 128
 _STEP = 64
@@ -14,8 +22,6 @@ _PANEL = 64
 _THREADS = 384
 _MATH_WARPS = 8
 _MAX_STAGES = 8
-_SHARED_BYTES = 227 * 1024
-_OLDEST_NVRTC = (12, 9)
 
 _WIDTHS = (256, 224, 192, 128, 64)
 _WIDEST_IN_PARTS = 128  # there, the sums take as many registers again as the products
@@ -34,10 +40,10 @@ _IDLE_COST = 0.9  # of an idle multiprocessor: the power that it saves speeds up
 
 def refusal(device: Device) -> str | None:
     """Why this kernel cannot run on the device, if it cannot."""
-    if device.arch != 90 or device.shared_bytes < _SHARED_BYTES:
-        return f"it needs sm_90 with 227 KB of shared memory, and the {device.name} is not that"
-    if device.nvrtc < _OLDEST_NVRTC:
-        return "it needs NVRTC {}.{} or later, not {}.{}".format(*_OLDEST_NVRTC, *device.nvrtc)
+    if device.arch != 90 or device.shared_bytes < HOPPER_SHARED_BYTES:
+        return f"it needs sm_90 with 227 KiB of shared memory, and the {device.name} is not that"
+    if device.nvrtc < HOPPER_NVRTC:
+        return "it needs NVRTC {}.{} or later, not {}.{}".format(*HOPPER_NVRTC, *device.nvrtc)
     return None
 
 
@@ -133,7 +139,7 @@ def plan(call: Call) -> None:
     # Each math warp's eight rows in matmul/late_writer.cuh, and the ring's barriers.
     buffer_bytes = 8 * (2 * round_up(tiles.width, 32) + 16) * (call.result_bytes(tiles.splits) == 2)
     other_bytes = round_up(_MATH_WARPS * buffer_bytes + 256, 1024)
-    stages = min((_SHARED_BYTES - other_bytes) // stage_bytes, _MAX_STAGES)
+    stages = min((HOPPER_SHARED_BYTES - other_bytes) // stage_bytes, _MAX_STAGES)
     constants = call.constants(tiles.splits) | {
         "kTileN": tiles.width,
         "kClusterM": tiles.cluster[0],

@@ -15,6 +15,12 @@ SCRATCH = "scratch"
 VECTOR_BYTES = 16
 """The width of the kernels' loads and stores, and so the alignment they need."""
 
+WARP_THREADS = 32
+
+HOPPER_SHARED_BYTES = 227 * 1024
+HOPPER_NVRTC = (12, 9)
+"""What the Hopper kernels need: a block's shared memory, and the oldest compiler."""
+
 
 class Device(NamedTuple):
     """What planning needs to know about a GPU."""
@@ -68,9 +74,8 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
-    extent: (
-        int  # bytes from `start` to the end of the array; the axes may overlap and reach further
-    )
+    # Bytes from `start` to the end of the array; the axes may overlap and reach further.
+    extent: int
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,8 @@ class Kernel:
     wgmma_shapes: tuple[tuple[str, int], ...] = ()  # (operand type, N) of each wgmma it issues
     cluster: int = 1  # how many neighbouring blocks run together
     starts_early: bool = False  # whether it calls follow_previous_kernel (ptx/grid.cuh)
-    generated: tuple[
-        tuple[str, str], ...
-    ] = ()  # (name, text) of included files that the plan writes
+    # (name, text) of included files that the plan writes
+    generated: tuple[tuple[str, str], ...] = ()
     real: str = "float"  # the type that it computes in (tile/numbers.cuh)
 
     @property

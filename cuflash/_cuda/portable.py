@@ -7,10 +7,9 @@ from typing import TypeVar
 from cuflash._cuda import spans, split
 from cuflash._cuda.backward import Pass, Setting, plan_passes, slab_stats_bytes
 from cuflash._cuda.call import SLAB_ROWS, Call
-from cuflash._cuda.plan import Device, View, round_up
+from cuflash._cuda.plan import WARP_THREADS, Device, View, round_up
 from cuflash._problem import Problem
 
-_WARP_THREADS = 32
 _LEAST_SHARED_BYTES = 99 * 1024
 _TILE_ALIGNMENT = 128
 RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
@@ -52,7 +51,7 @@ class ForwardTiles:
     def registers(self, call: Call) -> int:
         """A thread's share of O and S. Split floats need room for both sides' parts."""
         width = call.value_dim + self.columns * (3 if splits_floats(call.problem) else 1)
-        return self.rows * width * call.real_bytes // 4 // (self.warps * _WARP_THREADS)
+        return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
 
     def shared_bytes(self, call: Call) -> int:
         values = self.rows * call.head_dim + self.columns * (call.head_dim + call.value_dim)
@@ -76,7 +75,7 @@ def forward(call: Call) -> None:
     tiles = forward_tiles(call, split_keys=pieces.most > 1)
     kernel = call.kernel(
         "portable_forward",
-        threads=tiles.warps * _WARP_THREADS,
+        threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
         kSplitFloats=splits_floats(call.problem),
         kSplitKeys=pieces.most > 1,
@@ -106,7 +105,7 @@ class BackwardPass(Pass):
         kept = (self.gradients != "v") * call.head_dim + ("v" in self.gradients) * call.value_dim
         kept = self.span.width or kept
         width = kept + self.columns * (3 if splits_floats(call.problem) else 2)
-        return self.rows * width * call.real_bytes // 4 // (self.warps * _WARP_THREADS)
+        return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
 
     def shared_bytes(self, call: Call) -> int:
         values = self.rows * (call.head_dim + (self.gradients != "v") * call.value_dim)
@@ -152,7 +151,7 @@ def backward(call: Call) -> None:
 def _launch_backward(call: Call, tiles: BackwardPass, setting: Setting) -> None:
     kernel = call.kernel(
         "portable_backward",
-        threads=tiles.warps * _WARP_THREADS,
+        threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
         wgmma_widths=(),
         kSplitFloats=splits_floats(call.problem),

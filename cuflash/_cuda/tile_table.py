@@ -2,7 +2,8 @@
 
 For some head dims, tile_table.json lists a few choices of tiles, each with its speed on the scores
 that it computes, wasted ones included. A call takes the choice that should finish first at its own
-lengths. Other head dims, and calls whose features need registers, go by rule.
+lengths. Other head dims, calls with features or high precision, and backward passes that do not sum
+dQ by atomics go by rule.
 """
 
 import dataclasses
@@ -31,7 +32,7 @@ _NARROWEST = 64  # what fits these head dims fits narrower ones
 def forward(call: Call) -> list[ForwardTiles]:
     """The tiles that suit the call, the best for its lengths first."""
     usual, listed = hopper_tiles.forward_by_rule(call), _listed(call, "forward")
-    if call.problem.options.deterministic:  # the width orders the sums, and lengths go by rule
+    if call.problem.options.deterministic:  # the width orders the sums, so it must not vary
         listed = [tiles for tiles in listed if tiles.columns == usual.columns]
     return listed or [usual]
 

@@ -1,8 +1,7 @@
 // Finishes a forward pass whose keys were cut into pieces, by merging the parts that they left.
 //
-// A block takes 32 columns of one slab of a unit (split.cuh). Its warps share out the parts,
-// merge their sums across one block barrier, and the first writes the results as any forward kernel
-// does.
+// A block takes 32 columns of one slab of a unit (split.cuh). Its warps share out the parts, merge
+// their sums across one block barrier, and the first writes the results as any forward kernel does.
 #include "attention/results.cuh"
 #include "attention/split.cuh"
 #include "ptx/grid.cuh"

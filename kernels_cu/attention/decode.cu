@@ -11,6 +11,8 @@
 //
 // Barriers. One a step, which hands over the oldest stage and frees the one before it. Two more
 // surround the merge, which reuses the stages' memory.
+//
+// The constants that no file here defines come from the plan, in cuflash/_cuda/decode.py.
 #include "attention/pages.cuh"
 #include "attention/results.cuh"
 #include "attention/split.cuh"

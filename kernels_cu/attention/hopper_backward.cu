@@ -1,7 +1,8 @@
 // The backward pass on Hopper. The formulas are in gradients.cuh.
 //
 // Algorithm. Persistent blocks take works: kTileK keys of one key head. The block keeps its K and
-// V, and streams Q and dO past them, kTileQ queries at a time and for every head of the group:
+// V, and streams Q and dO past them, kTileQ queries at a time. It does so for every head of the
+// group or, with kSplitGroup, for one of them (group_sums.cuh):
 //
 //   S^T = K Q^T     dP^T = V dO^T     dV += P^T dO     dK += dS^T Q     dQ sums += dS K
 //
@@ -21,6 +22,8 @@
 //   score_columns   Q and its stats (K), Visit  after dK (dQ)
 //   value_columns   dO (V)                      after dV, or else after dP
 //   ds              dS^T, from the math warps   after dS K, in the next step
+//
+// The constants that no file here defines come from the plan, in cuflash/_cuda/hopper.py.
 #include "attention/pass.cuh"
 #include "attention/schedule.cuh"
 #include "attention/tma_tensor.cuh"

@@ -23,6 +23,8 @@
 //   v      a value tile               after its P V, one step later
 //
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
+//
+// The constants that no file here defines come from the plan, in cuflash/_cuda/hopper.py.
 #include "attention/results.cuh"
 #include "attention/schedule.cuh"
 #include "attention/tma_tensor.cuh"

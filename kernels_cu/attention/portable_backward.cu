@@ -1,7 +1,8 @@
 // The backward pass on any GPU from Ampere on. The formulas are in gradients.cuh.
 //
 // Algorithm. A block takes one work: kTileK keys of one key head. It keeps its K and V, and streams
-// Q and dO past them, kTileQ queries at a time and for every head of the group:
+// Q and dO past them, kTileQ queries at a time. It does so for every head of the group or, with
+// kSplitGroup, for one of them (group_sums.cuh):
 //
 //   S^T = K Q^T     dP^T = V dO^T     dV += P^T dO     dK += dS^T Q     dQ sums += dS K
 //
@@ -16,6 +17,8 @@
 // If there is only one stage, it loads during dS K, and a second barrier waits for it. With
 // kStaggered, half of the warps put their dS K off until just before the next barrier. The two
 // warps that share a tensor core then take their exponentials at different times.
+//
+// The constants that no file here defines come from the plan, in cuflash/_cuda/portable.py.
 #include "attention/pass.cuh"
 #include "attention/schedule.cuh"
 #include "portable/load.cuh"

@@ -12,6 +12,8 @@
 //
 // Barriers. Two a step. V loads during Q K^T, and the next K during P V, so each barrier both
 // hands over one tile and frees the other.
+//
+// The constants that no file here defines come from the plan, in cuflash/_cuda/portable.py.
 #include "attention/results.cuh"
 #include "attention/schedule.cuh"
 #include "portable/load.cuh"

@@ -10,6 +10,8 @@
 // Barriers. Block-wide ones round each merge, and a count of each group's measured chunks, which
 // its writers wait for. They wait only for earlier tickets, and a block draws its ticket once it
 // runs, so it does not matter how many blocks run at once or in which order they start.
+//
+// The constants that no file here defines come from the plan, in cuflash/_cuda/softmax.py.
 #include "ptx/grid.cuh"
 #include "softmax/share.cuh"
 

@@ -3,6 +3,8 @@
 // Each element loaded from shared memory now serves 8 multiplications, so the arithmetic units are
 // at last the limit. A thread's columns lie 16 apart, so that a warp's loads meet no bank
 // conflicts.
+//
+// Two barriers a step: one after the tiles are copied, and one before they are overwritten.
 #include "matmul/ladder/block.cuh"
 
 constexpr int kStep = 16, kOwn = 8, kApart = kTile / kOwn;

@@ -2,6 +2,8 @@
 //
 // Each element loaded from global memory now serves kTile multiplications. Every multiplication
 // still costs two loads from shared memory.
+//
+// Two barriers a step: one after the tiles are copied, and one before they are overwritten.
 #include "matmul/ladder/block.cuh"
 
 struct alignas(16) Shared {

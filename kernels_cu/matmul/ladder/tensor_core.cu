@@ -2,6 +2,8 @@
 //
 // Each warp keeps 16 rows of the tile as a fragment (tile/fragment.cuh). The arithmetic is now so
 // fast that the block mostly waits for its loads; matmul/portable.cu starts them steps ahead.
+//
+// Two barriers a step: one after the tiles are copied, and one before they are overwritten.
 #include "matmul/ladder/block.cuh"
 #include "ptx/sm80.cuh"
 #include "tile/fragment.cuh"
