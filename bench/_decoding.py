@@ -14,11 +14,13 @@ from cuflash.bench._device import Row, normal, race_on_device, relative_error
 _HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 32, 8, 128, 16
 _LONGEST = 131072
 _SHORT = np.random.default_rng(0).integers(128, 2048, 63).tolist()
-_CASES = (  # name, queries, lengths
+_UNEVEN = sorted(np.random.default_rng(1).integers(4096, 12288, 16).tolist(), reverse=True)
+_CASES = (  # name, queries, and lengths with the longest first
     ("1 x 128k", 1, [_LONGEST]),
     ("16 x 8k", 1, [8192] * 16),
     ("128 x 2k", 1, [2048] * 128),
     ("128k and 63 short", 1, [_LONGEST, *_SHORT]),
+    ("16 of 4k to 12k", 1, _UNEVEN),
     ("16 x 8k, 4 queries", 4, [8192] * 16),
     ("16 x 8k, 16 queries", 16, [8192] * 16),
 )

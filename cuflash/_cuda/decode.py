@@ -15,6 +15,9 @@ _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer t
 _WORK_BYTES = 128
 _BYTES_IN_FLIGHT = 64 * 1024
 _BLOCKS_TOGETHER = 2  # on a multiprocessor, so that one loads while the other starts or ends
+# Balanced pieces round up to more than two for each multiprocessor, and one that had to wait for
+# room would run alone at the end.
+_BALANCED_BLOCKS_TOGETHER = 3
 
 # Rows, keys and warps, by the rows needed. The later ones are for wide heads and small GPUs.
 _NARROW_SHAPES = ((32, 32, 4), (32, 16, 2))
@@ -61,9 +64,9 @@ class Tiles(NamedTuple):
             max(stages, parts) + _WORK_BYTES, 128
         )
 
-    def blocks_together(self, call: Call) -> int:
+    def blocks_together(self, call: Call, most: int = _BLOCKS_TOGETHER) -> int:
         room = call.builder.device.shared_bytes + RESERVED_BYTES
-        return min(room // (self.shared_bytes(call) + RESERVED_BYTES), _BLOCKS_TOGETHER)
+        return min(room // (self.shared_bytes(call) + RESERVED_BYTES), most)
 
     def keeps_up_alone(self, call: Call) -> bool:
         """Whether one block can take a multiprocessor's share of the memory's bandwidth."""
@@ -86,7 +89,11 @@ def choose_tiles(call: Call) -> Tiles:
     shapes = _SHAPES[next((size for size in _SHAPES if rows <= size), max(_SHAPES))]
     candidates = [Tiles(*shape, stages) for shape in shapes for stages in _STAGES]
     fitting = within_budget(candidates, lambda tiles: tiles.registers(call), register_budget(call))
-    return max(fitting, key=lambda tiles: tiles.blocks_together(call))
+    best = max(fitting, key=lambda tiles: tiles.blocks_together(call))
+    if not split.lengths_differ(call) or call.problem.options.deterministic:
+        return best
+    shallower = (best._replace(stages=stages) for stages in _STAGES if stages <= best.stages)
+    return max(shallower, key=lambda tiles: tiles.blocks_together(call, _BALANCED_BLOCKS_TOGETHER))
 
 
 def forward(call: Call) -> None:
