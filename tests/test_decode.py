@@ -69,6 +69,13 @@ def test_the_planner_splits_what_would_leave_the_gpu_idle(device):
     assert kernels((8192, 32, 128), cache, device) == [forward]
 
 
+def test_every_balanced_piece_has_room_at_once():
+    q, k = (np.broadcast_to(np.zeros(128, np.float16), (16, n, 8, 128)) for n in (1, 8192))
+    plan = cuflash.explain(q, k, k, device="H100", kv_lengths=[8192] * 16)._passes[0].plan
+    (launch,) = (step for step in plan.steps if step.kernel.name == "attention_decode")
+    assert launch.blocks <= 132 * (227 * 1024 // launch.kernel.shared_bytes)
+
+
 @pytest.mark.parametrize(
     ("backend", "dtype", "head_dim", "value_dim", "shapes", "features"),
     [row for backend in DECODERS for row in rows(backend)],

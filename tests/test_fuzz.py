@@ -167,7 +167,8 @@ def test_a_job_that_dies_or_hangs_has_a_finding(fuzz, monkeypatch, target, messa
         ("portable", ("tiles", "float16", 32, 96, "fast", ("positions", "deterministic")), 4),
         ("portable", ("axes", "float32", 64, 64, "default", ("positions",)), 6),
         ("hopper", ("split", "float16", 128, 128), 6),
-        ("hopper", ("decode", "float16", 128, 128, "default", ("positions",), range(17, 33)), 3),
+        # balance.cu, combine.cu, and decode.cu with the stages for equal and for balanced pieces
+        ("hopper", ("decode", "float16", 128, 128, "default", ("positions",), range(17, 33)), 4),
         ("portable", ("paged", "float32", 64, 64, "default", ("pages",), range(33, 81)), 3),
     ],
 )

@@ -84,13 +84,14 @@ def _usual_queries(call: Call) -> int:
 
 
 def choose_tiles(call: Call) -> Tiles:
-    """The first of which most blocks fit a multiprocessor."""
+    """The first of which most blocks fit a multiprocessor, with fewer stages if more must."""
     rows = call.problem.group * _usual_queries(call)
     shapes = _SHAPES[next((size for size in _SHAPES if rows <= size), max(_SHAPES))]
     candidates = [Tiles(*shape, stages) for shape in shapes for stages in _STAGES]
     fitting = within_budget(candidates, lambda tiles: tiles.registers(call), register_budget(call))
     best = max(fitting, key=lambda tiles: tiles.blocks_together(call))
-    if not split.lengths_differ(call) or call.problem.options.deterministic:
+    # Pages are as fast with fewer stages at any batch size, so there one kernel serves them all.
+    if call.problem.options.deterministic or not (call.problem.pool or split.lengths_differ(call)):
         return best
     shallower = (best._replace(stages=stages) for stages in _STAGES if stages <= best.stages)
     return max(shallower, key=lambda tiles: tiles.blocks_together(call, _BALANCED_BLOCKS_TOGETHER))
