@@ -69,7 +69,7 @@ def _paged(pools: Sequence[Array], lengths: Sequence[int]) -> tuple[dict[str, An
     k, v = (pool.reshape(-1, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM) for pool in pools)
     indices = {"page_table": cupy.asarray(table), "kv_lengths": cupy.asarray(lengths, np.int32)}
     rows = table[0, :, None] * _PAGE_SIZE + np.arange(_PAGE_SIZE)
-    return {"k": k, "v": v, **indices}, rows.ravel()
+    return {"k": k, "v": v, **indices}, rows.ravel()[: lengths[0]]
 
 
 def _exact(q: Array, pools: Sequence[Array], rows: Array) -> Array:
