@@ -220,8 +220,8 @@ def check_for_cpu(problem: Problem) -> None:
         )
 
 
-def _prepare(arguments: Mapping[str, Any]) -> CheckedCall:
-    """The checked call, with every array where q is."""
+def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, dict[str, Array], int | None]:
+    """The fields of the `CheckedCall`, with every array where q is."""
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     alike = type(q) is type(k) is type(v) and is_cupy(q)
     if (
@@ -229,7 +229,7 @@ def _prepare(arguments: Mapping[str, Any]) -> CheckedCall:
         and q.data.device_id == k.data.device_id == v.data.device_id
         and (plain := plain_problem(arguments))
     ):
-        return CheckedCall(plain, {"q": q, "k": k, "v": v}, None)
+        return plain, {"q": q, "k": k, "v": v}, None
     problem, arrays, host_seed = call = check_arguments(arguments)
     q = arrays["q"]
     if isinstance(q, np.ndarray):
@@ -247,7 +247,7 @@ def _prepare(arguments: Mapping[str, Any]) -> CheckedCall:
                 uploads[id(array)] = upload(array, q)
     if uploads:
         arrays = {name: uploads.get(id(array), array) for name, array in arrays.items()}
-    return CheckedCall(problem, arrays, host_seed)
+    return problem, arrays, host_seed
 
 
 @functools.lru_cache(maxsize=1024)

@@ -71,8 +71,9 @@ class CheckedCall(NamedTuple):
 def plain_problem(arguments: Mapping[str, Any]) -> Problem | None:
     """A short cut through `check_call` for the commonest calls: a valid one, repeated, whose only
     arrays are q, k and v. `arguments` must hold every option. Any other call gives None."""
-    if any(map(operator.is_not, _read_options(arguments), _NONES)):
-        return None
+    for value in _read_options(arguments):  # cheaper than `any`
+        if value is not None:
+            return None
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     specs = (("q", q.shape, q.dtype), ("k", k.shape, k.dtype), ("v", v.shape, v.dtype))
     try:
@@ -243,7 +244,6 @@ _READERS = {
     "mask_mod": _Reader.mod,
 }
 _read_options, _scalar_options = operator.itemgetter(*_READERS), operator.itemgetter(*_SCALARS)
-_NONES = (None,) * len(_READERS)
 
 
 def _check_type(option: str, value: object, kind: type) -> None:

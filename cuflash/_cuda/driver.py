@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import sys
-from ctypes import c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from ctypes import c_int, c_uint, c_uint32, c_uint64, c_void_p
 
 from cuflash._cuda.plan import Kernel, TensorMap
 
+# Launches and clears have none, for those cost time: their arguments are ctypes objects already.
 _SIGNATURES = {
-    "cuMemsetD32Async": (c_void_p, c_uint, c_size_t, c_void_p),
     "cuTensorMapEncodeTiled": (c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4),
     "cuTensorMapReplaceAddress": (c_void_p, c_void_p),
     "cuGetErrorName": (c_int, c_void_p),

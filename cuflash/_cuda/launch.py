@@ -39,11 +39,15 @@ class Program:
 
 class _ReadyZero:
     def __init__(self, step: Zero) -> None:
-        self._step = step
+        self._buffer, self._offset = step.start
+        self._address, self._stream = ctypes.c_void_p(), ctypes.c_void_p()
+        arguments = (self._address, ctypes.c_uint(0), ctypes.c_size_t(step.words), self._stream)
+        self._clear = functools.partial(driver.library().cuMemsetD32Async, *arguments)
 
     def run(self, addresses: Mapping[str, int], stream: int) -> None:
-        address = addresses[self._step.start.buffer] + self._step.start.offset
-        driver.check(driver.library().cuMemsetD32Async(address, 0, self._step.words, stream))
+        self._address.value, self._stream.value = addresses[self._buffer] + self._offset, stream
+        if status := self._clear():
+            driver.check(status)
 
 
 class _ReadyLaunch:
@@ -61,7 +65,6 @@ class _ReadyLaunch:
         self._config = driver.launch_config(step.kernel, step.blocks)
         function = ctypes.c_void_p(load(step.kernel, ordinal).ptr)
         arguments = (ctypes.byref(self._config), function, (ctypes.c_void_p * 1)(params), None)
-        # Every argument is a ctypes object already, so it has no argtypes, which cost time.
         self._launch = functools.partial(driver.library().cuLaunchKernelEx, *arguments)
 
     def run(self, addresses: Mapping[str, int], stream: int) -> None:
