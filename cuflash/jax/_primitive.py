@@ -108,8 +108,9 @@ def _vmap(
     return results, [0] * len(results)
 
 
-def _drop_unused(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Spares writing what nothing reads, such as the saved state in the first pass of a remat."""
+    equation: JaxprEqn = rest[-1]  # JAX 0.12 puts the live inputs before it
     if not any(used):
         return [False] * len(equation.invars), None
     signature = equation.params["signature"]
