@@ -32,6 +32,7 @@ from cuflash._operands import (
     for_gpu,
     plain_problem,
     seed_words,
+    without_twins,
 )
 from cuflash._problem import (
     ArraySpec,
@@ -269,10 +270,10 @@ def _run(
     wanted: tuple[str, ...],
 ) -> dict[str, Array]:
     on_cpu, planner = _PASSES[direction]
-    specs = _specs(problem, wanted)
     if not isinstance(given["q"], np.ndarray):
         words = None if host_seed is None else {HOST_SEED: host_seed}
-        return gpu.run(planner, problem, given, specs, words)
+        return gpu.run(planner, problem, given, _specs(problem, wanted), words)
+    specs = _specs(without_twins(problem), wanted)
     arrays = given | {name: np.empty(*spec) for name, spec in specs.items()}
     on_cpu(problem, arrays if host_seed is None else arrays | {"seed": seed_words(host_seed)})
     return arrays

@@ -98,6 +98,8 @@ def check_call(arguments: Mapping[str, Any], take: Take) -> CheckedCall:
     except TypeError:  # perhaps only an option that cannot be hashed, such as an array's scalar
         problem = None
     problem = problem or _describe(*key)
+    if reader.twinned:
+        problem = problem._replace(options=problem.options._replace(**reader.twinned))
     if reader.known:
         check_bounds(problem, reader.known)
     if not problem.options.dropout:
@@ -131,15 +133,26 @@ def seed_words(seed: int) -> Array:
     return np.array([seed & 0xFFFFFFFF, seed >> 32], np.uint32)
 
 
-@functools.lru_cache(maxsize=1024)
+def without_twins(problem: Problem) -> Problem:
+    """The problem as a cache key: a twin there would keep all that it has captured alive."""
+    for option in _MODS:
+        if (spec := getattr(problem.options, option)) and spec.twin is not None:
+            bare = {option: spec._replace(twin=None)}
+            problem = problem._replace(options=problem.options._replace(**bare))
+    return problem
+
+
 def for_gpu(problem: Problem) -> Problem:
     """Refuses operands that only the CPU reads, and drops the twins, which no plan depends on."""
+    return _check_for_gpu(without_twins(problem))
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_for_gpu(problem: Problem) -> Problem:
     for name, spec in problem.operands:
         if spec.dtype == np.float64:
             raise TypeError(f"{name} has dtype float64; on a GPU it must be float32 or narrower")
-    mods = {option: getattr(problem.options, option) for option in _MODS}
-    bare = {option: spec and spec._replace(twin=None) for option, spec in mods.items()}
-    return problem._replace(options=problem.options._replace(**bare))
+    return problem
 
 
 class _Reader:
@@ -149,6 +162,7 @@ class _Reader:
         self._take, self.arrays = take, arrays
         self.known: dict[str, Array] = {}  # the index data that was given on the host
         self.options: dict[str, Any] = {}
+        self.twinned: dict[str, Any] = {}  # the mods that `options`, a cache key, holds bare
         self.host_seed: int | None = None
 
     def array(self, option: str, value: Any) -> None:
@@ -191,7 +205,10 @@ class _Reader:
 
     def mod(self, option: str, value: Any) -> None:
         _check_type(option, value, _MODS[option])
-        self.options[option], arrays = split_mod(value)
+        spec, arrays = split_mod(value)
+        self.options[option] = spec._replace(twin=None)
+        if spec.twin is not None:
+            self.twinned[option] = spec
         for name, array in arrays.items():
             self.array(f"{option}.{name}", array)
 

@@ -1,6 +1,8 @@
 """What a mod accepts and refuses, and the dual numbers that differentiate its twin."""
 
+import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from cuflash import MaskMod, ScoreMod
 from cuflash._cuda.device import UnavailableError, nvrtc_version
 from cuflash._dual import _PARTIALS, Dual
 from cuflash._mods import split_mod
+from cuflash._operands import _describe_again, check_call, for_gpu
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 2, 20, 2, 8))
 
@@ -120,6 +123,28 @@ def test_a_twin_gets_the_names_that_it_asks_for():
         "q_pos": list(range(5, 25)),
         "kv_pos": list(range(20)),
     }
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda **mod: cuflash.attention(Q, K, V, **mod),
+        lambda **mod: cuflash.attention_vjp(Q, K, V, **mod)[1](Q),
+        lambda **mod: for_gpu(check_call({"q": Q, "k": K, "v": V, **mod}, lambda _, x: x).problem),
+    ],
+)
+@pytest.mark.parametrize(("option", "kind"), [("score_mod", ScoreMod), ("mask_mod", MaskMod)])
+def test_no_cache_keeps_a_twin_or_tells_two_apart(use, option, kind):
+    def call():
+        captured = np.ones(1)
+        use(**{option: kind("1", numpy=lambda: captured)})
+        return weakref.ref(captured)
+
+    first, misses = call(), _describe_again.cache_info().misses
+    second = call()
+    gc.collect()
+    assert first() is second() is None
+    assert _describe_again.cache_info().misses == misses
 
 
 def test_a_mod_that_ignores_the_score_stops_its_gradient():
