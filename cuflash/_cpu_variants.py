@@ -62,8 +62,7 @@ class Sequence:
         """The real rows, and how many there are with their padding. Index data is clamped."""
         start, room = 0, total
         if f"{side}_starts" in self.operands:
-            start = _clamp(self._own(f"{side}_starts", number), 0, total)
-            room = _clamp(self._own(f"{side}_starts", number + 1), start, total) - start
+            start, room = _packed_rows(self.operands[f"{side}_starts"].ravel(), total, number)
         lengths = f"{side}_lengths"
         length = _clamp(self._own(lengths, number), 0, room) if lengths in self.operands else room
         return range(start, start + length), room
@@ -200,6 +199,23 @@ def tile_of(array: Array, rows: slice, columns: slice) -> Array:
     """A view of the part of a broadcastable (..., T, S) array that lies under a tile."""
     height, width = array.shape[-2:]
     return array[..., rows if height > 1 else slice(None), columns if width > 1 else slice(None)]
+
+
+def _packed_rows(offsets: Array, total: int, number: int) -> tuple[int, int]:
+    """A packed sequence's first row and its number of rows, found as in sequence.cuh.
+
+    Each offset on a bisection's way cuts only what is left, so no two sequences can overlap.
+    """
+    start, stop, low, high, unused = 0, total, -1, len(offsets), False
+    while high - low > 1:
+        middle = (low + high) // 2
+        trailing = max(offsets[middle], offsets[-1]) < 0
+        row = stop if trailing else _clamp(int(offsets[middle]), start, stop)
+        if middle <= number:
+            low, start = middle, row
+        else:
+            high, stop, unused = middle, row, trailing
+    return start, 0 if unused else stop - start
 
 
 def _select(array: Array, index: tuple[int, ...]) -> Array:

@@ -343,23 +343,38 @@ def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:
     """Checks the values of those `BOUNDED` operands that are `known`, as NumPy arrays."""
     if "q_offset" in known:
         _check_range("q_offset", known["q_offset"], -MAX_Q_OFFSET, MAX_Q_OFFSET)
-    for side, rows in (("q", problem.queries), ("kv", problem.keys)):
-        room = rows
+    rows = {"q": problem.queries, "kv": problem.keys}
+    rooms: dict[str, Any] = dict(rows)
+    in_use = np.True_  # nothing reads the lengths or the pages of an unused sequence
+    for side in rows:
         if (starts := known.get(f"{side}_starts")) is not None:
-            label, room = _LABELS[f"{side}_starts"], np.diff(starts)
-            _check_range(label, starts, 0, rows)
-            if (falls := np.flatnonzero(room < 0)).size:
-                before, after = starts[falls[0] :][:2]
-                raise ValueError(f"{label} falls from {before} to {after}; it must never decrease")
-        if (lengths := known.get(f"{side}_lengths")) is not None:
-            _check_range(f"{side}_lengths", lengths, 0, room)
+            rooms[side] = _check_offsets(_LABELS[f"{side}_starts"], starts, rows[side])
+            in_use = in_use & (starts[1:] >= 0)
+    lengths = {}
+    for side, room in rooms.items():
+        if (name := f"{side}_lengths") in known:
+            lengths[side] = known[name] * in_use
+            _check_range(name, lengths[side], 0, room)
     if problem.pool and (table := known.get("page_table")) is not None:
         pages, page_size = problem.pool
-        if (lengths := known.get("kv_lengths")) is None:  # so any entry may be one not yet in use
+        if "kv" not in lengths:  # so any entry may be one not yet in use
             _check_range("page_table", table, -1, pages - 1)
         else:
-            used = np.arange(table.shape[-1]) * page_size < lengths[..., None]
+            used = np.arange(table.shape[-1]) * page_size < lengths["kv"][..., None]
             _check_range("page_table", np.where(used, table, 0), 0, pages - 1)
+
+
+def _check_offsets(label: str, starts: Array, rows: int) -> Array:
+    """Gives each sequence's number of rows. Negative offsets at the end mark unused sequences."""
+    if starts[-1] < 0:
+        trailing = np.logical_and.accumulate(starts[::-1] < 0)[::-1]
+        starts = np.where(trailing, starts.max(initial=0), starts)
+    _check_range(label, starts, 0, rows)
+    rooms = np.diff(starts)
+    if (falls := np.flatnonzero(rooms < 0)).size:
+        before, after = starts[falls[0] :][:2]
+        raise ValueError(f"{label} falls from {before} to {after}; it must never decrease")
+    return rooms
 
 
 def _check_range(label: str, values: Array, lowest: int, highest: int | Array) -> None:

@@ -57,8 +57,10 @@ class Tokens:
             self.example = np.arange(math.prod(batch)).reshape(*batch, 1)
             self.index = np.arange(count)
         else:
-            edges = np.maximum.accumulate(np.clip(np.asarray(starts, np.int64), 0, count))
-            self.rooms = np.diff(edges)
+            offsets = np.asarray(starts, np.int64)
+            unused = (offsets < 0) & (offsets[-1] < 0)
+            edges = np.array(_in_order(np.where(unused, count, offsets), 0, count))
+            self.rooms = np.where(unused[1:], 0, np.diff(edges))
             self.example = np.searchsorted(edges[1:-1], np.arange(count), side="right")
             self.index = np.arange(count) - edges[self.example]
         self.spans = [slice(*pair) for pair in itertools.pairwise(edges)]
@@ -147,6 +149,16 @@ def as_rows(per_query: ArrayLike) -> NDArray[Any]:
 def as_columns(per_key: ArrayLike) -> NDArray[Any]:
     """From (..., S) to (..., 1, 1, S)."""
     return np.asarray(per_key)[..., None, None, :]
+
+
+def _in_order(offsets: Ints, lowest: int, highest: int) -> list[int]:
+    """The offsets, clamped so that none decreases: the middle one bounds those on either side."""
+    if not offsets.size:
+        return []
+    middle = (offsets.size - 1) // 2
+    edge = min(max(int(offsets[middle]), lowest), highest)
+    before, after = offsets[:middle], offsets[middle + 1 :]
+    return [*_in_order(before, lowest, edge), edge, *_in_order(after, edge, highest)]
 
 
 def _both(value: Any) -> tuple[Any, Any]:

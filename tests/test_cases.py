@@ -135,6 +135,13 @@ KNOWN = {
         {"cu_seqlens": [0, 4]},
         {"out": [2.5] * 4 + [0] * 2, "lse": [log(4)] * 4 + [-inf] * 2, "dv": [1] * 4 + [0] * 2},
     ),
+    "unused_packed_sequences": Known(
+        6,
+        6,
+        {},
+        {"cu_seqlens": [0, 1, 4, -1, -1, -1], "kv_lengths": [1, 2, -1, -1, 9]},
+        {"out": [1, 2.5, 2.5, 2.5, 0, 0], "dv": [1, 1.5, 1.5, 0, 0, 0]},
+    ),
     "no_packed_sequences": Known(2, 2, {}, {"cu_seqlens": [0]}, {"out": 0, "lse": -inf, "dv": 0}),
     "empty_packed_sequence": Known(
         2,

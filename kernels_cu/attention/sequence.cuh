@@ -2,29 +2,42 @@
 //
 // An example is one sequence, or with `cu_seqlens` several. The rows before the first offset and
 // after the last are then two more, with nothing real in them, so that every row has an owner.
+// Negative offsets at the end mark unused sequences, the first of which owns the remaining rows.
 // With kPackedPages only the queries are packed, for each sequence's keys lie in pages of its own.
 // All index data is clamped here, so no value can lead outside an array.
 #pragma once
 #include "attention/band.cuh"
 #include "attention/problem.cuh"
 
+// Where a packing's offset falls in a span.
+struct Cut {
+  int row;
+  bool unused;  // whether the sequence that ends here is
+};
+
 // A sequence's queries or its keys: `room` rows from `start` on, the first `length` of them real.
 struct Span {
   int start, room, length;
+
+  DEVICE Cut cut(const Problem& problem, const Array& starts, int example, int number) const {
+    const int offset = problem.at<int>(starts, example, number);
+    const bool unused = (offset & problem.at<int>(starts, example, problem.packed_sequences)) < 0;
+    return {unused ? start + room : clamp(offset, start, start + room), unused};
+  }
+
+  DEVICE Span before(Cut cut) const {
+    return {start, cut.row - start, cut.unused ? 0 : cut.row - start};
+  }
+
+  DEVICE Span after(Cut cut) const {
+    const int rest = start + room - cut.row;
+    return {cut.row, rest, min(length, rest)};
+  }
 };
 
 // Kernels that pack heads meet packed sequences only through a page table.
 DEVICE bool is_packed(const Problem& problem) {
   return kPacksHeads ? kPackedPages : kRagged && problem.q_starts.data;
-}
-
-// The first row of packed sequence `number`, which is from -1 to one past the trailing padding.
-DEVICE int packed_start(const Problem& problem, const Array& starts, int rows, int example,
-                        int number) {
-  if (number < 0) return 0;
-  return number > problem.packed_sequences
-             ? rows
-             : clamp(problem.at<int>(starts, example, number), 0, rows);
 }
 
 // Tiles and scratch slabs are numbered across a packed example with no prefix sum: a sequence's
@@ -49,19 +62,7 @@ struct Sequence {
                       {0, problem.keys, problem.keys},
                       problem.q_offset};
     if constexpr (kRagged) {
-      if (is_packed(problem)) {
-        const Array& starts = kKeyRows ? problem.kv_starts : problem.q_starts;
-        for (int end = problem.packed_sequences + 1; end - found.number > 1;) {
-          const int middle = (found.number + end) / 2;
-          const int start = packed_start(problem, starts, kKeyRows ? problem.keys : problem.queries,
-                                         example, middle);
-          if (first_slot(start * rows_per_query(problem), middle, unit, gap) <= slot) {
-            found.number = middle;
-          } else {
-            end = middle;
-          }
-        }
-      }
+      if (is_packed(problem)) found.search<kKeyRows>(problem, example, slot, unit, gap);
       found.read_index_data(problem, example);
     }
     return found;
@@ -76,21 +77,29 @@ struct Sequence {
   }
 
  private:
+  // Bisects the offsets. Each cuts only the rows that the earlier ones have left, so sequences
+  // never overlap, even where the offsets decrease.
+  template <bool kKeyRows>
+  DEVICE void search(const Problem& problem, int example, int slot, int unit, int gap) {
+    for (int end = problem.packed_sequences + 1; end - number > 1;) {
+      const int middle = (number + end) / 2;
+      const Cut q = queries.cut(problem, problem.q_starts, example, middle);
+      const Cut kv = kPackedPages ? Cut{} : keys.cut(problem, problem.kv_starts, example, middle);
+      const int start = (kKeyRows ? kv.row : q.row) * rows_per_query(problem);
+      const bool later = first_slot(start, middle, unit, gap) <= slot;
+      number = later ? middle : number, end = later ? end : middle;
+      queries = later ? queries.after(q) : queries.before(q);
+      if constexpr (!kPackedPages) keys = later ? keys.after(kv) : keys.before(kv);
+    }
+  }
+
   DEVICE void read_index_data(const Problem& problem, int example) {
     const bool padding = is_packed(problem) && (number < 0 || number == problem.packed_sequences);
     const auto read = [&](const Array& array, int otherwise) {
       return padding ? 0 : array.data ? problem.at<int>(array, example, max(number, 0)) : otherwise;
     };
-    const auto narrow = [&](Span& span, const Array& starts, const Array& lengths, bool packed) {
-      if (packed) {
-        span.start = packed_start(problem, starts, span.room, example, number);
-        span.room =
-            max(packed_start(problem, starts, span.room, example, number + 1) - span.start, 0);
-      }
-      span.length = clamp(read(lengths, span.room), 0, span.room);
-    };
-    narrow(queries, problem.q_starts, problem.q_lengths, is_packed(problem));
-    narrow(keys, problem.kv_starts, problem.kv_lengths, is_packed(problem) && !kPackedPages);
+    queries.length = clamp(read(problem.q_lengths, queries.length), 0, queries.length);
+    keys.length = clamp(read(problem.kv_lengths, keys.length), 0, keys.length);
     constexpr int kFarthest = (1 << 30) - 1;
     const bool aligns_ends =
         problem.aligns_ends && !(problem.pads_alike && queries.room == keys.room);
