@@ -30,7 +30,7 @@ DATASHEETS = {
     "L40S": Datasheet("NVIDIA L40S", 89, 142, 96, 362, 864),
     "H100": Datasheet("NVIDIA H100 80GB HBM3", 90, 132, 50, 989, 3350),
     "H100 PCIe": Datasheet("NVIDIA H100 PCIe", 90, 114, 50, 756, 2000),
-    "H200": Datasheet("NVIDIA H200", 90, 132, 50, 989, 4800),
+    "H200": Datasheet("NVIDIA H200", 90, 132, 60, 989, 4800),
     "B200": Datasheet("NVIDIA B200", 100, 148, 126, 2250, 7700),
     "RTX 5090": Datasheet("NVIDIA GeForce RTX 5090", 120, 170, 96, 209, 1792),
 }

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 import cuflash
 from cuflash.testing._cases import Layout, layouts
-from tests.runners import EMULATED_HOPPER, EMULATED_PORTABLE, NUMPY, Gpu, on
+from tests import emulator
+from tests.runners import EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
 
+EMULATED_HOPPER = Emulated("hopper", emulator.HOPPER._replace(multiprocessors=8))  # a whole cluster
 RUNNERS = (NUMPY, EMULATED_HOPPER, Gpu("auto"))
 
 

@@ -172,7 +172,8 @@ def _held(device: Device, rows: _Rows, positions: int) -> _Shares | None:
         shares = _Shares(threads, team, ceil_div(positions, team * chunks), chunks, 1, True)
         # Across the axis, a block that is alone on its multiprocessor is slower than streaming.
         alone = rows.across and _resident_threads(device, rows, shares) < 2 * threads
-        if chunks <= (largest_cluster if device.arch == 90 else 1) and not alone:
+        most = min(largest_cluster, device.multiprocessors) if device.arch == 90 else 1
+        if chunks <= most and not alone:
             return shares
     return None
 
