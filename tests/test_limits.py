@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 import cuflash
+from cuflash._attention import check_arguments
+from cuflash._cuda.attention import plan_forward
+from cuflash._cuda.device import import_cupy
 from cuflash._cuda.plan import Pointer, View
+from cuflash._cuda.softmax import Problem, plan_softmax
+from cuflash._datasheets import named_device
 
 
 def _explained(q_shape, k_shape, **options):
@@ -32,3 +37,33 @@ def test_many_short_sequences_do_not_take_a_tile_of_sums_each():
     shape = (4 * 65536, 32, 128)
     explanation = _explained(shape, shape, cu_seqlens=np.arange(0, shape[0] + 1, 4))
     assert explanation._passes[-1].plan.scratch_bytes < 2 * 2 * np.prod(shape)
+
+
+def test_the_limit_on_rows_is_the_stated_one():
+    """Short sequences count as they are, not in whole slabs."""
+    q = np.broadcast_to(np.empty(8, np.float16), (2**28, 1, 1, 8))
+    problem = check_arguments({"q": q, "k": q, "v": q}).problem
+    views = {n: View.contiguous(Pointer(n), q.shape, 2) for n in ("q", "k", "v", "out")}
+    assert plan_forward(problem, views, named_device("H100")).steps[-1].blocks == 2**28
+    with pytest.raises(ValueError, match=r"2,147,483,648 over all .* fewer than 2\^30 and 2\^31"):
+        _explained((2**28, 8, 1, 8), (2**28, 1, 1, 8))
+
+
+@pytest.mark.gpu
+def test_a_batch_of_2_to_the_28_single_tokens():
+    cupy = import_cupy()
+    v = (cupy.arange(2**28, dtype=np.int32) % 2039).astype(np.float16)
+    v = cupy.broadcast_to(v[:, None, None, None], (2**28, 1, 1, 8)).copy()
+    assert (cuflash.attention(v, v, v) == v).all()
+    del v
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 2, 7, 8])
+@pytest.mark.parametrize(("shape", "axis"), [((4, 120000), 1), ((2000, 64), 0)])
+def test_a_softmax_cluster_fits_a_small_partition(multiprocessors, shape, axis):
+    device = named_device("H100")._replace(multiprocessors=multiprocessors)
+    views = {name: View.contiguous(Pointer(name), shape, 2) for name in ("x", "out")}
+    (kernel,) = plan_softmax(Problem(axis, np.dtype(np.float16)), views, device).kernels
+    assert kernel.cluster <= multiprocessors
+    assert kernel.cluster == 8 or multiprocessors < 8

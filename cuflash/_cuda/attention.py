@@ -10,7 +10,7 @@ from cuflash._cuda.backward import bias_sums
 from cuflash._cuda.call import Call
 from cuflash._cuda.features import broadcast_operands
 from cuflash._cuda.layout import check_element
-from cuflash._cuda.plan import Device, Plan, PlanBuilder, View, ceil_div
+from cuflash._cuda.plan import Device, Plan, PlanBuilder, View
 from cuflash._problem import Problem
 
 _MAX_LENGTH = 2**30 - 1  # so that sums of two positions fit an int
@@ -73,10 +73,10 @@ def _choose_family(builder: PlanBuilder, problem: Problem) -> str:
         ("q", problem.queries, problem.heads),
         ("page_table" if problem.pool else "k", problem.keys, problem.kv_heads),
     ):
-        if length > _MAX_LENGTH or examples * heads * ceil_div(length, 16) > _MAX_ROWS // 16:
+        if length > _MAX_LENGTH or examples * heads * length > _MAX_ROWS:
             raise ValueError(
-                f"{name} has {length} positions; on a GPU it must have fewer than 2^30, "
-                "and fewer than 2^31 over all its examples and heads"
+                f"{name} has {length:,} positions, and {examples * heads * length:,} over all its "
+                "examples and heads; on a GPU they must be fewer than 2^30 and 2^31"
             )
     backend = problem.options.backend
     for name, family in _FAMILIES.items():

@@ -132,7 +132,7 @@ class Tiling(NamedTuple):
 
 def check_count(tiles: int) -> int:
     if tiles > MAX_SIZE:
-        raise ValueError(f"the result has {tiles} tiles; on a GPU it must have fewer than 2^31")
+        raise ValueError(f"the result has {tiles} tiles; on a GPU it must have at most {MAX_SIZE}")
     return tiles
 
 
