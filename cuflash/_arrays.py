@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from cuflash._cuda import arrays as gpu
+from cuflash._cuda import dlpack, driver
 from cuflash._cuda.device import import_cupy
 
 Array: TypeAlias = Any
@@ -14,7 +16,7 @@ Array: TypeAlias = Any
 Indices: TypeAlias = Any
 """Integers on the host (an int, a list, a NumPy array), or an int32 array on the GPU."""
 
-_DLPACK_GPUS = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_DLPACK_GPUS = (dlpack.CUDA, dlpack.CUDA_MANAGED)
 
 
 def is_cupy(value: object) -> bool:
@@ -28,9 +30,7 @@ def as_array(name: str, value: Any) -> Array:
         return value
     kind = type(value)
     if hasattr(kind, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
-        cupy = import_cupy()
-        with cupy.cuda.Device(value.__dlpack_device__()[1]):
-            return cupy.from_dlpack(value)
+        return gpu.borrow(value, int(value.__dlpack_device__()[1]))
     hint = "; use cuflash.jax for JAX arrays" if kind.__module__.startswith("jax") else ""
     raise TypeError(
         f"{name} is of type {kind.__name__}; it must be a NumPy array, a CuPy array "
@@ -52,15 +52,17 @@ def gpu_of(array: Array) -> int | None:
     return None if isinstance(array, np.ndarray) else array.data.device_id
 
 
-def upload(array: Array, beside: Array, *, blocking: bool = False) -> Array:
-    """A copy of a NumPy array on the GPU of a CuPy array, made on the current stream."""
-    with beside.device:
-        return import_cupy().asarray(array, order="C", blocking=blocking)
+def upload(array: Array, beside: Array, *, lasting: bool = False) -> Array:
+    """A copy of a NumPy array on the GPU of a CuPy array. If `lasting`, any stream may read it."""
+    return gpu.upload(array, beside.data.device_id, lasting=lasting)
 
 
 def to_host(array: Array) -> Array:
     """Any library's array as NumPy's. This waits for the GPU."""
-    return array.get() if is_cupy(array) else np.asarray(array)
+    if not is_cupy(array):
+        return np.asarray(array)
+    with driver.on_gpu(array.data.device_id):
+        return array.get()
 
 
 def _place(array: Array) -> str:
@@ -88,12 +90,12 @@ def _overlap(a: Array, b: Array) -> bool:
     if isinstance(a, np.ndarray):
         return np.shares_memory(a, b)
     first, second = a.data.mem, b.data.mem
+    # The usual case, and much cheaper to see. Only the pool's own allocations cannot overlap.
     if (
-        first.size
-        and second.size
-        and (first.ptr + first.size <= second.ptr or second.ptr + second.size <= first.ptr)
+        first is not second
+        and type(first) is type(second) is import_cupy().cuda.memory.PooledMemory
     ):
-        return False  # separate allocations: the usual case, and much cheaper to see
+        return False
     return np.shares_memory(_footprint(a), _footprint(b))
 
 

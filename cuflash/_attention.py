@@ -23,6 +23,7 @@ from cuflash._block_mask import BlockMask, blocks_beside
 from cuflash._cuda import arrays as gpu
 from cuflash._cuda.attention import plan_backward, plan_forward
 from cuflash._cuda.features import HOST_SEED
+from cuflash._cuda.lifetime import as_loan
 from cuflash._mods import MaskMod, ScoreMod
 from cuflash._operands import (
     BOUNDED,
@@ -193,11 +194,15 @@ def attention_vjp(
     results = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
     saved = _run("forward", problem, inputs, host_seed, results + problem.saved)
     lse = saved.pop("lse", None)
+    stream = gpu.current_stream(saved["q"]) if is_cupy(saved["q"]) else None
 
     def backward(dout: Array, dlse: Array | None = None) -> Gradients:
         arrays = {**saved, "dout": _take(problem, "dout", dout, saved["q"])}
         if dlse is not None:
             arrays["dlse"] = _take(problem, "dlse", dlse, saved["q"])
+        if stream is not None and stream != gpu.current_stream(saved["q"]):
+            for array in saved.values():  # the first stream would reuse them once they are freed
+                as_loan(array)
         names = problem.gradients
         arrays = _run("backward", problem, arrays, host_seed, names)
         return Gradients(**{name: arrays[name] for name in names})

@@ -8,6 +8,7 @@ import numpy as np
 
 from cuflash._arrays import Array, as_array, gpu_of, is_cupy, to_host, upload
 from cuflash._cuda.device import find_device, import_cupy
+from cuflash._cuda.driver import on_gpu
 from cuflash._mods import MaskMod, bind_twin, split_mod
 from cuflash._picture import draw_grid
 from cuflash._problem import MAX_HEAD_DIM, Shape, check_count, is_integer
@@ -153,8 +154,8 @@ def blocks_beside(mask: BlockMask, array: Array) -> Array:
     """The mask's blocks. If they are NumPy's and `array` is CuPy's, their copy on that GPU."""
     if not (isinstance(mask.blocks, np.ndarray) and is_cupy(array)):
         return mask.blocks
-    if gpu_of(array) not in mask._uploads:  # blocking, because any stream may read the copy
-        mask._uploads.setdefault(gpu_of(array), upload(mask.blocks, array, blocking=True))
+    if gpu_of(array) not in mask._uploads:
+        mask._uploads.setdefault(gpu_of(array), upload(mask.blocks, array, lasting=True))
     return mask._uploads[gpu_of(array)]
 
 
@@ -215,8 +216,9 @@ def _blocks_on_gpu(mod: MaskMod, shape: Shape, offset: int, size: tuple[int, int
     spec, arrays = split_mod(mod)
     cupy = import_cupy()
     ordinals = [gpu_of(array) for array in arrays.values() if is_cupy(array)]
-    find_device(ordinals[0] if ordinals else 0)  # names the fix, if there is no GPU to use
-    with cupy.cuda.Device(*ordinals[:1]):
+    if not ordinals:
+        find_device()  # names the fix, if there is no GPU to use
+    with on_gpu(ordinals[0] if ordinals else cupy.cuda.runtime.getDevice()):
         uploaded = {name: cupy.asarray(array) for name, array in arrays.items()}
         mod = MaskMod(spec.expression, numpy=None, **dict(spec.scalars), **uploaded)
         return _blocks_by_attention(cupy, mod, shape, offset, size)

@@ -79,7 +79,13 @@ def plan_of(label):
 
 
 @pytest.fixture
-def without_driver(monkeypatch, tmp_path):
+def without_contexts(monkeypatch):
+    monkeypatch.setattr(compiler, "on_gpu", contextlib.nullcontext)
+    monkeypatch.setattr(compiler, "beside_captures", contextlib.nullcontext)
+
+
+@pytest.fixture
+def without_driver(monkeypatch, tmp_path, without_contexts):
     """CuPy's own compiler and cache, in `tmp_path`. The binaries go to the mock that this gives."""
     try:
         nvrtc_version()
@@ -94,7 +100,6 @@ def without_driver(monkeypatch, tmp_path):
     replacements = {
         (cupy, "RawModule"): raw_module,
         (cupy.cuda, "Module"): lambda: module,
-        (cupy.cuda, "Device"): contextlib.nullcontext,
         (cupy.cuda, "driver"): mock.Mock(),
         (theirs.function, "Module"): lambda: module,
         (theirs, "_kernel_cache_backend"): theirs._DiskKernelCacheBackend(str(tmp_path)),
@@ -132,6 +137,7 @@ def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path):
     assert "set CUPY_CACHE_DIR" in errors.splitlines()[-1]
 
 
+@pytest.mark.usefixtures("without_contexts")
 def test_threads_that_ask_at_once_get_one_copy_of_a_kernel(monkeypatch):
     """CuPy unloads a copy that is replaced, under the programs that point into it."""
     threads, (kernel,) = 4, plan_of("ladder coalesced").kernels
@@ -149,7 +155,6 @@ def test_threads_that_ask_at_once_get_one_copy_of_a_kernel(monkeypatch):
 
     for name, value in {"_loaded": {}, "_locks": Locks(), "_load": load}.items():
         monkeypatch.setattr(compiler, name, value)
-    monkeypatch.setattr(compiler, "import_cupy", mock.MagicMock())
     with ThreadPoolExecutor(threads) as pool:
         assert len(set(pool.map(compiler.load, [kernel] * threads, [0] * threads))) == 1
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from cuflash._cuda import driver, lifetime
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.launch import Program
 from cuflash._cuda.plan import SCRATCH, VECTOR_BYTES, Device, Plan, Pointer, View
@@ -25,34 +26,79 @@ def run(
 
     `words` are 64-bit values that the plan reads as the addresses of buffers with those names.
     """
-    cupy = import_cupy()
-    cuda = cupy.cuda
+    cuda = import_cupy().cuda
     ordinal = next(iter(given.values())).data.device_id
-    previous = cuda.runtime.getDevice()
-    cuda.runtime.setDevice(ordinal)  # also gives a new thread its context
-    try:
-        arrays = dict(given)
-        addresses = dict(words) if words else {}
-        layouts = []
-        for name, (shape, dtype) in wanted.items():
-            arrays[name] = cupy.ndarray(shape, dtype)
-        for name, array in arrays.items():
-            address = addresses[name] = array.data.ptr
-            layouts.append(
-                (name, array.shape, array.strides, array.itemsize, address % VECTOR_BYTES)
-            )
-        program = _program(planner, problem, tuple(layouts), ordinal)
-        if size := program.plan.scratch_bytes:
-            # The pool hands this memory out again only to later work on the same stream.
-            scratch = cuda.alloc(size)
-            addresses[SCRATCH] = scratch.ptr
-        else:
-            addresses[SCRATCH] = 0
-        program.run(addresses, cuda.get_current_stream(ordinal).ptr)
+    if cuda.driver.ctxGetCurrent() != driver.primary_context(ordinal):
+        with driver.on_gpu(ordinal):
+            return run(planner, problem, given, wanted, words)
+    stream = cuda.get_current_stream(ordinal).ptr
+    if _is_capturing(stream):
+        holding = lifetime.holding_of(stream, ordinal)
+        with driver.beside_captures():
+            arrays, addresses, program = _prepare(planner, problem, given, wanted, words, ordinal)
+            scratch = holding.scratch(program.plan.scratch_bytes, stream)
+        for array in arrays.values():
+            holding.keep(array)
+        program.run(addresses | {SCRATCH: scratch.ptr if scratch is not None else 0}, stream)
         return arrays
+    arrays, addresses, program = _prepare(planner, problem, given, wanted, words, ordinal)
+    size = program.plan.scratch_bytes
+    scratch = cuda.alloc(size) if size else None
+    addresses[SCRATCH] = scratch.ptr if scratch is not None else 0
+    try:
+        program.run(addresses, stream)
     finally:
-        if previous != ordinal:
-            cuda.runtime.setDevice(previous)
+        if lifetime.loans:
+            lifetime.settle_loans(given, stream, ordinal)
+    return arrays
+
+
+def borrow(value: Any, ordinal: int) -> Any:
+    """Another library's array as CuPy's. The current stream waits for the work that writes it."""
+    cupy = import_cupy()
+    with driver.on_gpu(ordinal):
+        return lifetime.as_loan(cupy.from_dlpack(value), type(value))
+
+
+def upload(array: Any, ordinal: int, *, lasting: bool = False) -> Any:
+    """A NumPy array's copy on a GPU, for the current stream or, if `lasting`, for any."""
+    cupy = import_cupy()
+    with driver.on_gpu(ordinal):
+        if not (lasting or _is_capturing(cupy.cuda.get_current_stream().ptr)):
+            return cupy.asarray(array, order="C")
+        # A graph would copy from the host anew at each replay, long after that memory has gone.
+        with driver.beside_captures(), _upload_stream(ordinal):
+            return lifetime.as_loan(cupy.asarray(array, order="C", blocking=True))
+
+
+def current_stream(array: Any) -> int:
+    return int(import_cupy().cuda.get_current_stream(array.data.device_id).ptr)
+
+
+@functools.cache
+def _upload_stream(ordinal: int) -> Any:
+    return import_cupy().cuda.Stream(non_blocking=True)
+
+
+def _is_capturing(stream: int) -> bool:
+    return bool(stream and import_cupy().cuda.runtime.streamIsCapturing(stream))
+
+
+def _prepare(
+    planner: Planner,
+    problem: Hashable,
+    given: Mapping[str, Any],
+    wanted: Mapping[str, tuple[tuple[int, ...], Any]],
+    words: Mapping[str, int] | None,
+    ordinal: int,
+) -> tuple[dict[str, Any], dict[str, int], Program]:
+    arrays, addresses, layouts = dict(given), dict(words) if words else {}, []
+    for name, (shape, dtype) in wanted.items():
+        arrays[name] = import_cupy().ndarray(shape, dtype)
+    for name, array in arrays.items():
+        address = addresses[name] = array.data.ptr
+        layouts.append((name, array.shape, array.strides, array.itemsize, address % VECTOR_BYTES))
+    return arrays, addresses, _program(planner, problem, tuple(layouts), ordinal)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from cuflash._cuda.device import import_cupy, nvrtc_version
+from cuflash._cuda.driver import beside_captures, on_gpu
 from cuflash._cuda.plan import Kernel
 from cuflash._cuda.source import assemble
 
@@ -41,7 +42,7 @@ def load(kernel: Kernel, ordinal: int) -> Any:
     key = kernel, ordinal
     with _locks.setdefault(key, threading.Lock()):
         if key not in _loaded:
-            with import_cupy().cuda.Device(ordinal):
+            with on_gpu(ordinal), beside_captures():
                 _loaded[key] = _load(kernel)
         return _loaded[key]
 
