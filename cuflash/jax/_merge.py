@@ -48,4 +48,5 @@ def merge(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> tuple[jax.Arr
 
 def weight(lse: jax.Array, reference: jax.Array) -> jax.Array:
     """exp(lse - reference), which is 0, and has no gradient, wherever lse is -inf."""
-    return jnp.exp(jnp.where(lse == -jnp.inf, -jnp.inf, lse - reference))
+    empty = lse == -jnp.inf  # -inf - -inf is never formed, for the sake of `jax.debug_nans`
+    return jnp.exp(jnp.where(empty, -jnp.inf, lse - jnp.where(empty, 0, reference)))

@@ -34,9 +34,13 @@ class _Signature(NamedTuple):
     def on(self, arrays: Sequence[Any]) -> Call:
         specs = (ArraySpec(array.shape, array.dtype) for array in arrays)
         operands = dict(zip(self.operands, specs, strict=True))
-        return Call(
+        call = Call(
             self.operation, self.options._asdict(), operands, self.results, self.mapped_axes
         )
+        if "stats" not in operands:
+            return call
+        stats = operands["stats"]._replace(dtype=call.problem().spec("stats").dtype)  # not as bits
+        return call._replace(operands=operands | {"stats": stats})
 
     def run(self, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         results = _bind(*operands.values(), signature=self._replace(operands=tuple(operands)))
@@ -48,7 +52,8 @@ def take_array(name: str, value: Any) -> jax.Array:
         raise TypeError(
             f"{name} is of type {type(value).__name__}; it must be a JAX or NumPy array"
         )
-    return jnp.asarray(value)
+    # `jnp.asarray` counts as a computation, so `jax.debug_infs` would stop at a bias with -inf.
+    return value if isinstance(value, jax.Array) else jax.device_put(value)
 
 
 def take_arrays(**values: Any) -> dict[str, jax.Array]:
@@ -78,12 +83,26 @@ def _bind(*operands: Any, signature: _Signature) -> Sequence[jax.Array]:
     return results
 
 
-_compiled = jax.jit(_bind, static_argnames="signature")
+@functools.partial(jax.jit, static_argnames="signature")
+def _compiled(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
+    if not isinstance(operands[0], jax.core.Tracer):  # JAX reruns it untraced, to find the cause
+        raise FloatingPointError(
+            f"invalid value (nan or inf) encountered in cuflash's {signature.operation}"
+        )
+    return _bind(*operands, signature=signature)
 
 
 def _evaluate(*operands: jax.Array, signature: _Signature) -> Any:
     with jax.disable_jit(False):
         return _compiled(*operands, signature=signature)
+
+
+def _result_specs(call: Call) -> list[ArraySpec]:
+    """To JAX, "stats" is bits: `jax.debug_infs` would stop at the infinity of an empty row."""
+    return [
+        spec._replace(dtype=np.dtype(f"u{spec.dtype.itemsize}")) if name == "stats" else spec
+        for name, spec in call.result_specs().items()
+    ]
 
 
 def _result_types(*operands: Any, signature: _Signature) -> list[Any]:
@@ -93,7 +112,7 @@ def _result_types(*operands: Any, signature: _Signature) -> list[Any]:
     shardings = _sharding.result_shardings(call, [operand.sharding for operand in operands])
     return [
         operands[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
-        for (shape, dtype), sharding in zip(call.result_specs().values(), shardings, strict=True)
+        for (shape, dtype), sharding in zip(_result_specs(call), shardings, strict=True)
     ]
 
 
@@ -161,7 +180,7 @@ def _lower_for_cuda(*operands: jax.Array, signature: _Signature) -> Sequence[jax
     call = signature.on(operands).without_twins()
     plan = call.plan(find_device())
     if not plan.steps:  # the results are empty, and XLA may refuse an empty CUDA graph
-        return [jnp.zeros(*spec) for spec in call.result_specs().values()]
+        return [jnp.zeros(*spec) for spec in _result_specs(call)]
     scratch = ArraySpec((max(plan.scratch_bytes, 1),), np.dtype(np.uint8))
     return _custom_call(call._replace(scratch_bytes=plan.scratch_bytes), operands, scratch)[:-1]
 
@@ -169,7 +188,7 @@ def _lower_for_cuda(*operands: jax.Array, signature: _Signature) -> Sequence[jax
 def _custom_call(
     call: Call, operands: Sequence[jax.Array], *extra: ArraySpec
 ) -> Sequence[jax.Array]:
-    results = [jax.ShapeDtypeStruct(*spec) for spec in (*call.result_specs().values(), *extra)]
+    results = [jax.ShapeDtypeStruct(*spec) for spec in (*_result_specs(call), *extra)]
     return jax.ffi.ffi_call(TARGET, results)(*operands, **{ATTRIBUTE: call.encode()})
 
 

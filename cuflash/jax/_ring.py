@@ -258,7 +258,9 @@ def _attend_to_all(ring: Ring, queries: _Pieces, keys: _Pieces) -> list[_Partial
 
 def _forward(ring: Ring, queries: _Pieces, keys: _Pieces) -> tuple[list[_Partial], Any]:
     results = _attend_to_all(ring, queries, keys)
-    return results, (queries, keys, results)
+    # No part of an empty row reads its lse, and `jax.debug_infs` would stop at a saved -inf.
+    saved = [(out, jnp.where(lse == -jnp.inf, 0, lse)) for out, lse in results]
+    return results, (queries, keys, saved)
 
 
 def _backward(ring: Ring, saved: Any, cotangents: list[_Partial]) -> tuple[Any, ...]:
