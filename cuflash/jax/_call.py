@@ -1,8 +1,6 @@
 """One custom call as plain data: what JAX traces, and what XLA hands back to the handler."""
 
-import functools
 import json
-import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +11,7 @@ from cuflash._cuda.arrays import Planner
 from cuflash._cuda.attention import plan_backward, plan_forward
 from cuflash._cuda.plan import Device, Plan, Pointer, View
 from cuflash._problem import ArraySpec, ModSpec, Options, Problem, Shape, describe, describe_paged
+from cuflash.jax._twins import MODS
 
 TARGET = "cuflash"
 ATTRIBUTE = "specification"
@@ -21,9 +20,6 @@ VERSION = 1
 """Of the attribute's format. Exported programs hold it, so raise it when old text would be misread
 or the saved state changes its meaning. A new operation, operand or defaulted option needs none.
 They also hold their size of scratch, so a GPU's frugal plans must never come to need more."""
-
-_MODS = ("score_mod", "mask_mod")
-_twins: dict[str, Callable[..., Any]] = {}
 
 
 class Operation(NamedTuple):
@@ -37,7 +33,7 @@ class Operation(NamedTuple):
 def _describe_attention(
     operands: Mapping[str, ArraySpec], options: Mapping[str, Any], mapped_axes: int
 ) -> Problem:
-    mods = {name: _mod_spec(options[name]) for name in _MODS if options.get(name)}
+    mods = {name: ModSpec(*options[name]) for name in MODS if options.get(name)}
     checked = Options(**{**options, **mods})
     if "page_table" in operands:
         problem = describe_paged(operands, checked, mapped_axes)
@@ -45,23 +41,6 @@ def _describe_attention(
         problem = describe(operands["q"], operands["k"], operands["v"], checked)
     beside = tuple(item for item in operands.items() if item[0] in problem.core_axes)
     return problem._replace(operands=beside, mapped_axes=mapped_axes)
-
-
-def _mod_spec(fields: tuple[Any, ...]) -> ModSpec:
-    spec = ModSpec(*fields)
-    if not isinstance(token := fields[-1], str):
-        return spec
-    if token not in _twins:
-        raise stale(f"on a CPU, {spec.expression!r} calls a NumPy function of another process")
-    return spec._replace(twin=_twins[token])
-
-
-@functools.cache
-def _token(twin: Callable[..., Any]) -> str:
-    """Stands for a mod's twin in JSON. No other process, and so no cached program, has the same."""
-    token = uuid.uuid4().hex
-    _twins[token] = twin
-    return token
 
 
 OPERATIONS = {
@@ -122,7 +101,7 @@ class Call(NamedTuple):
 
     def without_twins(self) -> Self:
         """The call as a GPU needs it, which any process can run."""
-        mods = {n: self.options[n]._replace(twin=None) for n in _MODS if self.options.get(n)}
+        mods = {n: self.options[n]._replace(twin=None) for n in MODS if self.options.get(n)}
         return self._replace(options={**self.options, **mods})
 
     def _broadcast(self, shape: Shape) -> Shape:
@@ -131,7 +110,7 @@ class Call(NamedTuple):
 
     def encode(self) -> str:
         arrays = {"operands": _to_json(self.operands), "results": _to_json(self.result_specs())}
-        return json.dumps({"version": VERSION, **self._asdict(), **arrays}, default=_token)
+        return json.dumps({"version": VERSION, **self._asdict(), **arrays})
 
     @classmethod
     def decode(cls, text: bytes) -> Self:

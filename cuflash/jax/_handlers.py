@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,8 +14,8 @@ from cuflash._cuda.device import find_device
 from cuflash._cuda.launch import Program
 from cuflash._cuda.plan import SCRATCH, VECTOR_BYTES, View
 from cuflash._problem import ArraySpec
-from cuflash.jax import _xla
-from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, Call
+from cuflash.jax import _twins, _xla
+from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, Call, stale
 
 _ATTRIBUTE = ATTRIBUTE.encode()
 
@@ -43,18 +42,23 @@ def _cuda_program(text: bytes, ordinal: int) -> tuple[Program, tuple[str, ...]]:
 
 
 def run_on_cpu(frame: _xla.Frame) -> None:
-    run, layouts = _cpu_program(frame.string(_ATTRIBUTE))
+    operation, problem, layouts = _cpu_program(frame.string(_ATTRIBUTE))
+    try:
+        problem = problem._replace(options=_twins.redeem(problem.options))
+    except KeyError:
+        raise stale("on a CPU, a mod calls a NumPy function of another process") from None
     placed = zip(layouts, frame.addresses(), strict=True)
-    run({name: _array_at(address, spec, view) for (name, spec, view), address in placed})
+    arrays = {name: _array_at(address, spec, view) for (name, spec, view), address in placed}
+    OPERATIONS[operation].on_cpu(problem, arrays)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cpu_program(text: bytes) -> tuple[Callable[..., None], list[tuple[str, ArraySpec, View]]]:
+def _cpu_program(text: bytes) -> tuple[str, Any, list[tuple[str, ArraySpec, View]]]:
     finish_before_exit()
     call = Call.decode(text)
     views = call.views()
     layouts = [(name, spec, views[name]) for name, spec in call.buffers().items()]
-    return functools.partial(OPERATIONS[call.operation].on_cpu, call.problem()), layouts
+    return call.operation, call.problem(), layouts
 
 
 def _array_at(address: int, stored: ArraySpec, view: View) -> np.ndarray[Any, Any]:

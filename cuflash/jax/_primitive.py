@@ -2,6 +2,8 @@
 # mypy: allow-untyped-calls
 
 import functools
+import threading
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,11 +17,14 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from cuflash._cpu_variants import check_twins
 from cuflash._cuda.device import find_device
 from cuflash._problem import ArraySpec, Problem
-from cuflash.jax import _handlers, _sharding
+from cuflash.jax import _handlers, _sharding, _twins
 from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, Call
 
 _primitive = Primitive("cuflash")
 _primitive.multiple_results = True
+_exported_loans: list[
+    _twins.Loan
+] = []  # an exported program is only bytes, and may run at any time
 
 
 class _Signature(NamedTuple):
@@ -93,8 +98,13 @@ def _compiled(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array
 
 
 def _evaluate(*operands: jax.Array, signature: _Signature) -> Any:
+    """An eager call. It lends twins only while it runs, so its cached program serves any twin."""
+    options, loans = _twins.lend(signature.options, f"{_twins.PROCESS}.{threading.get_ident()}")
     with jax.disable_jit(False):
-        return _compiled(*operands, signature=signature)
+        results = _compiled(*operands, signature=signature._replace(options=options))
+    if loans and any(device.platform == "cpu" for device in results[0].devices()):
+        jax.block_until_ready(results)
+    return results
 
 
 def _result_specs(call: Call) -> list[ArraySpec]:
@@ -162,6 +172,18 @@ def _lower(on_platform: Callable[..., Any], ctx: Any, *values: Any, signature: _
     return mlir.lower_fun(lowered)(ctx, *values)
 
 
+def _lower_with_twins(ctx: Any, *values: Any, signature: _Signature) -> Any:
+    """XLA's executable owns its host callbacks, for as long as it exists or is running."""
+    options, loans = _twins.lend(signature.options, uuid.uuid4().hex)
+    module = ctx.module_context
+    for loan in loans:
+        if module.lowering_parameters.for_export:
+            _exported_loans.append(loan)
+        else:
+            module.add_host_callback(loan)
+    return _lower(_lower_for_cpu, ctx, *values, signature=signature._replace(options=options))
+
+
 def _lower_for_cpu(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
     call = signature.on(operands)
     for name in ("backend", "kernel"):
@@ -199,5 +221,5 @@ batching.primitive_batchers[_primitive] = _vmap
 partial_eval.dce_rules[_primitive] = _drop_unused
 prim_requires_devices_during_lowering.add(_primitive)  # for `custom_partitioning`
 ad.primitive_jvps[_primitive] = _refuse_derivative
-mlir.register_lowering(_primitive, functools.partial(_lower, _lower_for_cpu), platform="cpu")
+mlir.register_lowering(_primitive, _lower_with_twins, platform="cpu")
 mlir.register_lowering(_primitive, functools.partial(_lower, _lower_for_cuda), platform="cuda")
