@@ -15,6 +15,7 @@ from cuflash._mods import MaskMod, ScoreMod
 from cuflash._operands import check_call, seed_words
 from cuflash._problem import Backend, Precision, Problem, Reach, check_flag, refuse_paged_gradients
 from cuflash.jax._primitive import run, take_array, take_arrays
+from cuflash.jax._twins import has_twins
 
 Arrays: TypeAlias = dict[str, jax.Array]
 _Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
@@ -108,9 +109,13 @@ def _as_words(seed: Any) -> Any:
     return words if words.shape == (2,) else jax.random.bits(seed, (2,), jnp.uint32)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # so that an eager call is not traced anew
 def attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
     """Attention on checked arrays. Of the problem, only the options, dtype and ranks count."""
+    # `jit` spares an eager call its tracing, but would keep a twin, and all that it captures.
+    return (_attend if has_twins(problem.options) else _attend_again)(problem, wanted, inputs)
+
+
+def _attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
     inputs = take_arrays(**inputs)
     for name, core in problem.core_axes.items():
         if name in inputs:  # `vmap` puts its axes in front, so none may be missing there
@@ -118,6 +123,9 @@ def attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
             inputs[name] = jnp.expand_dims(inputs[name], range(missing))
     results: Arrays = _attention(problem, wanted, inputs)
     return results
+
+
+_attend_again = jax.jit(_attend, static_argnums=(0, 1))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
