@@ -67,6 +67,13 @@ FAULTS = (
 globals().update({fault: _planted(fault) for fault in FAULTS})
 
 
+def research(q, k, v):
+    """Causal self-attention on whole tiles."""
+    assert q.shape == k.shape == v.shape
+    assert q.shape[1] % 32 == 0
+    return correct(q, k, v, q.shape[-1] ** -0.5)
+
+
 def raises(q, k, v):
     if k.shape[1] > 40:
         raise IndexError("too many keys")

@@ -27,6 +27,10 @@ from tests import backends
 from tests.fuzz_targets import FAULTS
 
 ROOT = Path(__file__).parents[1]
+RESEARCH_SHAPES = (
+    *("--equal-lengths", "--equal-heads", "--equal-dims"),
+    *("--length-multiple", "32", "--always", "causal"),
+)
 
 
 @pytest.fixture
@@ -39,6 +43,7 @@ def fuzz(monkeypatch, tmp_path, capsys):
     def fuzz(target, *argv, status, shrinks=0):
         monkeypatch.setattr(_fuzz, "_SHRINK_TRIALS", shrinks)
         chosen = ["--target", f"tests.fuzz_targets:{target}"] if target else []
+        chosen += ["--max-length", "140"] if target else []
         code = main(["fuzz", "--json", "--seed", "0", *chosen, *argv])
         printed = capsys.readouterr()
         assert code == status, printed
@@ -60,6 +65,10 @@ def test_passes_a_correct_function(fuzz):
     report = fuzz("correct", status=0)
     assert (report["examples"], report["options"]) == (200, ["scale", "causal", "kv_lengths"])
     assert 0.1 < report["worst"] <= 1
+
+
+def test_a_research_kernel_gets_only_the_shapes_that_it_takes(fuzz):
+    assert fuzz("research", *RESEARCH_SHAPES, "--examples", "30", status=0)["examples"] == 30
 
 
 def test_a_seed_repeats_a_run(fuzz):
@@ -259,6 +268,10 @@ def test_from_a_shell_the_script_fails_until_the_fault_is_fixed(tmp_path):
         ("--variants -1", "--variants is -1"),
         ("--target cuflash:attention --backend numpy", "--backend is for cuflash's own"),
         ("--arrays jax", "--arrays needs --target"),
+        ("--equal-heads", "--equal-heads needs --target"),
+        ("--target cuflash:attention --head-dim 0", "--head-dim is [0]"),
+        ("--target cuflash:attention --length-multiple 64 --max-length 9", "--max-length is 9"),
+        ("--target tests.fuzz_targets:correct --always bias", "needs a parameter of that name"),
         ("--script no/such.py", "cannot write no/such.py"),
         ("--script .", "it must be a file"),
     ],

@@ -11,6 +11,7 @@ import cuflash
 from cuflash import testing
 from cuflash._cli import main
 from cuflash.bench._check import Exact
+from cuflash.testing._problems import OPTIONS
 from tests import backends
 from tests.runners import EMULATED_PORTABLE, NUMPY, Gpu, on
 
@@ -22,6 +23,63 @@ def test_attention_problems_fit_the_assertion(problem):
     dout = arguments.pop("dout")
     out, backward = cuflash.attention_vjp(**arguments)
     testing.assert_attention_close({"out": out, "dk": backward(dout).dk}, dout=dout, **arguments)
+
+
+def test_stated_shapes_hold_in_every_problem():
+    shapes = {"equal_lengths": True, "equal_heads": True, "equal_dims": True, "batch_rank": 2}
+    options, lengths = ["segment_ids", "bias"], set()
+
+    @given(testing.attention_problems(options=options, length_multiple=(8, 12), **shapes))
+    def check(problem):
+        arguments = problem.arguments()
+        q, k, v = (arguments[name] for name in "qkv")
+        assert q.shape == k.shape == v.shape
+        assert (q.ndim, q.shape[2] % 24) == (5, 0)
+        assert all(array.flags.c_contiguous for array in arguments.values())
+        lengths.add(q.shape[2])
+
+    check()
+    assert len(lengths) > 2
+
+
+@given(
+    testing.attention_problems(
+        options=["kv_lengths"],
+        head_dims=[24],
+        value_dims=[16],
+        length_multiple=(1, 512),
+        max_length=(1, 1024),
+        batch_rank=0,
+    )
+)
+def test_queries_and_keys_can_have_limits_of_their_own(problem):
+    arguments = problem.arguments()
+    assert arguments.keys() <= {"q", "k", "v", "kv_lengths"}
+    assert arguments["q"].shape[::2] == (1, 24)
+    assert arguments["v"].shape[::2] in [(512, 16), (1024, 16)]
+
+
+@pytest.mark.parametrize("option", [name for name in OPTIONS if name != "seed"])
+def test_an_option_can_be_in_every_problem(option):
+    always = [option, *["seed"] * (option == "dropout")]
+
+    @settings(max_examples=6)
+    @given(testing.attention_problems(options=OPTIONS, always=always, head_dims=[8], max_length=9))
+    def check(problem):
+        assert problem.arguments()[option] is not False
+
+    check()
+
+
+@given(
+    testing.attention_problems(
+        always=["cu_seqlens"], equal_lengths=True, length_multiple=16, head_dims=[8]
+    )
+)
+def test_each_packed_sequence_has_the_stated_shape(problem):
+    offsets = problem.arguments()["cu_seqlens"]
+    assert offsets.ndim == 1
+    assert not (offsets % 16).any()
 
 
 @on(NUMPY, EMULATED_PORTABLE, Gpu("hopper"), Gpu("portable"))
@@ -55,6 +113,12 @@ q = np.ones((1, 1, 8), np.float32)
         (lambda: testing.attention_problems(options=["is_causal"]), "options has 'is_causal'"),
         (lambda: testing.attention_problems(options=["dropout"]), "both of dropout and seed"),
         (lambda: testing.attention_problems(head_dims=[]), "head_dims is"),
+        (lambda: testing.attention_problems(always=["is_causal"]), "always has 'is_causal'"),
+        (lambda: testing.attention_problems(length_multiple=0), "length_multiple is 0"),
+        (lambda: testing.attention_problems(max_length=(1, 2, 3)), "or two for T and S"),
+        (lambda: testing.attention_problems(length_multiple=64, max_length=63), "must reach"),
+        (lambda: testing.attention_problems(value_dims=[8], equal_dims=True), "leave out"),
+        (lambda: testing.attention_problems(batch_rank=3), "batch_rank is 3"),
         (lambda: testing.matmul_problems(dtypes="float16"), "dtypes is 'float16'"),
         (lambda: testing.matmul_problems(max_length=0), "max_length is 0"),
         (lambda: testing.assert_attention_close({}, q, q, q), "at least one"),

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import math
 import os
+import re
 import secrets
 import sys
 import tempfile
@@ -30,6 +31,46 @@ _EXAMPLES = 200
 _VARIANTS = 8
 _BACKENDS = ("numpy", "portable", "hopper")
 _DTYPES = ("float32", "float16", "bfloat16")
+
+# Each is the keyword of `attention_problems` that its flag spells, unless `dest` names another.
+_SHAPES: dict[str, dict[str, Any]] = {
+    "--equal-lengths": {"action": "store_const", "const": True, "help": "T = S"},
+    "--equal-heads": {"action": "store_const", "const": True, "help": "H = Hkv: no grouped heads"},
+    "--equal-dims": {"action": "store_const", "const": True, "help": "D = Dv"},
+    "--length-multiple": {
+        "type": int,
+        "nargs": "+",
+        "metavar": "N",
+        "help": "N divides T and S; two numbers are for T and for S",
+    },
+    "--max-length": {
+        "type": int,
+        "nargs": "+",
+        "metavar": "N",
+        "help": "one number or two; default: 300, or three multiples",
+    },
+    "--head-dim": {
+        "dest": "head_dims",
+        "action": "append",
+        "type": int,
+        "metavar": "D",
+        "help": "repeatable; default: 8 to 128",
+    },
+    "--value-dim": {
+        "dest": "value_dims",
+        "action": "append",
+        "type": int,
+        "metavar": "DV",
+        "help": "repeatable; default: D, and sometimes 48 without --head-dim",
+    },
+    "--batch-rank": {"type": int, "metavar": "N", "help": "0, 1 or 2 batch axes; default: 1"},
+    "--always": {
+        "action": "append",
+        "metavar": "OPTION",
+        "help": "in every call, as causal or cu_seqlens may have to be; repeatable",
+    },
+}
+_FLAGS = {spec.get("dest", flag[2:].replace("-", "_")): flag for flag, spec in _SHAPES.items()}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -59,12 +100,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("with --target").add_argument
     add("--arrays", choices=("numpy", "cupy", "jax"), help="default: numpy; jax checks gradients")
-    add("--head-dim", action="append", type=int, metavar="D", help="repeatable; default: 8 to 128")
     add(
         "--precision",
         choices=get_args(Precision),
         help="the level whose tolerance the target is held to; default: default",
     )
+    add = parser.add_argument_group("the calls that the target takes").add_argument
+    for flag, spec in _SHAPES.items():
+        add(flag, **spec)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -150,15 +193,12 @@ def show(report: dict[str, Any], console: Console) -> None:
 
 def _check(arguments: argparse.Namespace) -> None:
     require("hypothesis", "testing")
-    numbers = [
-        (name, getattr(arguments, name)) for name in ("examples", "seconds", "jobs", "variants")
-    ]
-    for name, number in numbers + [("head-dim", dim) for dim in arguments.head_dim or ()]:
-        if number is not None and not 0 < number < math.inf:
+    for name in ("examples", "seconds", "jobs", "variants"):
+        if (number := getattr(arguments, name)) is not None and not 0 < number < math.inf:
             raise UsageError(f"--{name} is {number}; it must be a positive number")
-    for name in ("arrays", "head_dim", "precision"):
-        if getattr(arguments, name) and arguments.target is None:
-            raise UsageError(f"--{name.replace('_', '-')} needs --target")
+    for name in ("arrays", "precision", *_FLAGS):
+        if getattr(arguments, name) is not None and arguments.target is None:
+            raise UsageError(f"{_FLAGS.get(name, f'--{name}')} needs --target")
     for name in ("backend", "variants"):
         if getattr(arguments, name) and arguments.target is not None:
             raise UsageError(f"--{name} is for cuflash's own kernels; leave out it or --target")
@@ -201,8 +241,23 @@ def _for_target(arguments: argparse.Namespace, seed: int) -> "tuple[dict[str, An
     _load(target)
     dtypes, precision = arguments.dtype or _DTYPES, arguments.precision or "default"
     subject = {"fuzzed": [target.name], "options": target.options}
-    job = Job(seed, dtypes, target=target, head_dims=arguments.head_dim, precision=precision)
+    job = Job(seed, dtypes, target=target, shapes=_shapes(arguments, target), precision=precision)
     return {**subject, "gradients": target.arrays == "jax"}, job
+
+
+def _shapes(arguments: argparse.Namespace, target: "Target") -> dict[str, Any]:
+    from cuflash.testing import attention_problems
+
+    shapes = {name: x for name in _FLAGS if (x := getattr(arguments, name)) is not None}
+    try:
+        attention_problems(options=target.options, **shapes)
+    except ValueError as error:
+        spelled = re.sub(rf"\b({'|'.join(_FLAGS)})\b", lambda name: _FLAGS[name[0]], str(error))
+        raise UsageError(spelled) from error
+    for name in shapes.get("always", ()):
+        if name not in (*target.options, "causal"):  # a kernel can be causal without being told
+            raise UsageError(f"--always has {name}; {target.name} needs a parameter of that name")
+    return shapes
 
 
 def _gpu_for(option: str) -> Device:

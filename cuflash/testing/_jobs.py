@@ -8,11 +8,11 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from hypothesis import strategies as st
 
@@ -47,7 +47,7 @@ class Job(NamedTuple):
     backends: Sequence[Backend] = ()
     variants: int = 1
     target: Target | None = None
-    head_dims: Sequence[int] | None = None
+    shapes: Mapping[str, Any] = {}  # those that the target takes, as for `attention_problems`
     precision: str = "default"
 
     def palette(self) -> Iterator[tuple[Backend, KernelVariant]]:
@@ -60,7 +60,9 @@ class Job(NamedTuple):
 
     def run(self, tell: Callable[[Started], None]) -> Result:
         if self.target:
-            trials = target_trials(self.target, self.dtypes, self.head_dims, self.precision)
+            trials = target_trials(
+                self.target, {"dtypes": self.dtypes, **self.shapes}, self.precision
+            )
         else:
             palette = [(backend, backend_trials(backend, each)) for backend, each in self.palette()]
             _compile([(backend, each) for backend, each in palette if backend.name != "numpy"])

@@ -1,5 +1,6 @@
 """The public strategies. Their arrays are contiguous and never empty, to suit anyone's kernel."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -7,9 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from hypothesis import strategies as st
 
+from cuflash._problem import is_integer
 from cuflash.testing._cases import HEADS, Case, tile_edges
 from cuflash.testing._values import ATTENTION_VALUES, MATMUL_VALUES, kinds
-from cuflash.testing._variants import variants
+from cuflash.testing._variants import Scope, variants
 
 DTYPES = ("float32", "float16", "bfloat16")
 
@@ -28,6 +30,8 @@ _FEATURES = {
 OPTIONS = ("scale", "causal", "window", *(name for names in _FEATURES.values() for name in names))
 
 _HEAD_DIMS = (8, 64, 32, 128, 80)
+_BATCHES = {0: [()], 1: [(1,), (1,), (2,)], 2: [(1, 1), (2, 1), (1, 2), (2, 2)]}  # by rank
+_LONGEST = 300
 
 
 class Problem(Protocol):
@@ -40,9 +44,16 @@ class Problem(Protocol):
 def attention_problems(
     *,
     options: Collection[str] = (),
+    always: Collection[str] = (),
     dtypes: Sequence[str] = DTYPES,
     head_dims: Sequence[int] | None = None,
-    max_length: int = 300,
+    value_dims: Sequence[int] | None = None,
+    equal_dims: bool = False,
+    equal_heads: bool = False,
+    equal_lengths: bool = False,
+    length_multiple: int | Sequence[int] = 1,
+    max_length: int | Sequence[int] | None = None,
+    batch_rank: int = 1,
     gradients: bool = False,
 ) -> st.SearchStrategy[Problem]:
     """Calls on q (B, T, H, D), k (B, S, Hkv, D) and v (B, S, Hkv, Dv), with hard values.
@@ -50,63 +61,136 @@ def attention_problems(
     Args:
         options: The options of `cuflash.attention` to draw. "scale" and "causal" are then in every
             call, and the others in some. A call with "cu_seqlens" has no batch axis.
+        always: Options that are in every call. "causal" is then always True.
         dtypes: Names of the dtypes to draw from.
-        head_dims: The values of D = Dv. By default they are 8 to 128, and sometimes differ.
-        max_length: The most that T and S can be.
+        head_dims: The values of D. By default they are 8 to 128.
+        value_dims: The values of Dv. By default it is D or, without `head_dims`, sometimes 48.
+        equal_dims: Keep Dv = D.
+        equal_heads: Keep Hkv = H.
+        equal_lengths: Keep S = T, and give one array as "cu_seqlens" or "segment_ids".
+        length_multiple: What divides T, S and each packed sequence: one number, or two for T and S.
+        max_length: The most that T and S can be, likewise. By default 300, or three multiples.
+        batch_rank: How many axes stand in the place of B: 0, 1 or 2.
         gradients: Add "dout" to the arguments.
     """
-    if unknown := [name for name in options if name not in OPTIONS]:
-        raise ValueError(f"options has {unknown[0]!r}; choose from {', '.join(OPTIONS)}")
-    if ("dropout" in options) != ("seed" in options):
+    _check_options(options, always)
+    _check_dtypes(dtypes)
+    if batch_rank not in _BATCHES:
+        raise ValueError(f"batch_rank is {batch_rank!r}; it must be 0, 1 or 2")
+    multiples = _pair("length_multiple", length_multiple)
+    if equal_lengths:
+        multiples = (math.lcm(*multiples),) * 2
+    scope = Scope((*options, *always), always, equal_lengths, multiples)
+    plain = _plain(
+        scope,
+        dtypes,
+        _BATCHES[0 if "cu_seqlens" in always else batch_rank],
+        [heads for heads in HEADS if heads[1] == 1 or not equal_heads],
+        _lengths(scope, max_length),
+        _dims(head_dims, value_dims, equal_dims),
+        gradients,
+    )
+    return _with_options(plain, scope)
+
+
+def _check_options(options: Collection[str], always: Collection[str]) -> None:
+    for label, names in {"options": options, "always": always}.items():
+        if unknown := [name for name in names if name not in OPTIONS]:
+            raise ValueError(f"{label} has {unknown[0]!r}; choose from {', '.join(OPTIONS)}")
+    if len({"dropout", "seed"} & {*options, *always}) == 1:
         raise ValueError("options must have both of dropout and seed, or neither")
-    _check(dtypes, max_length)
-    if head_dims is not None and min(head_dims, default=0) < 1:
-        raise ValueError(f"head_dims is {head_dims}; it must hold positive numbers")
-    return _with_options(_plain(options, dtypes, head_dims, max_length, gradients), options)
 
 
-def _check(dtypes: Sequence[str], max_length: int) -> None:
+def _check_dtypes(dtypes: Sequence[str]) -> None:
     if not dtypes or any(dtype not in (*DTYPES, "float64") for dtype in dtypes):
         raise ValueError(f"dtypes is {dtypes!r}; it must list some of {(*DTYPES, 'float64')}")
-    if max_length < 1:
-        raise ValueError(f"max_length is {max_length}; it must be at least 1")
 
 
-def _sizes(longest: int) -> st.SearchStrategy[int]:
+def _positive(sizes: Collection[int]) -> bool:
+    return len(sizes) > 0 and all(is_integer(size) and size > 0 for size in sizes)
+
+
+def _pair(name: str, value: int | Sequence[int]) -> tuple[int, int]:
+    sizes = value if isinstance(value, Sequence) else [value]
+    if len(sizes) > 2 or not _positive(sizes):
+        raise ValueError(f"{name} is {value!r}; it must be a positive integer, or two for T and S")
+    return sizes[0], sizes[-1]
+
+
+def _sizes(longest: int, multiple: int = 1) -> st.SearchStrategy[int]:
     """Plain integers come first, so that a failure shrinks to the smallest size that shows it."""
+    if multiple > 1:
+        return st.sampled_from(range(multiple, longest + 1, multiple))
     past_a_tile = st.sampled_from(range(1, longest + 1, 64))  # the edge that most kernels share
     return st.integers(1, longest) | tile_edges(longest) | past_a_tile
+
+
+def _lengths(
+    scope: Scope, max_length: int | Sequence[int] | None
+) -> st.SearchStrategy[tuple[int, int]]:
+    """T and S."""
+    roomy = [max(_LONGEST, 3 * multiple) for multiple in scope.multiples]
+    longest = _pair("max_length", roomy if max_length is None else max_length)
+    if scope.equal_lengths:
+        longest = (min(longest),) * 2
+    for most, multiple in zip(longest, scope.multiples, strict=True):
+        if most < multiple:
+            raise ValueError(f"max_length is {most}; it must reach length_multiple, {multiple}")
+    queries, keys = map(_sizes, longest, scope.multiples)
+    if scope.equal_lengths:
+        return queries.map(lambda length: (length, length))
+
+    def chosen(t: int, s: int, square: bool) -> tuple[int, int]:
+        return t, t if square and t <= longest[1] and t % scope.multiples[1] == 0 else s
+
+    return st.builds(chosen, queries, keys, st.sampled_from([False, False, True]))
+
+
+def _dims(
+    head_dims: Sequence[int] | None, value_dims: Sequence[int] | None, equal: bool
+) -> list[tuple[int, int]]:
+    """D and Dv."""
+    for name, dims in {"head_dims": head_dims, "value_dims": value_dims}.items():
+        if dims is not None and not (isinstance(dims, Collection) and _positive(dims)):
+            raise ValueError(f"{name} is {dims!r}; it must hold positive integers")
+    if equal and value_dims:
+        raise ValueError(f"value_dims is {value_dims!r}; leave out it or equal_dims")
+    return [
+        (dim, other)
+        for dim in head_dims or _HEAD_DIMS
+        for other in value_dims or ([dim] if equal or head_dims else [dim, dim, dim, 48])
+    ]
 
 
 @st.composite
 def _plain(
     draw: st.DrawFn,
-    options: Collection[str],
+    scope: Scope,
     dtypes: Sequence[str],
-    head_dims: Sequence[int] | None,
-    longest: int,
+    batches: Sequence[tuple[int, ...]],
+    heads: Sequence[tuple[int, int]],
+    lengths: st.SearchStrategy[tuple[int, int]],
+    dims: Sequence[tuple[int, int]],
     gradients: bool,
 ) -> Case:
-    kv_heads, group = draw(st.sampled_from(HEADS))
-    queries, keys = draw(_sizes(longest)), draw(_sizes(longest))
-    head_dim = value_dim = draw(st.sampled_from(head_dims or _HEAD_DIMS))
-    if head_dims is None:
-        value_dim = draw(st.sampled_from([head_dim, head_dim, head_dim, 48]))
+    kv_heads, group = draw(st.sampled_from(heads))
+    queries, keys = draw(lengths)
+    head_dim, value_dim = draw(st.sampled_from(dims))
     choices: dict[str, list[Any]] = {
         "scale": [head_dim**-0.5] * 3 + [1.0, 0.03125, -0.125, 0.0],
-        "causal": [False, True],
+        "causal": [True] if "causal" in scope.always else [False, True],
     }
     return Case(
         dtype=draw(st.sampled_from(dtypes)),
-        batch=(draw(st.sampled_from([1, 1, 2])),),
+        batch=draw(st.sampled_from(batches)),
         queries=queries,
-        keys=draw(st.sampled_from([keys, keys, queries])),
+        keys=keys,
         kv_heads=kv_heads,
         group=group,
         head_dim=head_dim,
         value_dim=value_dim,
         given=("dout",) if gradients else (),
-        options={n: draw(st.sampled_from(choices[n])) for n in choices if n in options},
+        options={n: draw(st.sampled_from(choices[n])) for n in choices if n in scope.options},
         mean=draw(st.sampled_from([0, 1])),
         seed=draw(st.integers(0, 255)),
         values=draw(kinds(ATTENTION_VALUES)),
@@ -114,14 +198,16 @@ def _plain(
 
 
 @st.composite
-def _with_options(
-    draw: st.DrawFn, plain: st.SearchStrategy[Case], options: Collection[str]
-) -> Case:
-    if set(options) <= {"scale", "causal"}:
+def _with_options(draw: st.DrawFn, plain: st.SearchStrategy[Case], scope: Scope) -> Case:
+    if set(scope.options) <= {"scale", "causal"}:
         return draw(plain)
-    possible = [feature for feature, names in _FEATURES.items() if set(names) & set(options)]
-    features = [feature for feature in possible if draw(st.booleans())]
-    return replace(draw(variants(plain, features, only=options)), layouts={})
+    features = [
+        feature
+        for feature, names in _FEATURES.items()
+        if set(names) & set(scope.always)
+        or (set(names) & set(scope.options) and draw(st.booleans()))
+    ]
+    return replace(draw(variants(plain, features, only=scope)), layouts={})
 
 
 @dataclass(frozen=True)
@@ -142,10 +228,12 @@ class _Product:
 
 
 def matmul_problems(
-    *, dtypes: Sequence[str] = DTYPES, max_length: int = 300
+    *, dtypes: Sequence[str] = DTYPES, max_length: int = _LONGEST
 ) -> st.SearchStrategy[Problem]:
     """Products of a (M, K) and b (K, N) with hard values. No size is over `max_length`."""
-    _check(dtypes, max_length)
+    _check_dtypes(dtypes)
+    if max_length < 1:
+        raise ValueError(f"max_length is {max_length}; it must be at least 1")
     sizes, values = _sizes(max_length), kinds(MATMUL_VALUES)
     return st.builds(
         _Product, st.sampled_from(dtypes), sizes, sizes, sizes, values, st.integers(0, 255)

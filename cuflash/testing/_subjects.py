@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -195,15 +195,11 @@ def backend_trials(backend: Backend, variant: KernelVariant) -> st.SearchStrateg
 
 
 def target_trials(
-    target: Target, dtypes: Sequence[str], head_dims: Sequence[int] | None, precision: str
+    target: Target, shapes: Mapping[str, Any], precision: str
 ) -> st.SearchStrategy[Trial]:
-    problems = attention_problems(
-        options=target.options,
-        dtypes=dtypes,
-        head_dims=head_dims,
-        max_length=_LONGEST,
-        gradients=target.arrays == "jax",
-    )
+    """`shapes` has arguments of `attention_problems`."""
+    gradients = target.arrays == "jax"
+    problems = attention_problems(options=target.options, gradients=gradients, **shapes)
     return _trials(target, cast(st.SearchStrategy[Case], problems), precision)
 
 

@@ -87,6 +87,15 @@ def pair(q: Array, kv: Array) -> tuple[Array, Array]:
     return q, kv
 
 
+class Scope(NamedTuple):
+    """What someone else's kernel takes. The pairs are for queries and keys."""
+
+    options: Collection[str]
+    always: Collection[str] = ()
+    equal_lengths: bool = False
+    multiples: tuple[int, int] = (1, 1)
+
+
 class _Recipe:
     """Draws the features of one case. Each public method is a feature.
 
@@ -99,10 +108,10 @@ class _Recipe:
         case: Case,
         features: Sequence[str],
         wild: bool,
-        only: Collection[str] | None,
+        only: Scope | None,
     ) -> None:
         self.draw, self.case, self.features, self.wild = draw, case, features, wild
-        self.only = only
+        self.only, self.always = only, only.always if only else ()
         self.options, self.layouts = dict(case.options), dict(case.layouts)
         self.operands: dict[str, Any] = {}
         self.random = np.random.default_rng([case.seed, draw(st.integers(0, 2**16))])
@@ -113,10 +122,20 @@ class _Recipe:
         return self.draw(among(*choices))
 
     def _takes(self, option: str) -> bool:
-        return self.only is None or option in self.only
+        return self.only is None or option in self.only.options
+
+    def _sometimes(self, option: str) -> bool:
+        return option in self.always or (self._takes(option) and self._pick(*[False] * 3, True))
 
     def _some(self, names: list[str], counts: Sequence[int]) -> list[str]:
-        return self.draw(st.permutations([*filter(self._takes, names)]))[: self._pick(*counts)]
+        some = self.draw(st.permutations([*filter(self._takes, names)]))[: self._pick(*counts)]
+        return [name for name in names if name in some or name in self.always]
+
+    def _shared(self) -> bool:
+        """Whether one array is to describe both the queries and the keys."""
+        if self.only and self.only.equal_lengths:
+            return True
+        return self.case.queries == self.case.keys and self._pick(True, False)
 
     def _broadcast(self, shape: Shape) -> Shape:
         """A shape that broadcasts to this one."""
@@ -159,19 +178,21 @@ class _Recipe:
 
     def band(self) -> None:
         longest = max(self.case.queries, self.case.keys)
-        if self._takes("window") and self._pick(False, False, False, True):
+        if self._sometimes("window"):
             widest = 2**31 if self.only is None else 2**30
             side = among(270, None, None, 0, 1, 64, 127, 128, widest) | st.integers(0, longest)
             self.options["window"] = (self.draw(side), self.draw(side))
-        if self._takes("q_offset") and self._pick(False, False, False, True):
+        if self._sometimes("q_offset"):
             self.options["q_offset"] = self.draw(st.integers(-longest // 2, longest + 1))
 
     def positions(self) -> None:
         case = self.case
         chosen = self._some(["kv_lengths", "q_lengths", "q_offset"], [2, 1, 3, 0, 0])
         rooms = self._rooms()
-        if not case.batch and (chosen in ([], ["q_offset"]) or self._pick(True, False)):
-            rooms = self._pack()  # an unbatched offset alone would be a number, not an array
+        # An unbatched offset alone would be a number, not an array.
+        must_pack = chosen in ([], ["q_offset"]) or "cu_seqlens" in self.always
+        if not case.batch and self._takes("cu_seqlens") and (must_pack or self._pick(True, False)):
+            rooms = self._pack()
         elif not chosen and self._takes("kv_lengths"):
             chosen = ["kv_lengths"]
         self._add_positions(chosen, rooms)
@@ -213,14 +234,16 @@ class _Recipe:
         """Adds `cu_seqlens`, and returns each sequence's numbers of queries and keys."""
         self.examples = self._pick(2, 3, 2, 1, 5, 40)
 
-        def offsets(tokens: int) -> Array:
+        def offsets(tokens: int, multiple: int) -> Array:
             starts = np.sort(self._points(np.full(self.examples + 1, tokens)))
             starts[0] *= self._pick(0, 0, 1)
             starts[-1] = self._pick(tokens, tokens, max(starts[-1], tokens - 9))
-            return np.sort(self._spoil(starts))
+            return np.sort(self._spoil(starts // multiple * multiple))
 
-        q, kv, place = offsets(self.case.queries), offsets(self.case.keys), self._place()
-        if self.case.queries == self.case.keys and self._pick(True, False):
+        multiples = self.only.multiples if self.only else (1, 1)
+        q, kv = map(offsets, (self.case.queries, self.case.keys), multiples)
+        place = self._place()
+        if multiples[0] == multiples[1] and self._shared():
             self._add_index("cu_seqlens", kv := q, place)
         elif place == "device":
             self.options["cu_seqlens"] = partial(pair)
@@ -246,7 +269,7 @@ class _Recipe:
             self._add("block_mask.blocks", Pattern(shape, self._pick(*_PATTERNS), patch))
         if "segment_ids" in chosen:
             style = self._pick(200, 200, 400, 40, 2), self._pick(True, False)
-            if case.queries == case.keys and self._pick(True, False):
+            if self._shared():
                 self._add("segment_ids", Segments((*case.batch, case.keys), *style))
             else:
                 self.options["segment_ids"] = partial(pair)
@@ -329,16 +352,16 @@ def variants(
     plain: st.SearchStrategy[Case],
     features: Sequence[str],
     wild: bool = False,
-    only: Collection[str] | None = None,
+    only: Scope | None = None,
     may_pack: bool = True,
 ) -> Case:
     """A case from `plain` with these features, and perhaps a window and one offset for all.
 
     With `wild`, index data is on the device, and some of it is far out of range. With `only`, the
-    features keep to the options of those names, and index data is arrays.
+    features keep to that scope, and index data is arrays.
     """
     case = draw(plain)
-    packs = may_pack and "positions" in features and (only is None or "cu_seqlens" in only)
+    packs = may_pack and "positions" in features and (only is None or "cu_seqlens" in only.options)
     if packs and draw(among(False, False, True)):
         case = replace(case, batch=(), layouts={})  # so that it can be packed
     recipe = _Recipe(draw, case, features, wild, only)
