@@ -6,6 +6,7 @@ import threading
 import numpy as np
 
 import cuflash
+from cuflash.testing import Declined
 
 _TILE = 64
 
@@ -72,6 +73,30 @@ def research(q, k, v):
     assert q.shape == k.shape == v.shape
     assert q.shape[1] % 32 == 0
     return correct(q, k, v, q.shape[-1] ** -0.5)
+
+
+def declines_few(q, k, v):
+    if k.shape[1] % 5 == 0:
+        raise Declined("not for five keys")
+    return cuflash.attention(q, k, v)
+
+
+def declines_most(q, k, v):
+    if q.shape != k.shape:
+        raise Declined
+    return cuflash.attention(q, k, v)
+
+
+def wrong_beyond_what_it_declines(q, k, v):
+    if k.shape[1] < 5:
+        raise Declined
+    return cuflash.attention(q, k, v) + 1
+
+
+def overwrites_its_inputs(q, k, v):
+    out = cuflash.attention(q, k, v)
+    q[...] = k[...] = v[...] = 0
+    return out
 
 
 def raises(q, k, v):

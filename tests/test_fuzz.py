@@ -27,6 +27,7 @@ from tests import backends
 from tests.fuzz_targets import FAULTS
 
 ROOT = Path(__file__).parents[1]
+TINY = ("--max-length", "20", "--head-dim", "8")
 RESEARCH_SHAPES = (
     *("--equal-lengths", "--equal-heads", "--equal-dims"),
     *("--length-multiple", "32", "--always", "causal"),
@@ -43,7 +44,7 @@ def fuzz(monkeypatch, tmp_path, capsys):
     def fuzz(target, *argv, status, shrinks=0):
         monkeypatch.setattr(_fuzz, "_SHRINK_TRIALS", shrinks)
         chosen = ["--target", f"tests.fuzz_targets:{target}"] if target else []
-        chosen += ["--max-length", "140"] if target else []
+        chosen += ["--max-length", "140"] if target else []  # unless `argv` has another
         code = main(["fuzz", "--json", "--seed", "0", *chosen, *argv])
         printed = capsys.readouterr()
         assert code == status, printed
@@ -85,8 +86,40 @@ def test_can_draw_every_option_for_a_target(fuzz):
     assert {"cu_seqlens", "block_mask", "seed", "score_mod"} < set(report["options"])
 
 
-def test_a_time_budget_replaces_the_count(fuzz):
-    assert fuzz("correct", "--seconds", "1e-9", status=0)["examples"] == 0
+def test_a_run_that_its_time_cuts_short_is_not_clean(fuzz):
+    report = fuzz("correct", "--seconds", "1e-9", status=3)
+    assert (report["examples"], report["verdict"]) == (0, "inconclusive")
+    assert report["failures"] == [f"inconclusive: {report['doubt']}"]
+
+
+@pytest.mark.usefixtures("fuzz")
+def test_a_handful_that_was_asked_for_succeeds_but_is_not_called_clean(capsys):
+    assert main(["fuzz", "--target", "tests.fuzz_targets:correct", "--examples", "1"]) == 0
+    text = capsys.readouterr().out
+    assert "only 1 example(s) ran" in text
+    assert "clean" not in text
+
+
+def test_declined_inputs_are_counted_apart_from_the_examples(fuzz):
+    report = fuzz("declines_few", *TINY, "--examples", "30", status=0)
+    assert (report["verdict"], report["examples"]) == ("clean", 30)
+    assert report["declined_because"] == {"not for five keys": report["declined"]}
+
+
+def test_a_run_that_is_mostly_declined_is_not_clean(fuzz):
+    report = fuzz("declines_most", *TINY, "--examples", "40", status=3)
+    assert (report["verdict"], report["declined"]) == ("inconclusive", 40)
+    assert f"declined 40 of {40 + report['examples']}" in report["doubt"]
+
+
+def test_a_finding_does_not_shrink_to_a_declined_input(fuzz):
+    report = fuzz("wrong_beyond_what_it_declines", *TINY, status=1, shrinks=100)
+    assert report["verdict"] == "failed"
+    assert "(1, 5, 1, 8)" in report["finding"]["arguments"]["k"]
+
+
+def test_a_target_may_overwrite_its_inputs(fuzz):
+    assert fuzz("overwrites_its_inputs", *TINY, "--examples", "3", status=0)["worst"] <= 1
 
 
 def test_shrinks_a_failure(fuzz):
@@ -109,6 +142,7 @@ def test_does_not_shrink_once_every_call_fails(fuzz, monkeypatch):
         ("wrong_shape", "out has shape"),
         ("returns_nothing", "out is a NoneType"),
         ("exits", "raised SystemExit"),
+        ("research", "raised AssertionError: assert q.shape"),
     ],
 )
 def test_a_misbehaving_target_is_a_finding(fuzz, target, message):

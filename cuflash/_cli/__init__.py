@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from cuflash import __version__
 from cuflash._cli import accuracy, bench, demo, fuzz, info
-from cuflash._cli.terminal import UsageError, console
+from cuflash._cli.terminal import INCONCLUSIVE, UsageError, console
 from cuflash._cuda.device import UnavailableError
 
 _COMMANDS = {"demo": demo, "info": info, "bench": bench, "accuracy": accuracy, "fuzz": fuzz}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 if all is well, 1 for a failure, 2 for a wrong call."""
+    """The exit status: 0 if all is well, 1 for a failure, 2 for a wrong call, 3 if in doubt."""
     arguments = _parser().parse_args(argv)
     command = _COMMANDS[arguments.command]
     try:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         problems, status = [], 1
     else:
         problems = report.get("failures", [])
-        status = 1 if problems else 0
+        status = 0 if not problems else 3 if report.get("verdict") == INCONCLUSIVE else 1
     for problem in problems:
         print(f"cuflash {arguments.command}: {problem}", file=sys.stderr)
     return status

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from rich.console import Console
 
-from cuflash._cli.terminal import UsageError, facts, progress_bar, require
+from cuflash._cli.terminal import INCONCLUSIVE, UsageError, facts, progress_bar, require
 from cuflash._cuda.device import UnavailableError, find_device
 from cuflash._cuda.plan import Device
 from cuflash._problem import Precision
@@ -29,6 +29,8 @@ SUMMARY = "Search for inputs on which cuflash, or any attention function, strays
 _SCHEMA = 1
 _EXAMPLES = 200
 _VARIANTS = 8
+_REASONS = 5  # the commonest are reported
+_STATE_SHAPES = "state the calls that it takes, with the flags in `cuflash fuzz --help`"
 _BACKENDS = ("numpy", "portable", "hopper")
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -123,7 +125,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
         def tell(started: "Started") -> None:
             doing = "fuzzing" if started.is_example else "shrinking"
-            progress.update(task, description=doing, advance=started.is_example)
+            advance = started.is_example - started.after_declined
+            progress.update(task, description=doing, advance=advance)
 
         subject, job = (_for_target if arguments.target else _for_cuflash)(arguments, seed)
         jobs = _share(job, arguments.jobs, examples, arguments.seconds)
@@ -131,23 +134,41 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     counts = sum((result.examples for result in results), Counter[str]())
     found = sorted((each.finding for each in results if each.finding), key=lambda each: each.size)
     findings = [_write(each, _numbered(arguments.script, i)) for i, each in enumerate(found)]
+    failures = [f"found a fault; `python {each['script']}` reproduces it" for each in findings]
+    failures += [f"a job {result.failure}" for result in results if result.failure]
+    declined = sum((result.declined for result in results), Counter[str]())
+    doubt = None if failures else _doubt(counts.total(), declined.total())
+    # A short run that did all that `--examples` asked of it has not gone wrong.
+    as_asked = counts.total() == examples and declined.total() <= counts.total()
     return {
         "schema": _SCHEMA,
+        "verdict": "failed" if failures else INCONCLUSIVE if doubt else "clean",
+        "doubt": doubt,
         **subject,
         "variants": [f"{one.name} {variant}" for job in jobs for one, variant in job.palette()],
         "seed": seed,
         "jobs": len(jobs),
         "examples": counts.total(),
         "examples_of": {name: counts[name] for name in subject["fuzzed"]},
+        "declined": declined.total(),
+        "declined_because": dict(declined.most_common(_REASONS)),
         "seconds": max(result.seconds for result in results),
         "worst": max(result.worst for result in results),
         "finding": findings[0] if findings else None,
         "findings": findings,
-        "failures": [
-            *(f"found a fault; `python {each['script']}` reproduces it" for each in findings),
-            *(f"a job {result.failure}" for result in results if result.failure),
-        ],
+        "failures": [f"{INCONCLUSIVE}: {doubt}"] if doubt and not as_asked else failures,
     }
+
+
+def _doubt(examples: int, declined: int) -> str | None:
+    """Why a search that found nothing does not show that there is nothing to find."""
+    from cuflash.testing._fuzz import FEWEST_EXAMPLES
+
+    if declined > examples:
+        return f"the target declined {declined} of {declined + examples} inputs; {_STATE_SHAPES}"
+    if examples < FEWEST_EXAMPLES:
+        return f"only {examples} example(s) ran, of {FEWEST_EXAMPLES} needed; raise the budget"
+    return None
 
 
 def _share(job: "Job", count: int, examples: int | None, seconds: float | None) -> "list[Job]":
@@ -183,9 +204,16 @@ def show(report: dict[str, Any], console: Console) -> None:
         "checked": "results and gradients" if report["gradients"] else "results",
         "examples": f"{report['examples']} in {report['seconds']:.1f} s, seed {report['seed']}",
     }
+    if report["declined"]:
+        reasons = (f"{count}: {reason}" for reason, count in report["declined_because"].items())
+        rows["declined"] = "\n".join([f"{report['declined']} more", *reasons])
     if finding := report["finding"]:
         rows["finding"] = f"in {finding['in']}, on {finding['values']} values\n{finding['message']}"
         rows["arguments"] = "\n".join(f"{n}: {x}" for n, x in finding["arguments"].items())
+        if finding["in"] not in _BACKENDS and finding["message"].startswith("raised"):
+            rows["if by design"] = f"{_STATE_SHAPES}, or raise cuflash.testing.Declined"
+    elif report["doubt"]:
+        rows[INCONCLUSIVE] = report["doubt"]
     elif not report["failures"]:
         rows["clean"] = f"the largest error was {report['worst']:.3f} of its tolerance"
     console.print(facts(rows))

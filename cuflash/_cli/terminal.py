@@ -10,6 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+INCONCLUSIVE = "inconclusive"
+"""The "verdict" of a report that shows neither a fault nor the lack of one."""
+
 _PIPED_WIDTH = 160
 
 

@@ -12,8 +12,10 @@ except ModuleNotFoundError as error:
 
 from cuflash.testing._assertions import assert_attention_close, assert_matmul_close
 from cuflash.testing._problems import Problem, attention_problems, matmul_problems
+from cuflash.testing._subjects import Declined
 
 __all__ = [
+    "Declined",
     "Problem",
     "assert_attention_close",
     "assert_matmul_close",

@@ -13,7 +13,10 @@ import hypothesis
 from hypothesis import HealthCheck, Phase, Verbosity
 from hypothesis import strategies as st
 
-from cuflash.testing._subjects import Trial
+from cuflash.testing._subjects import Declined, Trial, outcome_of
+
+FEWEST_EXAMPLES = 30
+"""A search of fewer is too short to be called clean."""
 
 # A round is one run of Hypothesis, which draws at random for the first half of its examples, and
 # then climbs. Most of those draws are slight edits of the one before, which the search skips.
@@ -45,10 +48,11 @@ class Finding(NamedTuple):
 
 
 class Started(NamedTuple):
-    """A trial is about to run. One that shrinks a finding is no example."""
+    """A trial is about to run."""
 
     trial: Trial
-    is_example: bool
+    is_example: bool  # or else it shrinks a finding
+    after_declined: bool  # the one before turned out to be no example
 
 
 class _Spent(BaseException):
@@ -65,19 +69,23 @@ class _FailedError(Exception):
 
 @dataclass
 class Search:
-    """Runs until the first finding has been shrunk, or either budget is spent."""
+    """Runs until the first finding has been shrunk, or either budget is spent.
+
+    A declined trial is no example. The search gives up after as many of them as it wants examples.
+    """
 
     most_examples: float = math.inf
     seconds: float = math.inf
     tell: Callable[[Started], None] = lambda started: None
 
     examples: Counter[str] = field(default_factory=Counter)  # by subject, up to the first failure
+    declined: Counter[str] = field(default_factory=Counter)  # by reason
     worst: float = 0  # the largest error over its tolerance among those that passed
     finding: Finding | None = None
 
     def run(self, trials: st.SearchStrategy[Trial], seed: str) -> None:
         self._deadline = time.monotonic() + self.seconds
-        self._shrinks = 0
+        self._shrinks, self._after_declined = 0, False
         self._passed: Trial | None = None
         drawn: list[tuple[int, str]] = []
 
@@ -102,7 +110,13 @@ class Search:
     def _explore(self, trial: Trial) -> None:
         if self.examples.total() >= self.most_examples or time.monotonic() > self._deadline:
             raise _Spent
+        if self.declined.total() >= max(self.most_examples, FEWEST_EXAMPLES):
+            raise _Spent
         outcome = self._outcome(trial, is_example=True)
+        if isinstance(outcome, Declined):
+            self.declined[str(outcome) or "no reason given"] += 1
+            self._after_declined = True
+            return
         self.examples[trial.subject.name] += 1
         if not isinstance(outcome, str):
             self.worst, self._passed = max(self.worst, outcome), trial
@@ -127,14 +141,10 @@ class Search:
             self.finding = finding
         raise _FailedError
 
-    def _outcome(self, trial: Trial, is_example: bool = False) -> float | str:
-        """The error over the tolerance, or what is wrong."""
-        self.tell(Started(trial, is_example))
-        try:
-            return trial.check()
-        except (Exception, SystemExit) as error:
-            explained = isinstance(error, AssertionError) and str(error)
-            return explained or f"raised {type(error).__name__}: {error}"
+    def _outcome(self, trial: Trial, is_example: bool = False) -> float | str | Declined:
+        self.tell(Started(trial, is_example, self._after_declined))
+        self._after_declined = False
+        return outcome_of(trial.check)
 
 
 def samples(trials: st.SearchStrategy[Trial], count: int) -> list[Trial]:

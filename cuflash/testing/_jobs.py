@@ -30,6 +30,7 @@ _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 @dataclass
 class Result:
     examples: Counter[str] = field(default_factory=Counter)  # by subject
+    declined: Counter[str] = field(default_factory=Counter)  # by reason
     seconds: float = 0
     worst: float = 0
     finding: Finding | None = None
@@ -69,7 +70,8 @@ class Job(NamedTuple):
             trials = st.one_of([each for _, each in palette])
         start, search = time.monotonic(), Search(self.examples, self.seconds, tell)
         search.run(trials, f"{self.seed} job {self.number}" if self.number else str(self.seed))
-        return Result(search.examples, time.monotonic() - start, search.worst, search.finding)
+        seconds = time.monotonic() - start
+        return Result(search.examples, search.declined, seconds, search.worst, search.finding)
 
 
 def _compile(palette: Sequence[tuple[Backend, st.SearchStrategy[Trial]]]) -> None:
@@ -141,7 +143,7 @@ def _receive(receiver: Connection, worker: _Worker, tell: Callable[[Started], No
         receiver.close()
     else:
         worker.trial, worker.deadline = news.trial, time.monotonic() + _SILENT_SECONDS
-        worker.result.examples[news.trial.subject.name] += news.is_example
+        worker.result.examples[news.trial.subject.name] += news.is_example - news.after_declined
         tell(news)
 
 

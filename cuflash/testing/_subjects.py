@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import pkgutil
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -28,6 +29,10 @@ from cuflash.testing._tolerance import Expected, assert_close, excess, expect
 
 _LONGEST = 300
 _HOPPER_ARCH = 90
+
+
+class Declined(Exception):
+    """A target raises this on an input that it does not claim to handle. The text says why."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,11 @@ class Target:
         unused = {n: 0.0 if n == "dropout" else None for n in self.named if self.named[n]}
         given = unused | arguments(arrays, case.options) | {"return_lse": True}
         options = {name: value for name, value in given.items() if name in self.named}
-        result = self.function(given["q"], given["k"], given["v"], **options)
+        try:
+            result = self.function(given["q"], given["k"], given["v"], **options)
+        except AssertionError as error:  # which must not read as one of the fuzzer's own
+            said = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+            raise AssertionError(f"raised AssertionError: {said}") from error
         if "return_lse" not in options:
             return {"out": _checked("out", result)}
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -164,15 +173,25 @@ class Trial(NamedTuple):
     def check(self) -> float:
         """The largest error over its tolerance. Raises AssertionError if that is above 1."""
         arrays = self.case.arrays()
-        given = unpaged(arguments(arrays, self.case.options))
-        given.pop("out", None)
-        expected = expect(**given)  # first, for a target may write to its inputs
+        kept = {name: x.copy() for name, x in arrays.items() if name != "out"}  # from a target
         with np.errstate(all="ignore"):
             results = {name: to_host(x) for name, x in self.subject.run(arrays, self.case).items()}
+        expected = expect(**unpaged(arguments(kept, self.case.options)))
         worst = max(_worst(x, expected[name]) for name, x in results.items())
         if worst > 1:
             assert_close(results, expected)
         return worst
+
+
+def outcome_of(check: Callable[[], float]) -> float | str | Declined:
+    """The error over the tolerance, or what is wrong, or why there is no result."""
+    try:
+        return check()
+    except Declined as declined:
+        return declined
+    except (Exception, SystemExit) as error:
+        explained = isinstance(error, AssertionError) and str(error)
+        return explained or f"raised {type(error).__name__}: {error}"
 
 
 def _worst(result: Array, expected: Expected) -> float:
