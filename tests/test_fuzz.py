@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,17 +10,14 @@ from unittest import mock
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from cuflash import _cpu
+from cuflash import _cpu, testing
 from cuflash._cli import main
 from cuflash._cuda import tile_table
 from cuflash._cuda.device import UnavailableError
 from cuflash._datasheets import named_device
 from cuflash.testing import _fuzz, _jobs, _subjects
-from cuflash.testing._calls import memory_of
-from cuflash.testing._palette import KernelVariant, kernel_variant
-from cuflash.testing._script import script
+from cuflash.testing._palette import KernelVariant
 from cuflash.testing._subjects import Backend, backend_trials
 from tests import backends
 from tests.fuzz_targets import FAULTS
@@ -48,7 +44,7 @@ def fuzz(monkeypatch, tmp_path, capsys):
         code = main(["fuzz", "--json", "--seed", "0", *chosen, *argv])
         printed = capsys.readouterr()
         assert code == status, printed
-        assert Path("cuflash_finding.py").exists() == (status == 1)
+        assert len([*Path().glob("cuflash_finding.*")]) == 2 * (status == 1)
         return json.loads(printed.out)
 
     return fuzz
@@ -59,7 +55,7 @@ def test_finds_a_planted_fault_within_200_examples(fuzz, fault):
     report = fuzz(fault, "--examples", "200", status=1)
     assert report["finding"]["message"].startswith("out[")
     with pytest.raises(AssertionError, match=r"^out\["):
-        runpy.run_path(report["finding"]["script"])
+        testing.replay(report["finding"]["save"])
 
 
 def test_passes_a_correct_function(fuzz):
@@ -255,38 +251,6 @@ def test_a_pool_is_nan_wherever_no_real_key_lies(case):
         assert (np.isnan(given[name]) == ~used[..., None, None]).all()
 
 
-VARIANTS = [kernel_variant("test", number, ["float16", "bfloat16"]) for number in range(16)]
-
-
-@given(st.one_of([backend_trials(Backend("numpy"), variant) for variant in VARIANTS]))
-def test_a_script_rebuilds_the_same_bytes(trial):
-    text, names = script(_fuzz.Finding(trial, 'two\n"""lines')), {}
-    exec(text.partition("# case.arguments")[0].replace("sys.path.insert", "print"), names)
-    assert names["case"].options.keys() == trial.case.options.keys()
-    rebuilt = names["case"].arrays()
-    for name, array in trial.case.arrays().items():
-        assert np.array_equal(*(memory_of(np.atleast_1d(x))[0] for x in (array, rebuilt[name])))
-
-
-def test_from_a_shell_the_script_fails_until_the_fault_is_fixed(tmp_path):
-    def python(*argv):
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONSAFEPATH": "1"}
-        command = [sys.executable, "-B", *argv]
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-
-    source = "import cuflash\ndef f(q, k, v):\n    return cuflash.attention(q, k, v)"
-    (tmp_path / "mine.py").write_text(f"{source} * 2")
-    found = python("-m", "cuflash", "fuzz", "--target", "mine:f", "--script", "again.py")
-    assert (found.returncode, "Traceback" in found.stderr) == (1, False)
-    message = python("again.py").stderr.partition("AssertionError: ")[2].strip()
-    assert message.startswith("out[")
-    assert message in found.stdout
-    (tmp_path / "mine.py").write_text(source)
-    assert python("again.py").returncode == 0
-
-
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
@@ -307,7 +271,8 @@ def test_from_a_shell_the_script_fails_until_the_fault_is_fixed(tmp_path):
         ("--target cuflash:attention --length-multiple 64 --max-length 9", "--max-length is 9"),
         ("--target tests.fuzz_targets:correct --always bias", "needs a parameter of that name"),
         ("--script no/such.py", "cannot write no/such.py"),
-        ("--script .", "it must be a file"),
+        ("--save .", "it must be a file"),
+        ("--save one --script ./one", "they must differ"),
     ],
 )
 @pytest.mark.usefixtures("fuzz")

@@ -7,11 +7,18 @@ import sys
 from collections.abc import Sequence
 
 from cuflash import __version__
-from cuflash._cli import accuracy, bench, demo, fuzz, info
+from cuflash._cli import accuracy, bench, demo, fuzz, info, replay
 from cuflash._cli.terminal import INCONCLUSIVE, UsageError, console
 from cuflash._cuda.device import UnavailableError
 
-_COMMANDS = {"demo": demo, "info": info, "bench": bench, "accuracy": accuracy, "fuzz": fuzz}
+_COMMANDS = {
+    "demo": demo,
+    "info": info,
+    "bench": bench,
+    "accuracy": accuracy,
+    "fuzz": fuzz,
+    "replay": replay,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

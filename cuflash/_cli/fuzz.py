@@ -6,9 +6,11 @@ import math
 import os
 import re
 import secrets
+import shlex
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -29,6 +31,7 @@ SUMMARY = "Search for inputs on which cuflash, or any attention function, strays
 _SCHEMA = 1
 _EXAMPLES = 200
 _VARIANTS = 8
+_FILES = {"save": Path("cuflash_finding.json"), "script": Path("cuflash_finding.py")}
 _REASONS = 5  # the commonest are reported
 _STATE_SHAPES = "state the calls that it takes, with the flags in `cuflash fuzz --help`"
 _BACKENDS = ("numpy", "portable", "hopper")
@@ -85,13 +88,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="S", help="default: a new one, which the report gives")
     add("--jobs", type=int, default=1, metavar="N", help="processes that search side by side")
     add("--dtype", action="append", choices=_DTYPES, help="repeatable; default: all")
-    add(
-        "--script",
-        type=Path,
-        default=Path("cuflash_finding.py"),
-        metavar="FILE",
-        help="where a finding's script goes (default: %(default)s)",
-    )
+    add = parser.add_argument_group(
+        "where a finding goes", f"With neither, to both {' and '.join(map(str, _FILES.values()))}."
+    ).add_argument
+    add("--save", type=Path, metavar="FILE", help="as JSON, for `cuflash replay`")
+    add("--script", type=Path, metavar="FILE", help="as a Python script that holds the same data")
     add = parser.add_argument_group("without --target").add_argument
     add("--backend", action="append", choices=_BACKENDS, help="repeatable; default: all that run")
     add(
@@ -114,9 +115,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     _check(arguments)
+    files = _files(arguments)
     from cuflash.testing._jobs import run_in_processes
 
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     seed = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
     examples = arguments.examples or (None if arguments.seconds else _EXAMPLES)
     # What a target prints must not mix with the report.
@@ -133,8 +134,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         results = run_in_processes(jobs, tell) if arguments.jobs > 1 else [jobs[0].run(tell)]
     counts = sum((result.examples for result in results), Counter[str]())
     found = sorted((each.finding for each in results if each.finding), key=lambda each: each.size)
-    findings = [_write(each, _numbered(arguments.script, i)) for i, each in enumerate(found)]
-    failures = [f"found a fault; `python {each['script']}` reproduces it" for each in findings]
+    findings = [_write(each, files, index) for index, each in enumerate(found)]
+    failures = [f"found a fault; {_how_to_replay(each)}" for each in findings]
     failures += [f"a job {result.failure}" for result in results if result.failure]
     declined = sum((result.declined for result in results), Counter[str]())
     doubt = None if failures else _doubt(counts.total(), declined.total())
@@ -183,18 +184,28 @@ def _numbered(path: Path, index: int) -> Path:
     return path.with_stem(f"{path.stem}_{index + 1}") if index else path
 
 
-def _write(finding: "Finding", path: Path) -> dict[str, Any]:
-    from cuflash.testing._script import script
+def _write(finding: "Finding", files: Mapping[str, Path], index: int) -> dict[str, Any]:
+    from cuflash.testing._findings import as_json, as_script
 
-    path.write_text(script(finding), encoding="utf-8")
+    written: dict[str, str | None] = dict.fromkeys(_FILES)
+    for name, path in files.items():
+        path = _numbered(path, index)
+        path.write_text((as_json if name == "save" else as_script)(finding), encoding="utf-8")
+        written[name] = str(path)
     case = finding.trial.case
     return {
         "in": finding.trial.subject.name,
         "message": finding.message,
         "values": case.values,
-        "arguments": {name: _brief(value) for name, value in case.arguments().items()},
-        "script": str(path),
+        "arguments": summarise(case.arguments()),
+        **written,
     }
+
+
+def _how_to_replay(finding: Mapping[str, Any]) -> str:
+    if finding["save"]:
+        return f"`cuflash replay {shlex.quote(finding['save'])}` reproduces it"
+    return f"`python {shlex.quote(finding['script'])}` reproduces it"
 
 
 def show(report: dict[str, Any], console: Console) -> None:
@@ -232,12 +243,21 @@ def _check(arguments: argparse.Namespace) -> None:
             raise UsageError(f"--{name} is for cuflash's own kernels; leave out it or --target")
     if arguments.target is not None and not all(arguments.target.partition(":")):
         raise UsageError(f"--target is {arguments.target!r}; it must be MODULE:FUNCTION")
-    if arguments.script.is_dir():
-        raise UsageError(f"--script is the folder {arguments.script}; it must be a file")
-    try:
-        tempfile.TemporaryFile(dir=arguments.script.parent).close()
-    except OSError as error:
-        raise UsageError(f"cannot write {arguments.script}: {error.strerror}") from error
+
+
+def _files(arguments: argparse.Namespace) -> Mapping[str, Path]:
+    """Where a finding is to go, by option. It is better to learn now that it cannot."""
+    files = {name: path for name in _FILES if (path := getattr(arguments, name))} or _FILES
+    if len({os.path.realpath(path) for path in files.values()}) < len(files):
+        raise UsageError(f"--save and --script are both {files['save']}; they must differ")
+    for name, path in files.items():
+        if path.is_dir():
+            raise UsageError(f"--{name} is the folder {path}; it must be a file")
+        try:
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    return files
 
 
 def _for_cuflash(arguments: argparse.Namespace, seed: int) -> "tuple[dict[str, Any], Job]":
@@ -262,11 +282,9 @@ def _for_target(arguments: argparse.Namespace, seed: int) -> "tuple[dict[str, An
     from cuflash.testing._subjects import Target
 
     target = Target(arguments.target, arguments.arrays or "numpy")
-    if target.arrays == "jax":
-        require("jax", "jax")
     if target.arrays == "cupy":
         _gpu_for("--arrays cupy")
-    _load(target)
+    load_target(target)
     dtypes, precision = arguments.dtype or _DTYPES, arguments.precision or "default"
     subject = {"fuzzed": [target.name], "options": target.options}
     job = Job(seed, dtypes, target=target, shapes=_shapes(arguments, target), precision=precision)
@@ -296,7 +314,10 @@ def _gpu_for(option: str) -> Device:
         raise UsageError(f"{option} needs a GPU: {error}") from error
 
 
-def _load(target: "Target") -> None:
+def load_target(target: "Target") -> None:
+    if target.arrays == "jax":
+        require("jax", "jax")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     sys.path.insert(0, os.getcwd())
     try:
         function = target.function
@@ -312,6 +333,10 @@ def _load(target: "Target") -> None:
                 f"{target.name} requires {name!r}, which the fuzzer cannot draw: "
                 "give it a default, or rename it after an option of cuflash.attention"
             )
+
+
+def summarise(arguments: Mapping[str, Any]) -> dict[str, str]:
+    return {name: _brief(value) for name, value in arguments.items()}
 
 
 def _brief(value: Any) -> str:

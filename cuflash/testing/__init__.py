@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from cuflash.testing._assertions import assert_attention_close, assert_matmul_close
+from cuflash.testing._findings import load_finding, replay
 from cuflash.testing._problems import Problem, attention_problems, matmul_problems
 from cuflash.testing._subjects import Declined
 
@@ -20,5 +21,7 @@ __all__ = [
     "assert_attention_close",
     "assert_matmul_close",
     "attention_problems",
+    "load_finding",
     "matmul_problems",
+    "replay",
 ]

@@ -7,7 +7,7 @@ import pkgutil
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import ml_dtypes
 import numpy as np
@@ -27,8 +27,21 @@ from cuflash.testing._palette import KernelVariant
 from cuflash.testing._problems import DTYPES, OPTIONS, attention_problems
 from cuflash.testing._tolerance import Expected, assert_close, excess, expect
 
+BACKENDS = ("numpy", "portable", "hopper")
+ARRAYS = ("numpy", "cupy", "jax")
+
 _LONGEST = 300
 _HOPPER_ARCH = 90
+
+
+class Call(Protocol):
+    """What a check needs of a `Case`, or of a saved finding."""
+
+    @property
+    def options(self) -> Mapping[str, Any]: ...
+    @property
+    def return_lse(self) -> bool: ...
+    def arrays(self) -> dict[str, Array]: ...
 
 
 class Declined(Exception):
@@ -37,7 +50,7 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Backend:
-    """cuflash itself: "numpy", "portable" or "hopper"."""
+    """cuflash itself, by one of `BACKENDS`."""
 
     name: str
 
@@ -45,7 +58,7 @@ class Backend:
     def dtypes(self) -> tuple[str, ...]:
         return tuple(name for name in DTYPES if (self.name, name) != ("hopper", "float32"))
 
-    def run(self, arrays: dict[str, Array], case: Case) -> dict[str, Array]:
+    def run(self, arrays: dict[str, Array], case: Call) -> dict[str, Array]:
         options = {**case.options, "return_lse": case.return_lse}
         if self.name == "numpy":
             results = call(cuflash, arrays, **options)
@@ -117,14 +130,14 @@ class Target:
         unpaired = () if {"dropout", "seed"} <= self.named.keys() else ("dropout", "seed")
         return [name for name in OPTIONS if name in self.named and name not in unpaired]
 
-    def run(self, arrays: dict[str, Array], case: Case) -> dict[str, Array]:
+    def run(self, arrays: dict[str, Array], case: Call) -> dict[str, Array]:
         if self.arrays == "jax":
             return self._run_with_gradients(arrays, case)
         if self.arrays == "cupy":
             arrays = {name: to_gpu(array) for name, array in arrays.items()}
         return self._forward(arrays, case)
 
-    def _forward(self, arrays: dict[str, Array], case: Case) -> dict[str, Array]:
+    def _forward(self, arrays: dict[str, Array], case: Call) -> dict[str, Array]:
         unused = {n: 0.0 if n == "dropout" else None for n in self.named if self.named[n]}
         given = unused | arguments(arrays, case.options) | {"return_lse": True}
         options = {name: value for name, value in given.items() if name in self.named}
@@ -139,7 +152,7 @@ class Target:
             raise AssertionError("with return_lse=True, the result must be a pair (out, lse)")
         return {"out": _checked("out", result[0]), "lse": _checked("lse", result[1])}
 
-    def _run_with_gradients(self, arrays: dict[str, Array], case: Case) -> dict[str, Array]:
+    def _run_with_gradients(self, arrays: dict[str, Array], case: Call) -> dict[str, Array]:
         import jax
 
         def both(arrays: dict[str, Array], dout: Array) -> dict[str, Array]:
@@ -171,16 +184,26 @@ class Trial(NamedTuple):
     case: Case
 
     def check(self) -> float:
-        """The largest error over its tolerance. Raises AssertionError if that is above 1."""
-        arrays = self.case.arrays()
-        kept = {name: x.copy() for name, x in arrays.items() if name != "out"}  # from a target
-        with np.errstate(all="ignore"):
-            results = {name: to_host(x) for name, x in self.subject.run(arrays, self.case).items()}
-        expected = expect(**unpaged(arguments(kept, self.case.options)))
-        worst = max(_worst(x, expected[name]) for name, x in results.items())
-        if worst > 1:
-            assert_close(results, expected)
-        return worst
+        return check(*self)
+
+
+def check(subject: Backend | Target, case: Call) -> float:
+    """The largest error over its tolerance. Raises AssertionError if that is above 1."""
+    arrays = case.arrays()
+    kept = {name: array.copy() for name, array in arrays.items()}  # a target may write to them
+    with np.errstate(all="ignore"):
+        results = {name: to_host(x) for name, x in subject.run(arrays, case).items()}
+    right = expected(kept, case.options)
+    worst = max(_worst(x, right[name]) for name, x in results.items())
+    if worst > 1:
+        assert_close(results, right)
+    return worst
+
+
+def expected(arrays: Mapping[str, Array], options: Mapping[str, Any]) -> dict[str, Expected]:
+    given = unpaged(arguments(arrays, options))
+    given.pop("out", None)
+    return expect(**given)
 
 
 def outcome_of(check: Callable[[], float]) -> float | str | Declined:
