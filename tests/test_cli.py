@@ -1,6 +1,8 @@
 """The command line: `demo`, `info`, and what every command does with a mistake."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +11,10 @@ import numpy as np
 import pytest
 
 import cuflash
+from cuflash import testing
 from cuflash._cli import demo, info, main
 from cuflash._cuda.device import UnavailableError
+from cuflash.testing import _fuzz
 
 
 @pytest.fixture
@@ -142,21 +146,89 @@ def test_info_says_what_to_install(installed, cuda, nvrtc, advice):
     assert all(words in line for words, line in zip(advice, lines, strict=True))
 
 
+def in_a_new_python(code, *argv, **options):
+    command, root = [sys.executable, "-c", code, *argv], Path(__file__).parents[1]
+    return subprocess.run(command, cwd=root, stderr=subprocess.PIPE, text=True, **options)
+
+
 def test_the_commands_work_without_the_optional_packages(file):
-    script = (
+    code = (
         "import runpy, sys; sys.modules.update(cupy=None, jax=None, matplotlib=None);"
+        "from cuflash._cli import main;"
+        "assert (main(['demo', sys.argv.pop()]), main(['info'])) == (0, 0);"
         "runpy.run_module('cuflash', run_name='__main__')"
     )
-    for argv, status, words in (
-        (["demo", file], 0, "not on a GPU"),
-        (["info"], 0, "no GPU"),
-        (["bench"], 2, 'jax is missing: pip install ".[bench]"'),
-    ):
-        done = subprocess.run(
-            [sys.executable, "-c", script, *argv],
-            cwd=Path(__file__).parents[1],
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == status, done.stderr
+    done = in_a_new_python(code, "bench", file, stdout=subprocess.PIPE)
+    assert done.returncode == 2, done.stderr
+    for words in ("not on a GPU", "no GPU", 'jax is missing: pip install ".[bench]"'):
         assert words in done.stdout + done.stderr
+
+
+FULL = "cannot write to standard output: No space left on device\n"
+FAILING = ["fuzz", "--target", "tests.fuzz_targets:returns_nothing", "--seed", "0"]
+
+
+@pytest.fixture
+def on_a_full_disk(monkeypatch, tmp_path, capsys, no_gpu):
+    """Runs a command, and returns its status and its errors. Closing stands for Python's exit."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(_fuzz, "_SHRINK_TRIALS", 0)
+
+    def run(*argv):
+        with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+            return main(argv), capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_a_full_standard_output_gets_one_line_and_status_2(on_a_full_disk, file, form):
+    finding = str(Path(__file__).with_name("findings") / "paged.json")
+    fuzz = ["fuzz", "--backend", "numpy", "--variants", "1", "--examples", "1", "--seed", "0"]
+    for argv in (["info"], ["demo", file], ["replay", finding], fuzz):
+        assert on_a_full_disk(*argv, *form) == (2, f"cuflash {argv[0]}: {FULL}")
+
+
+@pytest.mark.parametrize("argv", [["--version"], ["fuzz", "--help"]])
+def test_so_does_help(on_a_full_disk, argv):
+    assert on_a_full_disk(*argv) == (2, f"cuflash: {FULL}")
+
+
+def test_python_adds_nothing_as_it_exits():
+    with open("/dev/full", "w") as full:
+        code = "import runpy; runpy.run_module('cuflash', run_name='__main__')"
+        done = in_a_new_python(code, "--version", stdout=full)
+    assert (done.returncode, done.stderr) == (2, f"cuflash: {FULL}")
+
+
+def test_a_reader_that_leaves_is_no_error_to_report(no_gpu, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["info"]) == 1
+    assert not capsys.readouterr().err
+
+
+def test_a_finding_outlives_a_full_standard_output(on_a_full_disk):
+    status, errors = on_a_full_disk(*FAILING)
+    assert status == 1
+    assert "`cuflash replay cuflash_finding.json`" in errors
+    assert errors.endswith(FULL)
+    with pytest.raises(AssertionError, match="out is a NoneType"):
+        testing.replay("cuflash_finding.json")
+
+
+@pytest.mark.usefixtures("on_a_full_disk")
+def test_a_finding_that_cannot_be_saved_is_still_reported(capsys):
+    Path("full").symlink_to("/dev/full")
+    assert main([*FAILING, "--save", "full"]) == 1
+    out, err = capsys.readouterr()
+    assert "out is a NoneType" in out
+    assert err == "cuflash fuzz: found a fault; cannot write to full: No space left on device\n"
+
+
+def test_any_other_file_that_cannot_be_written_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(info, "run", lambda arguments: Path("/dev/full").write_text("report"))
+    assert main(["info"]) == 2
+    assert capsys.readouterr().err == "cuflash info: [Errno 28] No space left on device\n"

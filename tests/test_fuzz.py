@@ -270,7 +270,7 @@ def test_a_pool_is_nan_wherever_no_real_key_lies(case):
         ("--target cuflash:attention --head-dim 0", "--head-dim is [0]"),
         ("--target cuflash:attention --length-multiple 64 --max-length 9", "--max-length is 9"),
         ("--target tests.fuzz_targets:correct --always bias", "needs a parameter of that name"),
-        ("--script no/such.py", "cannot write no/such.py"),
+        ("--script no/such.py", "cannot write to no/such.py"),
         ("--save .", "it must be a file"),
         ("--save one --script ./one", "they must differ"),
     ],

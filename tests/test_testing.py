@@ -158,3 +158,10 @@ def test_the_accuracy_report_writes_a_table_json_and_plots(monkeypatch, tmp_path
     assert 1 <= real["errors"]["cuflash"]["dq"] < min(2.2, real["errors"]["cuflash fast"]["dq"])
     for name in ("length", "logit-scale"):
         assert Path(tmp_path, f"accuracy-{name}.png").read_bytes().startswith(b"\x89PNG")
+
+    monkeypatch.setattr(_accuracy, "measure", lambda samples: report["rows"])
+    (tmp_path / "accuracy.json").unlink()
+    (tmp_path / "accuracy.json").symlink_to("/dev/full")
+    assert main(["accuracy", "--dtype", "bfloat16", "--out", str(tmp_path)]) == 2
+    message = f"cuflash accuracy: cannot write to {tmp_path}: No space left on device\n"
+    assert capsys.readouterr() == ("", message)

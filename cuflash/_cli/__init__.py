@@ -1,10 +1,12 @@
 """The `cuflash` command. A subcommand is a module with SUMMARY, `configure`, `run` and `show`."""
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cuflash import __version__
 from cuflash._cli import accuracy, bench, demo, fuzz, info, replay
@@ -23,31 +25,62 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status: 0 if all is well, 1 for a failure, 2 for a wrong call, 3 if in doubt."""
-    arguments = _parser().parse_args(argv)
-    command = _COMMANDS[arguments.command]
     try:
-        report = command.run(arguments)
-        if arguments.json:
-            print(json.dumps(report, indent=2, allow_nan=False), flush=True)
-        else:
-            command.show(report, console())
-    except UsageError as error:
-        problems, status = [str(error)], 2
-    except UnavailableError as error:
-        problems, status = [str(error)], 1
-    except MemoryError as error:
-        problems, status = [f"out of memory: {error}"], 1
-    except KeyboardInterrupt:
-        problems, status = ["interrupted"], 130
-    except BrokenPipeError:  # as in `cuflash info --json | head -1`; Python flushes again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        problems, status = [], 1
-    else:
-        problems = report.get("failures", [])
-        status = 0 if not problems else 3 if report.get("verdict") == INCONCLUSIVE else 1
+        with contextlib.redirect_stdout(io.StringIO()) as usage:  # argparse hides a failed write
+            arguments = _parser().parse_args(argv)
+    except SystemExit:
+        if usage.getvalue() and (lost := _print(usage.getvalue)):
+            print(f"cuflash: {lost}", file=sys.stderr)
+            return 2
+        raise
+    problems, status = _run(arguments)
     for problem in problems:
         print(f"cuflash {arguments.command}: {problem}", file=sys.stderr)
     return status
+
+
+def _run(arguments: argparse.Namespace) -> tuple[list[str], int]:
+    """What went wrong, and the exit status."""
+    command = _COMMANDS[arguments.command]
+
+    def text() -> str:
+        if arguments.json:
+            return json.dumps(report, indent=2, allow_nan=False) + "\n"
+        with (terminal := console()).capture() as shown:
+            command.show(report, terminal)
+        return shown.get()
+
+    try:
+        report = command.run(arguments)
+        lost = _print(text)
+    except (UsageError, OSError) as error:
+        return [str(error)], 2
+    except UnavailableError as error:
+        return [str(error)], 1
+    except MemoryError as error:
+        return [f"out of memory: {error}"], 1
+    except KeyboardInterrupt:
+        return ["interrupted"], 130
+    failures = report.get("failures", [])
+    status = 0 if not failures else 3 if report.get("verdict") == INCONCLUSIVE else 1
+    if lost is None:
+        return failures, status
+    return ([*failures, lost], status or 2) if lost else (failures, status or 1)
+
+
+def _print(text: Callable[[], str]) -> str | None:
+    """None if standard output takes the text. Otherwise why not, or "" if its reader has left."""
+    if sys.stdout is None:
+        return "standard output is closed"
+    try:
+        print(text(), end="", flush=True)
+    except OSError as error:
+        with open(os.devnull, "wb") as nowhere:  # Python flushes again at exit
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # as in `cuflash info | head -1`
+            return ""
+        return f"cannot write to standard output: {error.strerror}"
+    return None
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,7 +13,7 @@ from rich.table import Table
 from cuflash import __version__
 from cuflash._cli import npz
 from cuflash._cli.info import installed_packages
-from cuflash._cli.terminal import add_out_option, make_writable, progress_bar, require
+from cuflash._cli.terminal import add_out_option, make_writable, progress_bar, require, writing
 
 SUMMARY = "Measure error over the rounding floor beside cuDNN and XLA, by dtype, length and scale."
 
@@ -44,8 +44,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     device = jax.devices()[0].device_kind
     versions = {"cuflash": __version__, **installed_packages()}
     report = {"schema": _SCHEMA, "device": device, "versions": versions, "rows": rows}
-    path.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
-    files = [path, *_accuracy.plot(device, rows, arguments.out)]
+    with writing(arguments.out):
+        path.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
+        files = [path, *_accuracy.plot(device, rows, arguments.out)]
     failures = [line for line in _missing(rows) if line.startswith("cuflash")]
     return {**report, "files": list(map(str, files)), "failures": failures}
 

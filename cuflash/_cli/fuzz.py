@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from rich.console import Console
 
-from cuflash._cli.terminal import INCONCLUSIVE, UsageError, facts, progress_bar, require
+from cuflash._cli.terminal import INCONCLUSIVE, UsageError, facts, progress_bar, require, writing
 from cuflash._cuda.device import UnavailableError, find_device
 from cuflash._cuda.plan import Device
 from cuflash._problem import Precision
@@ -187,11 +187,15 @@ def _numbered(path: Path, index: int) -> Path:
 def _write(finding: "Finding", files: Mapping[str, Path], index: int) -> dict[str, Any]:
     from cuflash.testing._findings import as_json, as_script
 
-    written: dict[str, str | None] = dict.fromkeys(_FILES)
-    for name, path in files.items():
-        path = _numbered(path, index)
-        path.write_text((as_json if name == "save" else as_script)(finding), encoding="utf-8")
-        written[name] = str(path)
+    written: dict[str, Any] = {**dict.fromkeys(_FILES), "unsaved": []}
+    for name, first in files.items():
+        path, text = _numbered(first, index), as_json if name == "save" else as_script
+        try:
+            with writing(path):
+                path.write_text(text(finding), encoding="utf-8")
+            written[name] = str(path)
+        except UsageError as error:  # the report still gives the finding, and its seed
+            written["unsaved"].append(str(error))
     case = finding.trial.case
     return {
         "in": finding.trial.subject.name,
@@ -203,9 +207,12 @@ def _write(finding: "Finding", files: Mapping[str, Path], index: int) -> dict[st
 
 
 def _how_to_replay(finding: Mapping[str, Any]) -> str:
-    if finding["save"]:
-        return f"`cuflash replay {shlex.quote(finding['save'])}` reproduces it"
-    return f"`python {shlex.quote(finding['script'])}` reproduces it"
+    ways = [
+        f"`{command} {shlex.quote(finding[name])}` reproduces it"
+        for name, command in {"save": "cuflash replay", "script": "python"}.items()
+        if finding[name]
+    ]
+    return "; ".join([*ways[:1], *finding["unsaved"]])
 
 
 def show(report: dict[str, Any], console: Console) -> None:
@@ -253,10 +260,8 @@ def _files(arguments: argparse.Namespace) -> Mapping[str, Path]:
     for name, path in files.items():
         if path.is_dir():
             raise UsageError(f"--{name} is the folder {path}; it must be a file")
-        try:
+        with writing(path):
             tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from error
     return files
 
 

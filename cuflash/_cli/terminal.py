@@ -1,9 +1,10 @@
 """What the subcommands share: results go to standard output, progress to standard error."""
 
 import argparse
+import contextlib
 import importlib.util
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rich.console import Console
@@ -35,13 +36,20 @@ def add_out_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file or folder, which the error of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write to {path}: {error.strerror}") from error
+
+
 def make_writable(folder: Path) -> None:
     """Finds out before the long work, not after it, that its results could not be saved."""
-    try:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}") from error
 
 
 def console() -> Console:
