@@ -9,9 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from cuflash._arrays import Array
+from cuflash._mod_check import Fact, Kind, check
+from cuflash._mod_syntax import POSITIONS, ModError
 from cuflash._problem import ModSpec
 
-_POSITIONS = ("example", "head", "q_pos", "kv_pos")
 _MATH = r"(exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|floor|f?abs|f?min|f?max|pow)f?|INFINITY"
 _KEYWORDS = (
     "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char(8_t|16_t|32_t)?|"
@@ -23,12 +24,13 @@ _KEYWORDS = (
     "typeid|typename|union|unsigned|using|virtual|void|volatile|wchar_t|while|xor|xor_eq"
 )
 _TAKEN = {
-    "a built-in variable": re.compile("|".join(("score", *_POSITIONS))),
+    "a built-in variable": re.compile("|".join(("score", *POSITIONS))),
     "a math function or constant": re.compile(_MATH),
     "a C++ keyword": re.compile(_KEYWORDS),
 }
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _NOT_IN_AN_EXPRESSION = re.compile(r"//|/\*|[;{}#\\]|[^\t -~]")
+_KINDS: dict[str, Kind] = {"b": "truth", "i": "flag", "u": "flag", "f": "real"}
 
 
 class _Mod:
@@ -49,6 +51,12 @@ class _Mod:
                 scalars[name] = _check_scalar(f"{kind}'s {name}", value)
         if numpy is not None:
             _check_twin(kind, numpy, (*self._VARIABLES, *arguments))
+        variables = [("score", Fact("dual"))] if "score" in self._VARIABLES else []
+        variables += [(name, _fact(x)) for name, x in (scalars | self._arrays).items()]
+        try:
+            check(expression, tuple(variables))
+        except ModError as error:
+            raise ValueError(f"{kind}'s expression {expression!r} {error}") from None
         self._spec = ModSpec(
             expression,
             scalars=tuple(scalars.items()),
@@ -70,7 +78,8 @@ class ScoreMod(_Mod):
 
         ScoreMod("score + gain * table[head][abs(q_pos - kv_pos)]", table=table, gain=0.5)
 
-    The derivative with respect to `score` is automatic. The arguments get no gradient.
+    The derivative with respect to `score` is automatic. The arguments get no gradient. Signed
+    integers act as 64-bit ones. A mistake in the expression raises a `ValueError`.
 
     Args:
         expression: One expression over the arguments and `score` (after scale, soft cap, bias and
@@ -78,10 +87,11 @@ class ScoreMod(_Mod):
         numpy: The same function in NumPy, for NumPy arrays. It is passed whichever of those names
             its signature has, the positions as index arrays that broadcast together.
         **arguments: Numbers, and arrays that lie where q does. An array is indexed as `a[i][j]`,
-            and each index is clamped into its axis. New values compile nothing.
+            and each index is clamped into its axis. New values compile nothing, unless they
+            are the first to need 64-bit arithmetic.
     """
 
-    _VARIABLES = ("score", *_POSITIONS)
+    _VARIABLES = ("score", *POSITIONS)
 
 
 class MaskMod(_Mod):
@@ -92,7 +102,7 @@ class MaskMod(_Mod):
     The arguments are those of `ScoreMod`, but there is no `score`.
     """
 
-    _VARIABLES = _POSITIONS
+    _VARIABLES = POSITIONS
 
 
 def split_mod(mod: _Mod) -> tuple[ModSpec, dict[str, Array]]:
@@ -107,7 +117,7 @@ def bind_twin(
     twin = spec.twin
     assert twin is not None
     arguments = dict(spec.scalars) | {name: _widened(array, real) for name, array in arrays.items()}
-    names = _twin_names(twin, ("score", *_POSITIONS, *arguments))
+    names = _twin_names(twin, ("score", *POSITIONS, *arguments))
 
     def call(**variables: Array) -> Array:
         result = twin(**{name: x for name, x in (variables | arguments).items() if name in names})
@@ -121,9 +131,16 @@ def bind_twin(
 
 
 def _widened(array: Array, real: type) -> Array:
-    """The expression reads a narrow element as an int or a float, so its twin does too."""
-    wide = np.dtype(np.int32 if array.dtype.kind in "biu" else real)
+    """The expression reads a narrow element as an int64 or a float, so its twin does too."""
+    wide = np.dtype(np.int64 if array.dtype.kind in "biu" else real)
     return array if array.itemsize >= wide.itemsize else array.astype(wide)
+
+
+def _fact(argument: Any) -> Fact:
+    if isinstance(argument, int | float):
+        return Fact("real" if isinstance(argument, float) else "flag")
+    letter = getattr(getattr(argument, "dtype", None), "kind", "")  # not every library's has one
+    return Fact(_KINDS.get(letter, "unknown"), argument.ndim)
 
 
 def _twin_names(twin: Callable[..., Any], offered: Iterable[str]) -> list[str]:
@@ -146,6 +163,7 @@ def _check_expression(kind: str, expression: object) -> str:
         raise ValueError(
             f"{kind}'s expression {line!r} contains {found[0]!r}; it must be one C expression "
             "on one line of ASCII, with no statement or comment"
+            + (", and / divides integers" if found[0] == "//" else "")
         )
     return line
 

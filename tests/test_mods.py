@@ -80,11 +80,8 @@ def test_a_twin_that_returns_nothing_is_refused(option, kind):
 @pytest.mark.parametrize(
     ("option", "mod", "message"),
     [
-        ("score_mod", ScoreMod("scor + 1"), r'score_mod\(1\).*"scor" is undefined\s+scor \+ 1'),
-        ("score_mod", ScoreMod("(score"), r'score_mod\(1\).*expected a "\)"'),
-        ("score_mod", ScoreMod("2 * (float)score"), "operator float.*deleted"),
-        ("score_mod", ScoreMod("t[0.5f]", t=np.ones(2, np.float32)), "at line 1 of"),
-        ("mask_mod", MaskMod("score > 0"), r'mask_mod\(1\).*"score" is undefined\s+score > 0'),
+        ("score_mod", ScoreMod("__no(1)"), r'score_mod\(1\).*"__no" is undefined\s+__no\(1\)'),
+        ("mask_mod", MaskMod("__no(1<<q_pos*9)"), r"mask_mod\(1\).*\s__no\(1<<q_pos\*9\)"),
     ],
 )
 def test_a_mistake_in_the_line_gets_the_compilers_message(option, mod, message):
@@ -116,7 +113,7 @@ def test_a_twin_gets_the_names_that_it_asks_for():
 
     narrow = {"a": np.ones(1, np.int8), "b": np.ones(1, bool), "c": np.ones(1, np.float16)}
     cuflash.attention(Q, K, V, q_offset=5, mask_mod=MaskMod("1", numpy=everything, **narrow))
-    assert [seen.pop(name).dtype for name in narrow] == [np.int32, np.int32, np.float32]
+    assert [seen.pop(name).dtype for name in narrow] == [np.int64, np.int64, np.float32]
     assert {name: x.ravel().tolist() for name, x in seen.items()} == {
         "example": [0, 1],
         "head": [0, 1],

@@ -1,9 +1,14 @@
 """The user's mods as the kernels take them: source text, and values for `struct ModArgument`."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cuflash._problem import ModSpec, Problem
+import numpy as np
+
+from cuflash._cuda.mod_widths import INT, Range, Values, widen
+from cuflash._mod_syntax import ModError
+from cuflash._problem import MAX_Q_OFFSET, DType, ModSpec, Problem
 
 _ARRAY_TYPES = {
     "float16": "f16",
@@ -51,9 +56,52 @@ def bind(problem: Problem) -> tuple[dict[str, str], list[Argument]]:
             )
             arguments.append(Argument(None, scalar=value))
         # On a line of its own, under the option's name, so that compiler messages point at it.
-        lines += ["return (", f'#line 1 "{kind}"', mod.expression, f'#line 1 "{kind}"', ");"]
+        mark, widened = f'#line 1 "{kind}"', _widened(kind, mod, problem)
+        if widened != mod.expression:  # the first message is then still about the user's own text
+            lines += ["(void)sizeof(", mark, mod.expression, mark, ");"]
+        lines += ["return (", mark, widened, mark, ");"]
         bodies[f"plan/{kind}"] = "\n".join(lines)
     return bodies, arguments
+
+
+def _widened(kind: str, mod: ModSpec, problem: Problem) -> str:
+    variables: dict[str, Values] = {"score": None, **_positions(problem)}
+    variables |= {name: None if name in mod.floats else (int(x), int(x)) for name, x in mod.scalars}
+    variables |= {name: _elements(problem.spec(f"{kind}.{name}").dtype) for name, _ in mod.arrays}
+    try:
+        return widen(mod.expression, variables)
+    except ModError:  # an exported program can hold C++ that no new mod may
+        return mod.expression
+
+
+def _positions(problem: Problem) -> dict[str, Range]:
+    examples = math.prod(problem.batch_shape)
+    if problem.packed:
+        examples = problem.spec("q_starts").shape[-1]
+    heads, keys = problem.heads, problem.keys
+    if problem.q_offset is not None:
+        first = last = problem.q_offset
+    elif problem.has("q_offset"):
+        first, last = -MAX_Q_OFFSET, MAX_Q_OFFSET
+    else:
+        first, last = -problem.queries, keys
+    if problem.has("origin"):  # a part of a larger call, which is held to the limits of any call
+        examples = heads = keys = MAX_Q_OFFSET
+        last = min(last + keys, MAX_Q_OFFSET)
+    return {
+        "example": (0, examples),
+        "head": (0, heads - 1),
+        "q_pos": (first, min(last + problem.queries, INT[1])),
+        "kv_pos": (0, keys),
+    }
+
+
+def _elements(dtype: DType) -> Values:
+    if dtype.kind == "b":
+        return 0, 1
+    if dtype.kind in "iu" and dtype.itemsize <= 4:
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return None
 
 
 def _array_type(operand: str, problem: Problem) -> str:

@@ -41,6 +41,17 @@ def _chunks(head: Array, q_pos: Array, kv_pos: Array, live: Array, width: int) -
     return near & (_at(live, head, kv_pos // width) != 0)
 
 
+def _hashed(
+    score: Array, head: Array, q_pos: Array, kv_pos: Array, salts: Array, stride: int, period: int
+) -> Array:
+    return score + 0.25 * np.fmod(q_pos * stride + _at(salts, head) * kv_pos, period)  # C's %
+
+
+def _striped(example: Array, q_pos: Array, kv_pos: Array, salts: Array, stride: int) -> Array:
+    stripe = (abs(q_pos - kv_pos) * stride + abs(_at(salts, example))) // stride
+    return (stripe % 3 != 0) | (1 << kv_pos % 48 > stride)
+
+
 TABLE = partial(
     cuflash.ScoreMod, "score + gain * table[head][kv_pos - q_pos + reach]", numpy=_table
 )
@@ -61,4 +72,16 @@ CHUNKS = partial(
     cuflash.MaskMod,
     "abs(q_pos / width - kv_pos / width) <= 1 && live[head][kv_pos / width]",
     numpy=_chunks,
+)
+# With a large stride or salt, the integers of these two pass 2^31 at any size.
+HASHED = partial(
+    cuflash.ScoreMod,
+    "score + 0.25f * ((q_pos * stride + salts[head] * kv_pos) % period)",
+    numpy=_hashed,
+)
+STRIPED = partial(
+    cuflash.MaskMod,
+    "(abs(q_pos - kv_pos) * stride + abs(salts[example])) / stride % 3 != 0"
+    " || 1 << kv_pos % 48 > stride",
+    numpy=_striped,
 )

@@ -60,12 +60,15 @@ DEVICE Real half_turns(Real x) {
   return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, x)) * 0.31830989f;
 }
 
+// Where the slope is 0, it stays 0 even at a pole: sqrt(max(score, 0)) has no NaN in its gradient.
+DEVICE Real chain(Real derivative, Real slope) { return slope == 0 ? 0 : derivative * slope; }
+
 // `result` and `derivative` may use the argument x, and the second the result y.
 #define FUNCTION(name, result, derivative)    \
   DEVICE Real name(Real x) { return result; } \
   DEVICE Dual name(Dual a) {                  \
     const Real x = a.value, y = name(x);      \
-    return {y, (derivative) * a.slope};       \
+    return {y, chain(derivative, a.slope)};   \
   }                                           \
   template <class T>                          \
   DEVICE auto name##f(T x) {                  \
@@ -86,9 +89,11 @@ FUNCTION(floor, ::floor(x), 0)
 
 DEVICE Real pow(Real a, Real b) { return ::pow(a, b); }
 DEVICE Dual pow(Dual a, Real b) {
-  return {pow(a.value, b), b == 0 ? 0 : b * pow(a.value, b - 1) * a.slope};
+  return {pow(a.value, b), b == 0 ? 0 : chain(b * pow(a.value, b - 1), a.slope)};
 }
-DEVICE Dual pow(Real a, Dual b) { return {pow(a, b.value), pow(a, b.value) * log(a) * b.slope}; }
+DEVICE Dual pow(Real a, Dual b) {
+  return {pow(a, b.value), chain(chain(log(a), pow(a, b.value)), b.slope)};
+}
 DEVICE Dual pow(Dual a, Dual b) {
   return {pow(a.value, b.value), pow(a, b.value).slope + pow(a.value, b).slope};
 }
@@ -111,6 +116,7 @@ template <class T>
 DEVICE auto abs(T x) {
   return x < 0 ? -x : x;
 }
+DEVICE Dual abs(Dual x) { return {abs(x.value), x.value == 0 ? 0 : (x < 0 ? -x : x).slope}; }
 template <class T>
 DEVICE auto fabs(T x) {
   return mods::abs(x);

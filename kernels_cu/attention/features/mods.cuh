@@ -17,6 +17,26 @@ DEVICE Real widen(float value) { return value; }
 DEVICE Real widen(f16 value) { return to_float(value); }
 DEVICE Real widen(bf16 value) { return to_float(value); }
 
+// a / b, for |a| < 2^kBits. The compiler's own 64-bit division is a subroutine, and a call would
+// serialise the tensor cores. Each step here takes off a low estimate that is good to 19 bits.
+template <int kBits>
+DEVICE i64 wide_quotient(i64 a, i64 b) {
+  const u64 divisor = b < 0 ? -u64(b) : u64(b);
+  const float under = reciprocal_approx(float(divisor)) * (1 - 0x1p-20f);
+  u64 rest = a < 0 ? -u64(a) : u64(a), quotient = 0;
+  UNROLL for (int bits = 0; bits < kBits; bits += 19) {
+    const u64 step = u64(float(rest) * under);
+    quotient += step, rest -= step * divisor;
+  }
+  quotient += rest >= divisor;
+  return (a < 0) != (b < 0) ? -quotient : quotient;
+}
+
+template <int kBits>
+DEVICE i64 wide_remainder(i64 a, i64 b) {
+  return a - wide_quotient<kBits>(a, b) * b;
+}
+
 // An array argument with kAxis of its kRank indices applied. Each is clamped into its axis.
 template <class T, int kRank, int kAxis = 0>
 struct Indexable {
