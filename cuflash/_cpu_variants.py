@@ -48,6 +48,13 @@ class Sequence:
             self._offset = 0
         else:
             self._offset = len(self.keys) - len(self.queries)
+        self._reach = problem.reach
+        if "window" in operands:
+            left, right = (
+                given if fixed is None else min(given, fixed)
+                for given, fixed in zip(map(int, operands["window"]), problem.reach, strict=True)
+            )
+            self._reach = left, right
         own_axes = problem.batch_shape[problem.mapped_axes :]
         examples = np.arange(math.prod(own_axes)).reshape(*own_axes, 1, 1, 1)
         example, head, self._i, self._j = map(int, operands.get("origin", (0, 0, 0, 0)))
@@ -77,7 +84,7 @@ class Sequence:
 
     def key_tiles(self, rows: slice) -> Iterator[tuple[slice, Array]]:
         """Each tile of keys that any of the queries in `rows` sees, and which of them see which."""
-        left, right = self.problem.reach
+        left, right = self._reach
         shift = self._offset - self.queries.start + self.keys.start  # from a row to its own key
         start = self.keys.start if left is None else max(self.keys.start, rows.start + shift - left)
         stop = self.keys.stop if right is None else min(self.keys.stop, rows.stop + shift + right)
@@ -87,7 +94,7 @@ class Sequence:
                 yield columns, visible
 
     def _masks(self, rows: slice, columns: slice) -> Iterator[Array]:
-        operands, options, (left, right) = self.operands, self.problem.options, self.problem.reach
+        operands, options, (left, right) = self.operands, self.problem.options, self._reach
         at = self._positions(rows, columns)
         if left is not None:
             yield at["q_pos"] - at["kv_pos"] <= left
@@ -113,10 +120,13 @@ class Sequence:
         """From q k^T, in the order: scale, soft cap, bias, ALiBi, score mod, masks."""
         operands, options, wide = self.operands, self.problem.options, products.dtype
         at = self._positions(rows, columns)
-        logits, cap_slope, mod_slope = self.problem.scale * products, 1, 1
+        factor = (
+            tile_of(operands["scale"], rows, columns).astype(wide) if "scale" in operands else 1
+        )
+        logits, cap_slope, mod_slope = self.problem.scale * factor * products, factor, 1
         if options.softcap:
             capped = np.tanh(logits / options.softcap)
-            logits, cap_slope = options.softcap * capped, 1 - capped * capped
+            logits, cap_slope = options.softcap * capped, factor * (1 - capped * capped)
         if "bias" in operands:
             bias = tile_of(operands["bias"], rows, columns).astype(wide)
             logits, visible = logits + bias, visible & (bias != -np.inf)
@@ -189,7 +199,9 @@ def sequences(problem: Problem, arrays: Mapping[str, Array]) -> Iterator[Sequenc
     for index in np.ndindex(problem.batch_shape[:apart]):
         own = {name: _select(array, index) for name, array in operands.items()}
         for name in own:
-            if name in ("seed", "origin") or "." in name:  # no batch axes but the mapped ones
+            if (
+                name in ("seed", "origin", "window") or "." in name
+            ):  # no batch axes but the mapped ones
                 own[name] = own[name][(0,) * (rank - apart)]
         for number in range(count):
             yield Sequence(problem, index, own, number)

@@ -24,9 +24,9 @@ DTYPES: tuple[DType, ...] = tuple(
 PER_SEQUENCE = ("q_offset", "q_lengths", "kv_lengths")
 
 _CORE_AXES = {
-    **dict.fromkeys(("mask", "blocks", "bias", "dbias"), 3),
+    **dict.fromkeys(("mask", "blocks", "scale", "bias", "dbias"), 3),
     **dict.fromkeys(("q_starts", "kv_starts", "q_segments", "kv_segments"), 1),
-    **dict.fromkeys(("alibi_slopes", "sinks", "dsinks", "seed", "origin"), 1),
+    **dict.fromkeys(("alibi_slopes", "sinks", "dsinks", "seed", "origin", "window"), 1),
 }
 _BACKENDS = get_args(Backend)
 _PRECISIONS = get_args(Precision)
@@ -85,10 +85,14 @@ class Problem(NamedTuple):
         seed                              uint32   (2,): the low and the high word
         score_mod.NAME, mask_mod.NAME              the rank in its `ModSpec`
         origin                            int32    (4,): the first example, head, query and key
+        window                            int32    (2,): left and right, of any sign
+        scale                             float32  (H, T, S)*; float64 beside float64 arrays
 
     A seed on the host is no operand, so that a new one is not a new problem. "origin" places a call
     within a larger one that is split over devices. Dropout adds it to (example, head, i, j). Mods
     add its key to both q_pos and kv_pos, for `q_offset` is counted from the call's own first key.
+    "window" and "scale" hold what JAX traces. They apply on top of the options of the same names,
+    so `reach`, `band` and `scale` know nothing of them.
     """
 
     batch_shape: Shape

@@ -52,6 +52,11 @@ FEATURES = {
         "mask_mod": mods.PREFIX(prefix=_LENGTHS),
     },
 }
+TRACED = {
+    "traced window": {"window": np.zeros(2, np.int32)},
+    "traced scale": {"scale": _PER_HEAD[:, None, None]},
+    "traced scales": {"scale": np.zeros(TOKENS, np.float32)},
+}
 
 
 def attention(dtype, dims, tokens=TOKENS, group=1, **options):
@@ -74,15 +79,20 @@ def two_batch_axes(dim, **options):
 
 def placed(call):
     """`call` as one device's part of a larger one, which only sharding and rings ask for."""
-    origin, check = np.zeros(4, np.int32), _explain.check_arguments
+    return with_operands(call, origin=np.zeros(4, np.int32))
 
-    def with_origin(given):
+
+def with_operands(call, **arrays):
+    """`call` with operands that only cuflash.jax passes."""
+    check = _explain.check_arguments
+
+    def with_more(given):
         problem, inputs, seed = check(given)
-        operands = (*problem.operands, ("origin", ArraySpec(origin.shape, origin.dtype)))
-        return problem._replace(operands=operands), inputs | {"origin": origin}, seed
+        more = ((name, ArraySpec(x.shape, x.dtype)) for name, x in arrays.items())
+        return problem._replace(operands=(*problem.operands, *more)), inputs | arrays, seed
 
     def kernels(device):
-        with mock.patch.object(_explain, "check_arguments", with_origin):
+        with mock.patch.object(_explain, "check_arguments", with_more):
             return call(device)
 
     return kernels
@@ -158,6 +168,8 @@ def hopper_calls():
         yield f"attention {np.dtype(dtype).name} short", attention(dtype, (64, 64), tokens=1024)
     for (name, options), dim in itertools.product(FEATURES.items(), (64, 128, 256)):
         yield f"attention {dim} {name}", attention(BFLOAT16, (dim, dim), **options)
+    for name, arrays in TRACED.items():
+        yield f"attention 128 {name}", with_operands(attention(BFLOAT16, (128, 128)), **arrays)
     for dim in (64, 128, 256):
         yield f"attention float16 {dim} high", attention(np.float16, (dim, dim), precision="high")
         yield f"attention {dim} grouped", attention(BFLOAT16, (dim, dim), group=HEADS)
@@ -198,6 +210,10 @@ def portable_calls():
         yield f"attention {dim} axes", two_batch_axes(dim, backend="portable")
     dropping = attention(BFLOAT16, (128, 128), backend="portable", **FEATURES["dropout"])
     yield "attention placed", placed(dropping)
+    traced = TRACED["traced window"] | TRACED["traced scale"]
+    plain = attention(BFLOAT16, (128, 128), backend="portable")
+    yield "attention traced", with_operands(plain, **traced)
+    yield "decode traced", with_operands(forward(BFLOAT16, 128, 1, HEADS), **traced)
     yield "split", forward(BFLOAT16, 128, 128, backend="portable")
     yield "split float32", forward(np.float32, 256, 128)
     yield "decode high", forward(np.float16, 128, 1, HEADS, precision="high")

@@ -54,6 +54,9 @@ _ARGUMENTS = {
     "query-lengths": {"query_seq_lengths": np.array([12, 5], np.int32)},
     "key-lengths": {"key_value_seq_lengths": np.array([3, 25], np.int32), "is_causal": True},
     "window": {"local_window_size": 2},
+    "negative-window": {"local_window_size": (-1, 6)},
+    "jnp-window": {"local_window_size": (jnp.int32(3), np.inf)},
+    "array-scale": {"scale": normal(2, 1, 1)},
     "all": {
         "bias": normal(2, 4, 12, 20),
         "mask": _MASK,
@@ -97,6 +100,67 @@ def test_no_batch_axis_and_a_traced_scale():
         )
 
     assert_alike(passes(dot_product_attention), passes(jax.nn.dot_product_attention))
+
+
+@pytest.mark.parametrize(
+    ("heads", "shape"),
+    [(4, ()), (4, (4, 1, 1)), (2, (2, 1, 1)), (2, (3, 1, 4, 1)), (2, (4,)), (2, (3, 2, 1, 4))],
+)
+def test_a_traced_scale_broadcasts_as_jaxs_does(heads, shape):
+    """T == S == H, so no shape tells the axes apart. One element of the scale is 0."""
+    scale = np.array(normal(*shape))
+    scale.flat[0] = 0
+    inputs = normal(3, 4, 4, 8), *normal(2, 3, 4, heads, 8), normal(4, 4, 4), scale
+
+    def passes(attend):
+        def loss(inputs):
+            return (attend(*inputs[:4], scale=inputs[4]) ** 2).sum()
+
+        return jax.jit(jax.value_and_grad(loss))(inputs)
+
+    assert_alike(passes(dot_product_attention), passes(jax.nn.dot_product_attention))
+
+
+def test_a_scale_for_each_pair_has_no_gradient_of_its_own():
+    q, k, scale = normal(12, 4, 8), normal(20, 2, 8), normal(2, 12, 20) * _MASK[0, 0]
+
+    def passes(attend, argnums=(0, 1)):
+        loss = jax.value_and_grad(lambda q, k, s: (attend(q, k, k, scale=s) ** 2).sum(), argnums)
+        return jax.jit(loss)(q, k, scale)
+
+    assert_alike(passes(dot_product_attention), passes(jax.nn.dot_product_attention))
+    with pytest.raises(NotImplementedError, match="scale varies along both"):
+        passes(dot_product_attention, 2)
+    with pytest.raises(ValueError, match=r"scale has shape \(4, 1\).*\(1, 2, 12, 20\)"):
+        dot_product_attention(q, k, k, scale=normal(4, 1))
+
+
+def test_a_traced_scale_rounds_nothing_more():
+    q, k, v = (4 * normal(3, 64, 2, 64)).astype(jnp.bfloat16)
+    out = jax.jit(lambda scale: dot_product_attention(q, k, v, scale=scale))(0.1)
+    assert_close({"out": out}, expect(q, k, v, scale=0.1))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int8", "float32"])
+def test_traced_windows(dtype):
+    q, k, sides = normal(12, 4, 8), normal(20, 2, 8), np.array([[2, 1], [-1, 5], [3.5, 0]], dtype)
+
+    def mapped(attend, sides):
+        return jax.jit(jax.vmap(lambda side: attend(q, k, k, local_window_size=side)))(sides)
+
+    theirs = mapped(jax.nn.dot_product_attention, sides)
+    assert_alike(mapped(dot_product_attention, sides), theirs)
+    both = mapped(jax.nn.dot_product_attention, np.int32([[3, 3]]))
+    assert_alike(mapped(dot_product_attention, np.array([3], dtype)), both)
+
+
+def test_no_infinity_comes_unasked():
+    q = normal(2, 6, 1, 8)
+    attend = functools.partial(dot_product_attention, query_seq_lengths=np.int32([6, 2]))
+    with jax.debug_infs(True):
+        assert not attend(q, q, q)[1, 2:].any()
+    (call,) = calls_of(attend, q, q, q)
+    assert list(call["results"]) == ["out"]
 
 
 def test_a_row_that_sees_no_key_gives_zero_and_the_residual_has_the_inputs_dtype():
@@ -160,10 +224,11 @@ def test_linen_decodes_from_a_cache(linen):
     assert_alike(np.hstack(outs), theirs(state, x, mask=np.tri(5)))
 
 
-def test_nnx_decodes_from_a_cache(nnx):
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_nnx_decodes_from_a_cache(nnx, is_causal):
     x, ours = normal(2, 5, 16), nnx_module(nnx, attention_fn=flax_attention, decode=True)
     ours.init_cache(x.shape)
-    step = nnx.jit(lambda module, token: module(token))
+    step = nnx.jit(lambda module, token: module(token, is_causal=is_causal))
     outs = [step(ours, token) for token in np.split(x, 5, axis=1)]
     assert_alike(np.hstack(outs), nnx_module(nnx)(x, is_causal=True, decode=False))
 
@@ -218,6 +283,30 @@ def test_flaxs_dtype_and_precision():
 
     assert (call(), call(precision=jax.lax.Precision.DEFAULT)) == ("default", "fast")
     assert flax_attention(q, q, q, dtype=jnp.bfloat16).dtype == jnp.bfloat16
+
+
+def test_every_keyword_of_flaxs_is_taken(linen, nnx):
+    for theirs in (linen.dot_product_attention, nnx.dot_product_attention):
+        missing = inspect.signature(theirs).parameters.keys()
+        assert not missing - inspect.signature(flax_attention).parameters.keys()
+    q = normal(1, 4, 1, 8)
+
+    def doubled(arrays, dtype):
+        return [2 * jnp.asarray(x, dtype) for x in arrays]
+
+    theirs = nnx.dot_product_attention(q, q, q, promote_dtype=doubled)
+    assert_alike(flax_attention(q, q, q, promote_dtype=doubled), theirs)
+    for x, options in (
+        (q.astype(np.int32), {"einsum_dot_general": jax.lax.dot_general}),
+        (q.astype(jnp.bfloat16), {"force_fp32_for_softmax": True}),
+    ):
+        ours, theirs = (
+            jax.eval_shape(functools.partial(attend, **options), x, x, x)
+            for attend in (flax_attention, linen.dot_product_attention)
+        )
+        assert ours.dtype == theirs.dtype == np.float32
+    with pytest.raises(ValueError, match="einsum_dot_general is given"):
+        flax_attention(q, q, q, einsum_dot_general=print)
 
 
 def test_what_needs_the_weights_is_refused(linen):

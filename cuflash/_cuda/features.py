@@ -15,7 +15,7 @@ HOST_SEED = "host_seed"
 
 _RULES = ("blocks", "q_segments", "kv_segments", "mask")
 _BIAS_SUMS = ("dbias_sums", "dbias_peaks")
-_FIELDS = {"q_offset": "q_offsets"}  # where `struct Problem` has another name for an operand
+_FIELDS = {"q_offset": "q_offsets", "scale": "scales"}  # the operands that `struct Problem` renames
 _OPEN = 2**31 - 1  # a side of the window that nothing reaches
 _SMALLEST_SCALE = 2.0**-126  # the GPU flushes anything smaller to zero
 
@@ -63,10 +63,14 @@ class Features:
         self.bodies, self._mod_arguments = mods.bind(problem)
         self._mod_rank = max([1, *(argument.rank for argument in self._mod_arguments)])
         options = problem.options
-        self.ragged = problem.packed or any(map(problem.has, PER_SEQUENCE))
+        self.ragged = problem.packed or any(map(problem.has, (*PER_SEQUENCE, "window")))
         self.sparse = any(map(problem.has, _RULES)) or options.mask_mod is not None
         self.changes_scores = any(
-            (options.softcap, options.score_mod, problem.has("bias"), problem.has("alibi_slopes"))
+            (
+                options.softcap,
+                options.score_mod,
+                *map(problem.has, ("scale", "bias", "alibi_slopes")),
+            )
         )
         self.packed_sequences = views["q_starts"].shape[-1] - 1 if problem.packed else 0
 
@@ -82,11 +86,14 @@ class Features:
 
     def constants(self) -> dict[str, int | str]:
         problem, options = self._problem, self._problem.options
-        bias = self._views.get("bias")
+        bias, scale = self._views.get("bias"), self._views.get("scale")
         return {
             "kRagged": self.ragged,
             "kPackedPages": problem.packed and problem.pool is not None,
+            "kDeviceWindow": problem.has("window"),
             "kSparse": self.sparse,
+            "kScales": scale is not None,
+            "kScalesVary": scale is not None and any(scale.strides[-2:]),
             "kSoftcap": options.softcap is not None,
             "kBias": bias is not None,
             "BiasElement": self._element("bias"),

@@ -13,8 +13,9 @@ from cuflash._arrays import Indices
 from cuflash._block_mask import BlockMask
 from cuflash._mods import MaskMod, ScoreMod
 from cuflash._operands import check_call, seed_words
-from cuflash._problem import Backend, Precision, Problem, Reach, check_flag, refuse_paged_gradients
+from cuflash._problem import Backend, Precision, Problem, check_flag, refuse_paged_gradients
 from cuflash.jax._primitive import run, take_array, take_arrays
+from cuflash.jax._traced import Window, split_scale, split_window, with_scale
 from cuflash.jax._twins import has_twins
 
 Arrays: TypeAlias = dict[str, jax.Array]
@@ -28,9 +29,9 @@ def attention(
     k: ArrayLike,
     v: ArrayLike,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     causal: bool = False,
-    window: Reach | None = None,
+    window: Window | None = None,
     q_offset: Indices | None = None,
     q_lengths: Indices | None = None,
     kv_lengths: Indices | None = None,
@@ -55,9 +56,10 @@ def attention(
     """Exact attention, softmax(scale * q k^T) v, without ever forming the T x S matrix.
 
     The options are those of `cuflash.attention`. Every array may be traced, those in a `BlockMask`
-    or a mod too; the other options are Python values. It works under `jit`, `grad`, `vmap`, `scan`,
-    `checkpoint` and `shard_map`, and on arrays that are sharded by batch or heads. q, k, v, `bias`
-    and `sinks` have gradients. There is no forward mode and there are no second derivatives.
+    or a mod too, and so may `scale` and the sides of `window`; the other options are Python values.
+    It works under `jit`, `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`, and on arrays that
+    are sharded by batch or heads. q, k, v, `scale`, `bias` and `sinks` have gradients. There is no
+    forward mode and there are no second derivatives.
 
     Args:
         q: (..., T, H, D).
@@ -72,7 +74,22 @@ def attention(
     Raises:
         ValueError, TypeError: For a wrong shape, dtype or option, while tracing or lowering.
     """
-    problem, inputs = check(locals())
+    arguments = dict(locals())
+    arguments["scale"], traced_scale = split_scale(scale)
+    arguments["window"], traced_window = split_window(window)
+    return attend_with(arguments, traced_scale, traced_window)
+
+
+def attend_with(
+    arguments: Mapping[str, Any], scale: jax.Array | None, window: jax.Array | None
+) -> Any:
+    """`attention`, with a scale that broadcasts to (..., H, T, S) and a "window" operand."""
+    problem, inputs = check(arguments)
+    if scale is not None:
+        problem, inputs = with_scale(problem, inputs, scale)
+    if window is not None:
+        inputs["window"] = window
+    return_lse = arguments["return_lse"]
     results = attend(problem, wanted_results(return_lse), inputs)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
@@ -80,7 +97,7 @@ def attention(
 def check(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays]:
     """The problem that `attention`'s arguments describe, and its arrays by name."""
     problem, inputs, host_seed = check_call(
-        {**arguments, "seed": _as_words(arguments["seed"])}, take_array
+        {**arguments, "seed": _as_words(arguments.get("seed"))}, take_array
     )
     return problem, inputs if host_seed is None else inputs | {"seed": seed_words(host_seed)}
 
@@ -141,6 +158,11 @@ def _forward(
     gradients = dict.fromkeys(("dq", "dk", "dv"))  # as keys, the names pass through JAX untraced
     for name, primal in primals.items():
         if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating):
+            if name == "scale":
+                raise NotImplementedError(
+                    "scale varies along both the queries and the keys, and such a scale has no "
+                    "gradient in cuflash; wrap it in jax.lax.stop_gradient"
+                )
             if name not in _DIFFERENTIABLE:
                 raise NotImplementedError(
                     f"{name} has no gradient in cuflash; wrap it in jax.lax.stop_gradient or, "

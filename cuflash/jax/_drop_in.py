@@ -2,15 +2,17 @@
 # mypy: allow-untyped-calls
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from cuflash._problem import is_integer
-from cuflash.jax._attention import attention
+from cuflash.jax._attention import attend_with, attention
+from cuflash.jax._traced import Window, split_scale, window_operand
 
 
 def dot_product_attention(
@@ -24,7 +26,7 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: ArrayLike | Window | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
 ) -> Any:
@@ -34,32 +36,72 @@ def dot_product_attention(
     gradient. The one difference: a row that sees no key gives 0 and a residual of -inf, where JAX
     gives the mean of all the values. `implementation` names which of JAX's own is being replaced,
     and either gives the same result.
+
+    As in JAX, `scale` broadcasts to (B, Hkv, T, S), so the query heads of a group share theirs.
+    It has a gradient unless it varies along both T and S. A window's sides may be negative.
     """
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f"implementation is {implementation!r}; it must be 'xla', 'cudnn' or None")
     q, k, v = (jnp.array(x, copy=False, ndmin=4) for x in (query, key, value))
-    if isinstance(scale, jax.core.Tracer):
-        q, scale = (q * jnp.asarray(scale, _wide(q))).astype(q.dtype), 1.0
-    window: Any = local_window_size
-    out, lse = attention(
-        q,
-        k,
-        v,
-        scale=None if scale is None else float(scale),  # type: ignore[arg-type]
-        causal=bool(is_causal),
-        window=(window, window) if is_integer(window) else window,
-        q_offset=0,
-        q_lengths=_optional(query_seq_lengths),
-        kv_lengths=_optional(key_value_seq_lengths),
-        mask=_optional(mask),
-        bias=_as_bias(bias, q),
-        return_lse=True,
-    )
-    rows = jnp.shape(query)[:-1]
-    out = out.reshape(*rows, v.shape[-1])
-    if return_residual:
-        return out, jax.lax.stop_gradient(lse).astype(q.dtype).reshape(rows)
-    return out
+    fixed_scale, scales = _split_scale(scale, q, k)
+    fixed_window, window = _split_window(local_window_size)
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "scale": fixed_scale,
+        "causal": bool(is_causal),
+        "window": fixed_window,
+        "q_offset": 0,
+        "q_lengths": _optional(query_seq_lengths),
+        "kv_lengths": _optional(key_value_seq_lengths),
+        "mask": _optional(mask),
+        "bias": _as_bias(bias, q),
+        "return_lse": bool(return_residual),
+    }
+    result, rows = attend_with(arguments, scales, window), jnp.shape(query)[:-1]
+    if not return_residual:
+        return result.reshape(*rows, v.shape[-1])
+    out, lse = result
+    return out.reshape(*rows, v.shape[-1]), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(rows)
+
+
+def _split_scale(scale: Any, q: jax.Array, k: jax.Array) -> tuple[Any, jax.Array | None]:
+    """JAX's scale as a number, or else as an array that broadcasts to (B, H, T, S)."""
+    if scale is None or isinstance(scale, int | float):
+        return scale, None
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(scale))
+    scale = jnp.asarray(scale) if traced or np.size(scale) > 1 else np.asarray(scale)
+    if scale.size == 1 and scale.ndim <= 4:
+        return split_scale(scale.reshape(()))
+    kv_heads = k.shape[-2]
+    full = (*q.shape[:-3], kv_heads, q.shape[-3], k.shape[-3])
+    array = jnp.array(scale, copy=False, ndmin=len(full))
+    fits = (size in (1, needed) for size, needed in zip(array.shape, full, strict=True))
+    if array.ndim > len(full) or not all(fits):
+        raise ValueError(
+            f"scale has shape {scale.shape}; it must broadcast to (B, Hkv, T, S) = {full}"
+        )
+    if array.shape[-3] == 1:
+        return None, array
+    *batch, _, rows, columns = array.shape
+    groups = (*batch, kv_heads, q.shape[-2] // kv_heads, rows, columns)
+    return None, jnp.broadcast_to(array[..., None, :, :], groups).reshape(*batch, -1, rows, columns)
+
+
+def _split_window(size: Any) -> tuple[Any, jax.Array | None]:
+    """JAX's window as `attention`'s option if that can hold it, or else as the operand."""
+    if size is None:
+        return None, None
+    sides = tuple(size) if isinstance(size, tuple | list) or np.ndim(size) else (size, size)
+    if len(sides) != 2 or any(map(np.ndim, sides)):
+        raise ValueError(f"local_window_size is {size!r}; it must be a scalar or a pair of them")
+    if any(isinstance(side, jax.core.Tracer) for side in sides):
+        return None, window_operand(sides)
+    fixed = [None if side is None or float(side) == math.inf else side for side in sides]
+    if any(side is not None and not float(side) >= 0 for side in fixed):
+        return None, window_operand(fixed)
+    return [None if side is None else int(side) for side in fixed], None
 
 
 def flax_attention(
@@ -78,6 +120,10 @@ def flax_attention(
     is_causal: bool = False,
     qk_attn_weights_einsum: Any = None,
     attn_weights_value_einsum: Any = None,
+    *,
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Any = None,
+    promote_dtype: Callable[..., Any] | None = None,
 ) -> jax.Array:
     """An `attention_fn` for the attention modules of `flax.linen` and `flax.nnx`.
 
@@ -87,19 +133,28 @@ def flax_attention(
     Args:
         precision: For float32, `jax.lax.Precision.DEFAULT` chooses TF32. Any other, or None, gives
             products as good as float32's.
+        is_causal: The first query lines up with the first key. But a single query with a mask is a
+            step of decoding: only the mask knows its position, so the mask alone decides.
+        force_fp32_for_softmax: The softmax is always in float32. As in Flax, this makes the result
+            float32 too.
 
     Raises:
         ValueError: For `sow_weights=True` or a custom einsum, which need the T x S matrix.
     """
-    if any(x is not None for x in (module, qk_attn_weights_einsum, attn_weights_value_einsum)):
-        raise ValueError(
-            "cuflash never forms the attention weights, so it cannot sow them or pass them to an "
-            "einsum; use Flax's own attention_fn for that"
-        )
-    q, k, v = (
-        jnp.asarray(x, dtype or jnp.result_type(query, key, value)) for x in (query, key, value)
-    )
-    dropout = 0.0 if deterministic else dropout_rate
+    for name, given, default in (
+        ("module", module, None),
+        ("qk_attn_weights_einsum", qk_attn_weights_einsum, jnp.einsum),
+        ("attn_weights_value_einsum", attn_weights_value_einsum, jnp.einsum),
+        ("einsum_dot_general", einsum_dot_general, jax.lax.dot_general),
+    ):
+        if given is not None and given is not default:
+            raise ValueError(
+                f"{name} is given, but cuflash never forms the attention weights, so it cannot sow "
+                "them or pass them to an einsum; use Flax's own attention_fn for that"
+            )
+    q, k, v = (promote_dtype or _promote_dtype)((query, key, value), dtype=dtype)
+    causal = bool(is_causal) and (mask is None or q.shape[-3:-2] != (1,))
+    dropout = 0.0 if deterministic else float(dropout_rate)
     fastest = isinstance(precision, str | jax.lax.Precision) and precision in _FASTEST
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, mask: Any) -> Any:
@@ -107,7 +162,7 @@ def flax_attention(
             q,
             k,
             v,
-            causal=is_causal,
+            causal=causal,
             q_offset=0,
             mask=mask,
             bias=bias,
@@ -119,9 +174,18 @@ def flax_attention(
     arguments = q, k, v, _as_bias(bias, q), None if mask is None else jnp.asarray(mask, bool)
     if dropout and broadcast_dropout:
         jax.eval_shape(attend, *arguments)  # so that an error speaks of the caller's shapes
-        return _one_head_at_a_time(attend, *arguments)
-    out: jax.Array = attend(*arguments)
-    return out
+        out = _one_head_at_a_time(attend, *arguments)
+    else:
+        out = attend(*arguments)
+    return out.astype(_wide(out)) if force_fp32_for_softmax else out
+
+
+def _promote_dtype(arrays: tuple[jax.Array, ...], dtype: DTypeLike | None) -> list[jax.Array]:
+    if dtype is None:
+        dtype = jnp.result_type(*arrays)
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            dtype = jnp.promote_types(dtype, jnp.float32)
+    return [jnp.asarray(x, dtype) for x in arrays]
 
 
 _FASTEST = (jax.lax.Precision.DEFAULT, "default", "fastest", "bfloat16")

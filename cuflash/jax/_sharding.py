@@ -23,7 +23,7 @@ _MeshAxes: TypeAlias = tuple[str, ...]
 _HEAD_AXIS = {
     **dict.fromkeys(("lse", "alibi_slopes", "sinks"), -1),
     **dict.fromkeys(("q", "k", "v", "out"), -2),
-    **dict.fromkeys(("stats", "residual", "mask", "blocks", "bias"), -3),
+    **dict.fromkeys(("stats", "residual", "mask", "blocks", "scale", "bias"), -3),
 }
 
 

@@ -42,14 +42,14 @@ struct Problem {
   int aligns_ends;  // whether the offset is kv length - q length instead, unless...
   int pads_alike;   // ...this is set and the sequence has as many query rows as key rows
   int packed_sequences;
-  Array q_offsets, q_lengths, kv_lengths, q_starts, kv_starts;
+  Array q_offsets, q_lengths, kv_lengths, q_starts, kv_starts, window;
   // features/visibility.cuh
   Array mask, blocks, q_segments, kv_segments;
   int block_size[2];
   TileMap tile_map;
   // features/logits.cuh and features/bias_gradient.cuh
   Real softcap, scale_over_softcap;
-  Array bias, alibi_slopes, sinks, dbias_sums, dbias_peaks;
+  Array scales, bias, alibi_slopes, sinks, dbias_sums, dbias_peaks;
   // work.cuh
   Array origin;
   // features/dropout.cuh

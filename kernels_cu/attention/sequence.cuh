@@ -68,12 +68,18 @@ struct Sequence {
     return found;
   }
 
-  DEVICE Band band(const Problem& problem) const {
+  // The sides of a window on the device may be negative. If they cross, the band lies past the keys.
+  DEVICE Band band(const Problem& problem, int example) const {
     const auto limit = [&](i64 diagonal) {
       return int(clamp<i64>(diagonal, -queries.length, keys.length));
     };
-    return {queries.length, keys.length, limit(i64(q_offset) - problem.left),
-            limit(i64(q_offset) + problem.right)};
+    int left = problem.left, right = problem.right;
+    if constexpr (kDeviceWindow) {
+      left = min(left, problem.at<int>(problem.window, example, 0));
+      right = min(right, problem.at<int>(problem.window, example, 1));
+      if (i64(left) + right < 0) return {queries.length, keys.length, keys.length, keys.length};
+    }
+    return {queries.length, keys.length, limit(i64(q_offset) - left), limit(i64(q_offset) + right)};
   }
 
  private:

@@ -92,7 +92,7 @@ struct Work : PieceOfWork<kSplitKeys> {
     const Sequence sequence = Sequence::of<kKeyRows>(problem, example, tile, kRows, gap);
     const Span rows = kKeyRows ? sequence.keys : sequence.queries;
     const Span columns = kKeyRows ? sequence.queries : sequence.keys;
-    const Band band = sequence.band(problem);
+    const Band band = sequence.band(problem, example);
     const int first = first_slot(rows.start * rows_per_query(problem), sequence.number, kRows, gap);
     const int row = (tile - first) * kRows;
     return {{},

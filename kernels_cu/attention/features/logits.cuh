@@ -5,11 +5,12 @@
 #include "attention/features/mods.cuh"
 
 // Without any, softmax works on the bare products and folds the scale into its exponent.
-constexpr bool kChangesScores = kSoftcap || kBias || kAlibi || kScoreMod;
+constexpr bool kChangesScores = kScales || kSoftcap || kBias || kAlibi || kScoreMod;
 
 struct Logit {
   Real value;
-  Real cap_slope, mod_slope;  // the derivatives of the two steps that are not linear
+  Real cap_slope;  // the derivative of the steps before the bias, over problem.scale
+  Real mod_slope;
 };
 
 // The hardware's tanh is good to 11 bits, which a cap of 30 would turn into errors of 1% in P.
@@ -19,11 +20,36 @@ DEVICE Real capping_tanh(Real x) {
   return fabs(x) < 1.0f / 256 ? x : y;  // near 0, the difference above cancels
 }
 
+// What multiplies the products beside problem.scale. Unless kScalesVary, a head has one number.
+template <bool kVary>
+struct Scales {
+  Real of_head = 1;
+
+  DEVICE Scales(const Problem& problem, const Position& corner) {
+    if constexpr (kScales) of_head = problem.at<float>(problem.scales, corner.example, corner.head);
+  }
+
+  DEVICE Real at(int, int, bool) const { return of_head; }
+};
+
+template <>
+struct Scales<true> {
+  Neighbours<float> of_pairs;
+
+  DEVICE Scales(const Problem& problem, const Position& corner)
+      : of_pairs(problem, problem.scales, corner) {}
+
+  DEVICE Real at(int di, int dj, bool visible) const { return visible ? *of_pairs.at(di, dj) : 0; }
+};
+
 // The logits at small, constant distances from one position.
 class Logits {
  public:
   DEVICE Logits(const Problem& problem, const Position& corner)
-      : problem(problem), corner(corner), bias(problem, problem.bias, corner) {
+      : problem(problem),
+        corner(corner),
+        bias(problem, problem.bias, corner),
+        scales(problem, corner) {
     if constexpr (kAlibi) {
       alibi_slope = problem.at<float>(problem.alibi_slopes, corner.example, corner.head);
       distance = corner.q_pos() - corner.j;
@@ -32,11 +58,14 @@ class Logits {
 
   // Unless `visible`, the position may lie outside the arrays, and the result means nothing.
   DEVICE Logit at(int di, int dj, Real product, bool visible) const {
+    const Real factor = scales.at(di, dj, visible);
+    if constexpr (kScales) product = mul_rn(product, factor);
     Logit logit = {mul_rn(product, problem.scale), 1, 1};
     if constexpr (kSoftcap) {
       const Real capped = capping_tanh(mul_rn(product, problem.scale_over_softcap));
       logit = {mul_rn(problem.softcap, capped), fma(-capped, capped, Real(1)), 1};
     }
+    if constexpr (kScales) logit.cap_slope *= factor;
     if constexpr (kBias)
       logit.value += to_float(visible ? *bias.at<kBiasIsContiguous>(di, dj) : BiasElement());
     if constexpr (kAlibi)
@@ -54,6 +83,7 @@ class Logits {
   const Problem& problem;
   const Position corner;
   const Neighbours<BiasElement> bias;
+  const Scales<kScalesVary> scales;
   Real alibi_slope, distance;
 };
 
