@@ -72,6 +72,7 @@ class Features:
                 *map(problem.has, ("scale", "bias", "alibi_slopes")),
             )
         )
+        self.scales_vary = "scale" in views and any(views["scale"].strides[-2:])  # within a head
         self.packed_sequences = views["q_starts"].shape[-1] - 1 if problem.packed else 0
 
     @property
@@ -86,14 +87,14 @@ class Features:
 
     def constants(self) -> dict[str, int | str]:
         problem, options = self._problem, self._problem.options
-        bias, scale = self._views.get("bias"), self._views.get("scale")
+        bias = self._views.get("bias")
         return {
             "kRagged": self.ragged,
             "kPackedPages": problem.packed and problem.pool is not None,
             "kDeviceWindow": problem.has("window"),
             "kSparse": self.sparse,
-            "kScales": scale is not None,
-            "kScalesVary": scale is not None and any(scale.strides[-2:]),
+            "kScales": problem.has("scale"),
+            "kScalesVary": self.scales_vary,
             "kSoftcap": options.softcap is not None,
             "kBias": bias is not None,
             "BiasElement": self._element("bias"),

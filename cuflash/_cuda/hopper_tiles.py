@@ -112,7 +112,7 @@ def _widest(call: Call, gradients: str) -> BackwardPass | None:
     if call.features.needs_registers:
         widths = tuple(width for width in widths if width <= 64)
         has_mod = len(gradients) == 1 and call.problem.options.score_mod is not None
-        budget -= 16 * (_sums_dbias(call, gradients) or has_mod)
+        budget -= 16 * (_sums_dbias(call, gradients) or has_mod or call.features.scales_vary)
     fitting = (width for width in widths if _per_column(call, gradients) * width <= budget)
     return next((one for width in fitting for one in _backward_rings(call, gradients, width)), None)
 
