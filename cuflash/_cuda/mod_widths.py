@@ -99,7 +99,8 @@ def _signed(node: Expr, op: str, args: list[_Part], shared: range) -> _Part:
     ]
     if op in ("/", "%") and node.args[1].op != "integer":  # the compiler inlines only that kind
         function = "wide_quotient" if op == "/" else "wide_remainder"
-        node = Expr("call", text=f"mods::{function}<{_largest(ranges[0]).bit_length()}>")
+        bits = 38 if _largest(ranges[0]) < 2**38 else 64  # few choices, so few kernels
+        node = Expr("call", text=f"mods::{function}<{bits}>")
     part = _joined(node, args, values)
     return part if _is_wide(values) else part.cast("int")
 
