@@ -13,9 +13,9 @@ from cuflash._cuda.compile import inspect
 from cuflash._cuda.device import UnavailableError, nvrtc_version
 from cuflash._cuda.mod_widths import INT, _range, widen
 from cuflash._mod_syntax import COMPARISONS
-from cuflash.testing import _mods as mods
 from cuflash.testing._cases import Case
-from tests.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE, on
+from cuflash.testing._variants import variants
+from tests.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE, check_drawn, on
 
 ARGUMENTS = {
     "n": 3,
@@ -178,15 +178,8 @@ def test_a_squared_distance_does_not_overflow(backend):
 
 @on(NUMPY, HOPPER, *KERNELS)
 def test_the_fuzzers_wide_mods(backend):
-    options = {
-        "score_mod": partial(mods.HASHED, stride=2**31 - 1, period=7),
-        "mask_mod": partial(mods.STRIPED, stride=10**9 + 7),
-        "q_offset": -9,
-    }
-    salts = np.int32([-(2**31), 2**31 - 1])
-    operands = {"score_mod.salts": salts, "mask_mod.salts": salts}
-    case = Case("float16", (2,), 30, 70, 1, 2, 64, 64, options=options, operands=operands, given=())
-    backend.check(case)
+    plain = st.just(Case("float16", (2,), 30, 70, 1, 2, 64, 64, given=()))
+    check_drawn(backend, variants(plain, ["hashed_mod", "striped_mod"]), "wide", share=1 / 3)
 
 
 @on(NUMPY, *KERNELS)

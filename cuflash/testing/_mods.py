@@ -44,12 +44,13 @@ def _chunks(head: Array, q_pos: Array, kv_pos: Array, live: Array, width: int) -
 def _hashed(
     score: Array, head: Array, q_pos: Array, kv_pos: Array, salts: Array, stride: int, period: int
 ) -> Array:
-    return score + 0.25 * np.fmod(q_pos * stride + _at(salts, head) * kv_pos, period)  # C's %
+    mixed = (q_pos + stride) * stride + _at(salts, head) * (kv_pos + 2)
+    return score + 0.25 * np.fmod(mixed, period)  # C's remainder has the sign of `mixed`
 
 
 def _striped(example: Array, q_pos: Array, kv_pos: Array, salts: Array, stride: int) -> Array:
-    stripe = (abs(q_pos - kv_pos) * stride + abs(_at(salts, example))) // stride
-    return (stripe % 3 != 0) | (1 << kv_pos % 48 > stride)
+    stripe = ((abs(q_pos - kv_pos) + stride) * stride + abs(_at(salts, example))) // stride
+    return (stripe % 3 != 0) | (1 << (kv_pos + 32) % 48 > stride)
 
 
 TABLE = partial(
@@ -76,12 +77,12 @@ CHUNKS = partial(
 # With a large stride or salt, the integers of these two pass 2^31 at any size.
 HASHED = partial(
     cuflash.ScoreMod,
-    "score + 0.25f * ((q_pos * stride + salts[head] * kv_pos) % period)",
+    "score + 0.25f * (((q_pos + stride) * stride + salts[head] * (kv_pos + 2)) % period)",
     numpy=_hashed,
 )
 STRIPED = partial(
     cuflash.MaskMod,
-    "(abs(q_pos - kv_pos) * stride + abs(salts[example])) / stride % 3 != 0"
-    " || 1 << kv_pos % 48 > stride",
+    "((abs(q_pos - kv_pos) + stride) * stride + abs(salts[example])) / stride % 3 != 0"
+    " || 1 << (kv_pos + 32) % 48 > stride",
     numpy=_striped,
 )

@@ -334,6 +334,16 @@ class _Recipe:
     def kinked_mod(self) -> None:
         self.options["score_mod"] = partial(mods.KINKED, period=self._pick(5, 1, 1000))
 
+    def hashed_mod(self) -> None:
+        self.options["score_mod"] = partial(mods.HASHED, stride=2**28 + 3, period=self._pick(7, 10))
+        self._add("score_mod.salts", self.random.choice(np.array(_WILD, np.int32), self.heads))
+
+    def striped_mod(self) -> None:
+        self.options["mask_mod"] = partial(mods.STRIPED, stride=self._pick(2**28 + 3, 10**6))
+        self._add(
+            "mask_mod.salts", self.random.choice(np.array(_WILD, np.int32), self.examples or 1)
+        )
+
     def prefix_mod(self) -> None:
         self.options["mask_mod"] = mods.PREFIX
         self._add("mask_mod.prefix", self._points(np.full(self.examples or 1, self.case.keys)))
