@@ -1,6 +1,7 @@
 # Each target first installs what it needs into .venv.
 #   make demo [ARGS=FILE.npz]   make test [ARGS="-k causal"]   make bench [ARGS=core]
 #   make lint    make format    make variants    make sanitize    make tune    make clean
+#   make oldest  make newest
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -12,11 +13,14 @@ DRIVER_CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,nohead
 CUDA ?= $(DRIVER_CUDA)
 
 RUN := $(VENV)/bin/python -m
+# Exact versions, on any Python. docs/testing.md says how to refresh them.
+CONSTRAINTS ?= .ci/constraints.txt
+INSTALL := $(RUN) pip install --disable-pip-version-check $(addprefix --constraint ,$(CONSTRAINTS))
 BASE := $(VENV)/installed-base$(CUDA)
 CPP_SOURCES = $(shell find kernels_cu tests/emulator -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 DEV := $(VENV)/installed-dev$(CUDA)
 
-.PHONY: demo test bench lint format variants sanitize tune clean
+.PHONY: demo test bench lint format variants sanitize tune oldest newest clean
 
 demo: $(BASE)
 	$(RUN) cuflash demo $(ARGS)
@@ -40,6 +44,10 @@ format: $(DEV)
 variants: $(DEV)
 	$(RUN) tests.compile_variants
 
+# These two make environments of their own.
+oldest newest:
+	.ci/end $@
+
 tune: $(BASE)
 	$(RUN) cuflash.bench._tune $(ARGS)
 
@@ -60,12 +68,12 @@ $(VENV)/bin/pip:
 		{ echo "cuflash needs Python 3.11 or later: try make PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(BASE): pyproject.toml | $(VENV)/bin/pip
-	$(RUN) pip install --disable-pip-version-check -e ".$(if $(CUDA),[cuda$(CUDA)])"
+$(BASE): pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
+	$(INSTALL) -e ".$(if $(CUDA),[cuda$(CUDA)])"
 	@touch $@
 
 comma := ,
-$(DEV): pyproject.toml | $(VENV)/bin/pip
-	$(RUN) pip install --disable-pip-version-check -e ".[dev$(if $(CUDA),$(comma)cuda$(CUDA))]" \
-		$(if $(and $(DRIVER_CUDA),$(CUDA)),"jax[cuda$(CUDA)]") $(PINS)
+$(DEV): pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
+	$(INSTALL) -e ".[dev$(if $(CUDA),$(comma)cuda$(CUDA))]" \
+		$(if $(and $(DRIVER_CUDA),$(CUDA)),"jax[cuda$(CUDA)]")
 	@touch $@ $(BASE)

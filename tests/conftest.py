@@ -6,6 +6,7 @@ examples on every run), "long" or "soak" (many more, and new ones each time).
 
 import os
 import shutil
+import sys
 
 # Both are read when their library loads. Parallel workers share the GPU and the cores.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -16,7 +17,6 @@ if not shutil.which("nvidia-smi"):  # on a CPU, XLA's optimiser is a third of th
 
 import pytest
 from hypothesis import HealthCheck, settings
-from hypothesis.internal.conjecture import providers
 
 from cuflash._cuda.device import UnavailableError, find_device
 
@@ -31,8 +31,10 @@ for name, examples in {"quick": 24, "long": 240, "soak": 2400}.items():
         suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
     )
 settings.load_profile(os.environ.get("CUFLASH_TEST_PROFILE", "quick"))
+# Hypothesis also draws literals from the modules loaded so far, which depend on test order.
+# It has no setting for that. A version without these private names is left as it is.
+providers = sys.modules.get("hypothesis.internal.conjecture.providers")
 if settings.default.derandomize and hasattr(providers, "_local_constants"):
-    # Hypothesis also draws literals from the modules loaded so far, which depend on test order.
     providers._get_local_constants = lambda: providers._local_constants
 
 
