@@ -12,6 +12,7 @@ pytestmark = pytest.mark.emulated
 KERNEL = Kernel("probes/faults.cu", (), "sm_90a", 384, 8208)
 MAP = TensorMap(Pointer("words"), 2, (64, 64, 1), (128, 8192), (64, 64, 1), 128, 8192)
 IN_FLIGHT = "a copy to there is still in flight"
+UNORDERED = "may still have in flight: no barrier follows its wait"
 FAULTS = {  # a function of probes/faults.cu -> the report when it is faulty
     "expect_bytes": r"deadlock.*\n  threads 0-127 wait for the mbarrier at shared\+8192, parity 0",
     "pair_barriers": r"threads 0-127 wait for barrier 1,.*\n.*threads 128-255 wait for barrier 2,",
@@ -32,6 +33,10 @@ FAULTS = {  # a function of probes/faults.cu -> the report when it is faulty
     "drain_tma": "ends with a TMA or bulk load that nothing waited for",
     "wait_for_wgmma": "reads an accumulator of a wgmma that is still in flight",
     "release_stage": "which thread 128 overwrote while it was in flight",
+    "relay_release": rf"thread 128: overwrites shared\+\d+, .* warp 1 of block 0 {UNORDERED}",
+    "store_over_operand": rf"thread 383: overwrites shared\+0, .* {UNORDERED}",
+    "copy_over_operand": rf"thread 383: overwrites shared\+0, .* {UNORDERED}",
+    "keep_fragment": "overwrites the registers of A of a wgmma that is still in flight",
     "drop_spoiled_product": "which thread 128 was still copying to",
     "fence_proxy": "wrote with no fence_async_proxy since",
 }

@@ -8,8 +8,9 @@ and cp.async, TMA and wgmma finish as late as they can. Scratch and shared memor
 
 - a deadlock, an endless loop, or setmaxnreg asking for more than the block has;
 - an access out of bounds or misaligned, or a write to a read-only array;
-- touching shared memory that a copy is still filling, or the accumulators of an unfinished wgmma;
-- using a product whose operands were not yet loaded, not fenced, or overwritten before its wait.
+- touching shared memory that a copy is still filling, or the registers of an unfinished wgmma;
+- using a product whose operands were not yet loaded, or not fenced;
+- refilling a stage that a warp released before it had waited for the products that read it.
 
 It does not model timing, races between blocks, `wgmma_fence`, or the last bits of the approximate
 functions and of the tensor cores' sums. A race between ordinary accesses shows only in the result.

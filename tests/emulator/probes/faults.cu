@@ -137,6 +137,56 @@ DEVICE void release_stage(const Params& params, bool faulty) {
   }
 }
 
+// One thread releases the stage for its whole warpgroup.
+DEVICE void relay_release(const Params& params, bool faulty) {
+  shared().tile[threadIdx.x] = 0;
+  fence_async_proxy();
+  __syncthreads();
+  if (threadIdx.x < 128) {
+    float d[8];
+    start_product(d);
+    wgmma_wait<0>();
+    if (!faulty) barrier_wait(1, 128);
+    for (int i = 0; i < 128 && threadIdx.x == 0; ++i) mbarrier_arrive(shared().empty);
+  } else {
+    mbarrier_wait(shared().empty, 0);
+    load_tile(params);
+    mbarrier_wait(shared().full, 0);
+  }
+}
+
+// The product has finished by the time of the write, but only one of the barriers says so.
+template <class Write>
+DEVICE void write_after_product(const Params& params, bool faulty, Write write) {
+  load_tile(params);
+  mbarrier_wait(shared().full, 0);
+  float d[8];
+  start_product(d);
+  __syncthreads();
+  wgmma_wait<0>();
+  if (!faulty) __syncthreads();
+  if (threadIdx.x == 383) write();
+}
+
+DEVICE void store_over_operand(const Params& params, bool faulty) {
+  write_after_product(params, faulty, [] { shared().tile[0] = 0; });
+}
+
+DEVICE void copy_over_operand(const Params& params, bool faulty) {
+  write_after_product(params, faulty, [&] { copy_async(shared().tile, params.words, true); });
+}
+
+DEVICE void keep_fragment(const Params&, bool faulty) {
+  float d[8];
+  u32 a[4] = {};
+  wgmma_fence();
+  Product::from_registers<false>(d, a, descriptor(), false);
+  wgmma_commit();
+  if (!faulty) wgmma_wait<0>();
+  static_cast<volatile u32&>(a[3]) = 1;
+  wgmma_wait<0>();
+}
+
 DEVICE void fence_proxy(const Params& params, bool faulty) {
   shared().tile[threadIdx.x] = 0;
   if (!faulty) fence_async_proxy();

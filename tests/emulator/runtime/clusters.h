@@ -7,6 +7,7 @@
 namespace emulator {
 
 int cluster_arrivals;
+Signal cluster_signal;
 
 // The same object in the shared memory of the block of rank `rank`.
 template <class T>
@@ -21,7 +22,10 @@ T* in_block(T* own, u32 rank) {
 void cluster_barrier() {
   using namespace emulator;
   const int everyone = (cluster_arrivals++ / thread_count + 1) * thread_count;
+  cluster_signal.arrive();
+  if (cluster_arrivals == everyone) cluster_signal.end_phase();
   wait_until({"the rest of their cluster"}, [&] { return cluster_arrivals >= everyone; });
+  cluster_signal.acquire();
 }
 
 void mbarrier_arrive_at(Mbarrier& barrier, u32 rank) {

@@ -17,7 +17,8 @@ struct Piece {
 // Claims the target, and takes `bytes` from the source with zeros after them.
 Piece start_piece(u32 target, u64 source, u32 bytes) {
   Piece piece{target};
-  check_shared(target, 16, kWrite, 16);
+  check_shared(target, 16, kWrite, 16, true);
+  claims[self->id].used = true;
   chunk_at(target).incoming = true;
   if (bytes) {
     check_global(source, bytes, kRead, 16);
@@ -49,9 +50,14 @@ struct Phase {
   i64 missing_bytes = 0;
   u32 parity = 0;
   int waiters = 0;  // for this phase to end
+  Signal signal;
 
   void end_if_complete() {
-    if (!missing_arrivals && !missing_bytes) *this = {arrivals, arrivals, 0, parity ^ 1};
+    if (missing_arrivals || missing_bytes) return;
+    missing_arrivals = arrivals;
+    parity ^= 1;
+    waiters = 0;
+    signal.end_phase();
   }
 };
 
@@ -85,10 +91,12 @@ void tma_load(void* target, const TensorMap& map, Mbarrier& barrier, const int* 
   u32 elements = 1;
   for (u32 axis = 0; axis < rank; ++axis) elements *= map.box[axis];
   BulkCopy copy{&phase_of(barrier)};
+  copy.pieces.reserve(elements / per_piece);
+  u32 place[5] = {};  // in the box
   for (u32 element = 0; element < elements; element += per_piece) {
     u64 source = map.address, inside = per_piece;
-    for (u32 axis = 0, rest = element; axis < rank; rest /= map.box[axis++]) {
-      const u64 index = i64(corner[axis]) + rest % map.box[axis];
+    for (u32 axis = 0; axis < rank; ++axis) {
+      const u64 index = i64(corner[axis]) + place[axis];
       source += index * map.strides[axis];
       if (index >= map.shape[axis])
         inside = 0;
@@ -97,6 +105,9 @@ void tma_load(void* target, const TensorMap& map, Mbarrier& barrier, const int* 
     }
     const u32 address = swizzle(start + element * itemsize, map.swizzle_bytes);
     copy.pieces.push_back(start_piece(address, source, inside * itemsize));
+    place[0] += per_piece;
+    for (u32 axis = 0; axis + 1 < rank && place[axis] == map.box[axis]; ++place[++axis])
+      place[axis] = 0;
   }
   bulk_copies.push_back(std::move(copy));
 }
@@ -142,6 +153,7 @@ void mbarrier_arrive_expecting(Mbarrier& barrier, u32 bytes) {
   if (!phase.missing_arrivals--)
     emulator::fail("one arrival too many at an mbarrier of %d", phase.arrivals);
   phase.missing_bytes += bytes;
+  phase.signal.arrive();
   phase.end_if_complete();
 }
 
@@ -153,10 +165,13 @@ void mbarrier_wait(Mbarrier& barrier, u32 parity) {
   const int offset = shared_address(&barrier) - kSharedBase;
   wait_until({"the mbarrier at shared+%d, parity %d", offset, int(parity)},
              [&] { return phase.parity != parity; });
+  phase.signal.acquire();
 }
 
 bool mbarrier_test(Mbarrier& barrier, u32 parity) {
-  return emulator::phase_of(barrier).parity != parity;
+  const emulator::Phase& phase = emulator::phase_of(barrier);
+  if (phase.parity != parity) phase.signal.acquire();
+  return phase.parity != parity;
 }
 
 void bulk_load(void* target, const void* source, u32 bytes, Mbarrier& barrier) {

@@ -35,6 +35,8 @@ void run_cluster() {
   reset_warps();
   reset_copies();
   reset_wgmma();
+  reset_releases();
+  cluster_signal = {};
   for (live_threads = 0; live_threads < thread_count; ++live_threads)
     threads[live_threads].live = true;
   while (live_threads) {

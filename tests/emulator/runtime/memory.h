@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 
+#include "runtime/releases.h"
 #include "runtime/threads.h"
 
 namespace emulator {
@@ -71,7 +72,7 @@ void reset_shared() {
   chunks.assign((bytes + 15) / 16, {});
 }
 
-void check_shared(u32 address, u32 bytes, Access access, u32 alignment = 1) {
+void check_shared(u32 address, u32 bytes, Access access, u32 alignment = 1, bool by_copy = false) {
   const i64 offset = i64(address) - kSharedBase;
   const auto refuse = [&](const char* problem) {
     fail("%s %u bytes at shared%+lld: %s", verb(access), bytes, offset, problem);
@@ -83,7 +84,9 @@ void check_shared(u32 address, u32 bytes, Access access, u32 alignment = 1) {
   for (u32 at = address / 16 * 16; at < address + bytes; at += 16) {
     Chunk& chunk = chunk_at(at);
     if (chunk.incoming) refuse("a copy to there is still in flight");
-    if (access == kWrite) chunk = {false, false, self->id, now};
+    if (access == kRead) continue;
+    check_released(at - kSharedBase, offset / kRankStride, by_copy);
+    chunk = {false, false, self->id, now};
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ptx/sm90.cuh"
+#include "runtime/releases.h"
 #include "runtime/threads.h"
 
 namespace emulator {
@@ -19,6 +20,7 @@ struct Warp {
 struct NamedBarrier {
   int arrived, expected;
   u64 phase;
+  Signal signal;
 };
 
 Warp warps[kMaxThreads / 32];
@@ -95,6 +97,7 @@ void join_barrier(int id, int expected, bool wait) {
     if (barrier.arrived != (expected ? expected : 32 * state.live_warps)) return;
     barrier.arrived = 0;
     ++barrier.phase;
+    barrier.signal.end_phase();
   };
   struct {
     int id;
@@ -109,6 +112,7 @@ void join_barrier(int id, int expected, bool wait) {
     });
     barrier.expected = expected;
     barrier.arrived += 32;
+    barrier.signal.arrive();
     try_release();
   });
   if (!wait) return;
@@ -116,6 +120,7 @@ void join_barrier(int id, int expected, bool wait) {
     if (barrier.phase == mine.phase) try_release();  // a warp may have exited since
     return barrier.phase != mine.phase;
   });
+  barrier.signal.acquire();
 }
 
 void join_named_barrier(int id, int expected, bool wait) {

@@ -1,8 +1,8 @@
 // wgmma. A product is computed only when a thread waits for it and no other thread can run.
 //
-// Its accumulators may not be touched until then. A race on its operands spoils the result, which
-// is an error only if the result is read: to avoid a branch, a kernel may multiply whatever a stage
-// holds and drop the product.
+// Its registers must be left alone until then. An operand that is not ready spoils the result,
+// which is an error only if the result is read: to avoid a branch, a kernel may multiply a stage
+// that holds nothing yet and drop the product. Operands that are there are guarded by releases.h.
 #pragma once
 #include <deque>
 #include <tuple>
@@ -51,12 +51,20 @@ struct Operand {
   }
 
   // An ordinary write is visible once its thread, or the one that issues the product, has fenced.
-  void check_ready(u32 first, u32 last, Race& race) const {
+  // `note` is given the entry in `last_reads` of each chunk that holds something.
+  template <class Note>
+  void start_reading(u32 first, u32 last, Race& race, Note note) const {
+    auto& reads = last_reads[self->id % block_threads / 128];
+    reads.resize(chunks.size());
+    const u32 own_start = kSharedBase + own_rank() * kRankStride;
     for_chunks(first, last, [&](u32 address, u32, u32) {
-      if (address - kSharedBase - own_rank() * kRankStride >= shared_bytes)
+      if (address - own_start >= shared_bytes)
         fail("wgmma reads shared%+d: out of bounds", address - kSharedBase);
       const Chunk& chunk = chunk_at(address);
-      if (chunk.incoming) race.note("was still copying to", address);
+      if (chunk.incoming)
+        race.note("was still copying to", address);
+      else if (chunk.written_at)
+        note(reads[(address - kSharedBase) / 16]);
       if (!chunk.from_tma &&
           chunk.written_at > std::max(fenced_at[chunk.writer], fenced_at[self->id]))
         race.note("wrote with no fence_async_proxy since", address);
@@ -102,9 +110,14 @@ struct Issuer {
     Race race;
   };
 
+  struct Fragment {
+    u64 start, end, held_until;
+  };
+
   u64 issued = 0;
   std::vector<u64> commits;  // `issued` at each commit that it has not waited for
   std::vector<Accumulator> accumulators;
+  std::vector<Fragment> fragments;  // of A
 };
 
 Warpgroup warpgroups[kMaxThreads / 128];
@@ -116,6 +129,10 @@ void reset_wgmma() {
 }
 
 inline void check_registers(u64 address, u64 bytes, Access access) {
+  if (access == kWrite)
+    for (const auto& held : issuers[self->id].fragments)
+      if (address < held.end && held.start < address + bytes)
+        fail("overwrites the registers of A of a wgmma that is still in flight");
   auto& accumulators = issuers[self->id].accumulators;
   for (auto held = accumulators.begin(); held != accumulators.end();) {
     if (address >= held->start + held->bytes || held->start >= address + bytes) {
@@ -141,6 +158,16 @@ void hold_accumulator(Issuer& issuer, u64 start, u64 bytes) {
   issuer.accumulators.push_back({start, bytes, issuer.issued});
 }
 
+// The registers of one commit group mostly follow each other, and are then held as one range.
+void hold_fragment(Issuer& issuer, u64 start) {
+  auto& held = issuer.fragments;
+  const u64 committed = issuer.commits.empty() ? 0 : issuer.commits.back();
+  if (held.empty() || held.back().end != start || held.back().held_until <= committed)
+    held.push_back({start});
+  held.back().end = start + 16;
+  held.back().held_until = issuer.issued;
+}
+
 auto fields(const WgmmaForm& f) {
   return std::tie(f.a, f.b, f.n, f.is_bf16, f.a_in_registers, f.transposed_a, f.transposed_b,
                   f.accumulate);
@@ -150,20 +177,24 @@ void wgmma(WgmmaForm form, float* d, const u32* a) {
   Warpgroup& group = warpgroups[self->id / 128];
   Issuer& issuer = issuers[self->id];
   const u64 place = issuer.issued++ - group.finished;
+  const int member = self->id % 128, warp = member / 32;
   if (place == group.queue.size()) {
     group.queue.push_back({form, now++, own_rank()});
-    Operand(form.b, form.transposed_b, own_rank()).check_ready(0, form.n, group.queue.back().race);
+    Operand(form.b, form.transposed_b, own_rank())
+        .start_reading(0, form.n, group.queue.back().race,
+                       [&](FourWarps& reads) { reads = FourWarps{} + int(issuer.issued); });
   }
   Product& product = group.queue[place];
   if (fields(form) != fields(product.form))
     fail("its wgmma differs from that of the rest of its warpgroup");
-  const int member = self->id % 128, warp = member / 32;
   if (form.a_in_registers) {
     memcpy(product.a[member], a, 16);
+    hold_fragment(issuer, u64(a));
   } else if (!product.warp_issued_at[warp]) {
     product.warp_issued_at[warp] = now++;
     Operand(form.a, form.transposed_a, own_rank())
-        .check_ready(16 * warp, 16 * warp + 16, product.race);
+        .start_reading(16 * warp, 16 * warp + 16, product.race,
+                       [&](FourWarps& reads) { reads[warp] = issuer.issued; });
   }
   product.d[member] = d;
   ++product.issuers;
@@ -172,13 +203,15 @@ void wgmma(WgmmaForm form, float* d, const u32* a) {
 
 void wgmma_wait(int pending) {
   Warpgroup& group = warpgroups[self->id / 128];
-  auto& [issued, commits, accumulators] = issuers[self->id];
+  auto& [issued, commits, accumulators, fragments] = issuers[self->id];
   if (int(commits.size()) <= pending) return;
   const u64 needed = commits.end()[-1 - pending];
   commits.erase(commits.begin(), commits.end() - pending);
   group.wanted = std::max(group.wanted, needed);
   wait_until({"a wgmma that part of their warpgroup has not issued"},
              [&] { return group.finished >= needed; });
+  products_waited[self->id] = needed;
+  std::erase_if(fragments, [&](const auto& held) { return held.held_until <= needed; });
   for (auto& held : accumulators)
     if (held.held_until <= needed) held.held_until = 0;
   std::erase_if(accumulators, [](const auto& held) { return !held.held_until && !held.race.what; });
