@@ -1,9 +1,11 @@
 """Builds a kernel into a host program with g++, and keeps it on disk under a hash of its inputs."""
 
+import fcntl
 import functools
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -28,7 +30,10 @@ _KERNEL = (
     *("-fsanitize=thread,alignment,bounds", "-fno-sanitize-recover"),  # see runtime/hooks.h
     "--param=tsan-instrument-func-entry-exit=0",
 )
-_LINK = ("-no-pie", "-ffast-math")  # flushes subnormal floats, as CuPy's -ftz=true does
+_LINK = (
+    *("-no-pie", "-ffast-math"),  # flushes subnormal floats, as CuPy's -ftz=true does
+    "-fuse-ld=gold" if shutil.which("ld.gold") else "-fuse-ld=bfd",  # gold is three times as fast
+)
 _ENTRY = """#line 1 "ptx/entry"
 const u64 emulator::params_bytes = sizeof(Params);
 void emulator::enter_kernel(const void* params) {{ {name}(*static_cast<const Params*>(params)); }}
@@ -77,11 +82,13 @@ def _runtime():
 def _cached(name, inputs, make):
     digest = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
     path = _CACHE / f"{name}-{digest}"
-    if not path.exists():
-        _CACHE.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_CACHE) as folder:
-            make(Path(folder, name))
-            os.replace(Path(folder, name), path)  # atomic, so parallel test runs can share it
+    _CACHE.mkdir(exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # so that parallel test runs build it only once
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=_CACHE) as folder:
+                make(Path(folder, name))
+                os.replace(Path(folder, name), path)  # whole, even if the run is interrupted
     return path
 
 
