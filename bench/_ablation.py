@@ -10,21 +10,23 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
+
+import numpy as np
 
 import cuflash
-from cuflash._arrays import Array
-from cuflash._cost import count_flops
 from cuflash._cuda import arrays as gpu
 from cuflash._cuda.attention import plan_forward
-from cuflash._cuda.device import import_cupy
 from cuflash._cuda.plan import Device, Launch, Plan, View
 from cuflash._explain import modelled_traffic
 from cuflash._problem import ArraySpec, Options, Problem, describe
-from cuflash.bench._device import Row, hold, normal, race_on_device, relative_error
+from cuflash.bench._attention import BACKWARD, FORWARD, Attention, Shape
+from cuflash.bench._cases import Case, Run, normal
+from cuflash.bench._check import Array
+from cuflash.bench._report import Record, Row, by_label
+from cuflash.bench._timing import hold
 
-_SHAPE = _BATCH, _LENGTH, _HEADS, _DIM = 4, 4096, 16, 128
-_CHECKED_ROWS = 16
+_SHAPE = Shape(4, 4096, 16, 16, 128, False)
 _PROFILER_OPTIONS = (
     *("--csv", "--print-units", "base", "--clock-control", "none", "--profile-from-start", "off"),
     *("--metrics", "dram__bytes_read.sum,dram__bytes_write.sum"),
@@ -46,62 +48,67 @@ extern "C" __global__ void softmax_gradient(Eight* dscores, const Eight* weights
 }"""
 
 
-class _Variant(NamedTuple):
-    direction: str
-    call: Callable[[], Array]  # gives the output, or dq
-    modelled_bytes: int
+# What gives the results from a dout, and the modelled bytes. A name starts with its pass.
+_Variants: TypeAlias = dict[str, tuple[Callable[[Array], Mapping[str, Array]], int]]
 
 
-def ablation() -> Iterator[Row]:
-    problem, (q, k, v, dout), variants = _variants()
-    rows, keys = (-1, slice(_CHECKED_ROWS), slice(1)), (-1, slice(None), slice(1))
-    out, backward = cuflash.reference.attention_vjp(
-        q[rows].get(), k[keys].get(), v[keys].get(), scale=1.0
-    )
-    exact = {"forward": out, "backward": backward(dout[rows].get()).dq}
-    for name, variant in variants.items():
-        relative_error(name, variant.call()[rows].get(), exact[variant.direction], epsilons=2)
-    seconds = race_on_device({name: variant.call for name, variant in variants.items()})
-    measured: Sequence[int | None] = _profile() or [None] * len(variants)
-    for (name, variant), traffic in zip(variants.items(), measured, strict=True):
-        yield {
-            "case": name,
-            "ms": 1e3 * seconds[name],
-            "TFLOP/s": 1e-12 * count_flops(problem, variant.direction) / seconds[name],
-            "modelled MB": variant.modelled_bytes / 1e6,
-            "measured MB": traffic and traffic / 1e6,
-        }
+def cases(xp: Any) -> Iterator[Case]:
+    attention, variants = _variants(xp)
+    measured = dict(zip(variants, _profile(), strict=False))
+
+    def run(name: str, attention: Attention, _: str) -> Run:
+        call, modelled = variants[name]
+        return Run(
+            functools.partial(call, attention.arrays["dout"]),
+            lambda: {n: x for n, x in call(attention.exact().dout).items() if x is not None},
+            {"modelled_bytes": modelled, "measured_bytes": measured.get(name)},
+        )
+
+    for direction in (FORWARD, BACKWARD):
+        field = {name: functools.partial(run, name) for name in variants if direction in name}
+        yield attention.case(direction, field)
 
 
-def _variants() -> tuple[Problem, list[Array], dict[str, _Variant]]:
-    q, k, v, dout = inputs = [normal(_SHAPE, "bfloat16", seed) for seed in range(4)]
-    q[...] = q.astype("float32") * _DIM**-0.5
+def rows(records: Sequence[Record]) -> Iterator[Row]:
+    (group,) = by_label(records).values()
+    for name in (name for record in records for name in record["results"]):
+        traffic = {f"{x} MB": group.of(name, f"{x}_bytes") / 1e6 for x in ("modelled", "measured")}
+        yield {"case": name, "ms": group.of(name, "ms"), "TFLOP/s": group.of(name), **traffic}
+
+
+def _variants(xp: Any) -> tuple[Attention, _Variants]:
+    batch, length, heads, dim = size = _SHAPE.batch, _SHAPE.length, _SHAPE.heads, _SHAPE.head_dim
+    q = (normal(xp, size, "float32") * dim**-0.5).astype(np.dtype(_SHAPE.dtype))
+    attention = Attention(xp, _SHAPE, {"q": q}, scale=1.0)
+    _, k, v, _ = attention.arrays.values()
     spec = ArraySpec(q.shape, q.dtype)
     problem = describe(spec, spec, spec, Options(scale=1.0))
     _, backward = cuflash.attention_vjp(q, k, v, scale=1.0)
     kept = _unfused_forward(q, k, v)
     explanation = cuflash.explain(q, k, v, scale=1.0)
     model = modelled_traffic(explanation)
-    scores = _BATCH * _HEADS * _LENGTH**2 * q.itemsize
+    scores = batch * heads * length**2 * q.itemsize
 
-    def forward(planner: gpu.Planner) -> Callable[[], Array]:
-        return lambda: gpu.run(planner, problem, {"q": q, "k": k, "v": v}, {"out": spec})["out"]
+    def forward(planner: gpu.Planner) -> Callable[[Array], Mapping[str, Array]]:
+        return lambda _: gpu.run(planner, problem, {"q": q, "k": k, "v": v}, {"out": spec})
 
     # Like `explain`, the unfused models count each array once for each kernel that touches it.
-    variants = {
-        "forward": _Variant("forward", forward(plan_forward), model["forward"]),
-        "forward, one stage": _Variant("forward", forward(_plan_one_stage), model["forward"]),
-        "forward, no fusion": _Variant(
-            "forward", lambda: _unfused_forward(q, k, v)[0], 4 * q.nbytes + 4 * scores
+    variants: _Variants = {
+        "forward": (forward(plan_forward), model["forward"]),
+        "forward, one stage": (forward(_plan_one_stage), model["forward"]),
+        "forward, no fusion": (
+            lambda _: {"out": _unfused_forward(q, k, v)[0]},
+            4 * q.nbytes + 4 * scores,
         ),
-        "backward": _Variant("backward", lambda: backward(dout).dq, model["backward"]),
-        "backward, no recomputation": _Variant(
-            "backward", lambda: _stored_backward(q, k, v, dout, *kept), 12 * q.nbytes + 7 * scores
+        "backward": (lambda dout: vars(backward(dout)), model["backward"]),
+        "backward, no recomputation": (
+            lambda dout: _stored_backward(xp, q, k, v, dout, *kept),
+            12 * q.nbytes + 7 * scores,
         ),
     }
     if explanation.backend != "hopper":  # only those kernels have a ring
         del variants["forward, one stage"]
-    return problem, inputs, variants
+    return attention, variants
 
 
 def _plan_one_stage(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
@@ -125,30 +132,30 @@ def _unfused_forward(*inputs: Array) -> tuple[Array, Array]:
     return cuflash.matmul(weights, v).swapaxes(1, 2), weights
 
 
-def _stored_backward(*arrays: Array) -> Array:
-    """The three gradients from stored weights: four products in place of five. Returns dq."""
+def _stored_backward(xp: Any, *arrays: Array) -> dict[str, Array]:
+    """The three gradients from stored weights: four products in place of five."""
     *rows, weights = arrays
     q, k, v, dout, out = (array.swapaxes(1, 2) for array in rows)
-    cuflash.matmul(weights.swapaxes(2, 3), dout)
+    dv = cuflash.matmul(weights.swapaxes(2, 3), dout)
     dscores = cuflash.matmul(dout, v.swapaxes(2, 3))
-    deltas = import_cupy().ascontiguousarray((dout * out).sum(axis=-1, dtype="float32"))
-    _softmax_gradient()((deltas.size,), (_LENGTH // 8,), (dscores, weights, deltas))
-    cuflash.matmul(dscores.swapaxes(2, 3), q)
-    return cuflash.matmul(dscores, k).swapaxes(1, 2)
+    deltas = xp.ascontiguousarray((dout * out).sum(axis=-1, dtype="float32"))
+    _softmax_gradient(xp)((deltas.size,), (_SHAPE.length // 8,), (dscores, weights, deltas))
+    dk, dq = cuflash.matmul(dscores.swapaxes(2, 3), q), cuflash.matmul(dscores, k)
+    return {name: x.swapaxes(1, 2) for name, x in {"dq": dq, "dk": dk, "dv": dv}.items()}
 
 
 @functools.cache
-def _softmax_gradient() -> Any:
-    return import_cupy().RawKernel(_SOFTMAX_GRADIENT, "softmax_gradient")
+def _softmax_gradient(xp: Any) -> Any:
+    return xp.RawKernel(_SOFTMAX_GRADIENT, "softmax_gradient")
 
 
-def _profile() -> list[int] | None:
-    """The bytes that each variant moves; None without Nsight Compute, or leave to read counters."""
+def _profile() -> list[int]:
+    """The bytes that each variant moves; none without Nsight Compute, or leave to read counters."""
     if not (profiler := shutil.which("ncu")):
-        return None
+        return []
     command = [profiler, *_PROFILER_OPTIONS, sys.executable, "-m", __name__]
     done = subprocess.run(command, capture_output=True, text=True)
-    return None if done.returncode else read_profile(done.stdout) or None
+    return [] if done.returncode else read_profile(done.stdout)
 
 
 def read_profile(output: str) -> list[int]:
@@ -163,9 +170,11 @@ def read_profile(output: str) -> list[int]:
 
 
 if __name__ == "__main__":
-    calls = [variant.call for variant in _variants()[2].values()]
-    import_cupy().cuda.profiler.start()
-    for call in calls:
+    import cupy
+
+    inputs, profiled = _variants(cupy)
+    cupy.cuda.profiler.start()
+    for call, _ in profiled.values():
         hold(0)
-        call()
-    import_cupy().cuda.Device().synchronize()
+        call(inputs.arrays["dout"])
+    cupy.cuda.Device().synchronize()

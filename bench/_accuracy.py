@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cuflash._arrays import Array
-from cuflash.bench._cases import Case
-from cuflash.bench._check import RESULTS, Exact
-from cuflash.bench._contenders import CONTENDERS, NotRunError, on_gpu
+from cuflash.bench._attention import Shape
+from cuflash.bench._cases import NotRunError
+from cuflash.bench._check import RESULTS, Array, Exact
+from cuflash.bench._jit import FUNCTIONS, on_gpu
 from cuflash.bench._report import Record
 
 # The contender and its options, by the name in the report.
@@ -40,10 +40,10 @@ class Sample(NamedTuple):
     inputs: Mapping[str, Array]
 
     @property
-    def case(self) -> Case:
+    def shape(self) -> Shape:
         q = self.inputs["q"]
         batch, length, heads, head_dim = q.shape
-        return Case(batch, length, heads, heads, head_dim, True, q.dtype.name)
+        return Shape(batch, length, heads, heads, head_dim, True, q.dtype.name)
 
 
 def samples(dtypes: Sequence[str], gpt2: Mapping[str, Array]) -> list[Sample]:
@@ -65,37 +65,37 @@ def measure(samples: Sequence[Sample]) -> Iterator[Record]:
     """A row for each sample. Compiling and float64 take the time, so they run side by side."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         programs = {
-            case: {name: pool.submit(_compile, name, case) for name in _FIELD}
-            for case in dict.fromkeys(sample.case for sample in samples)
+            shape: {name: pool.submit(_compile, name, shape) for name in _FIELD}
+            for shape in dict.fromkeys(sample.shape for sample in samples)
         }
         exacts = pool.map(lambda x: Exact(x.inputs, budget=2**40, causal=True), samples)
         for sample, exact in zip(samples, exacts, strict=True):
             errors, missing = dict.fromkeys(_FIELD), {}
-            for name, program in programs[sample.case].items():
+            for name, program in programs[sample.shape].items():
                 try:
                     errors[name] = _errors(program.result(), sample, exact)
                 except (NotRunError, RuntimeError, ValueError) as error:
                     missing[name] = str(error).partition("\n")[0]
             yield {
-                "dtype": sample.case.dtype,
+                "dtype": sample.shape.dtype,
                 "data": sample.data,
-                "length": sample.case.length,
+                "length": sample.shape.length,
                 "logit_scale": float(sample.logit_scale),
                 "errors": errors,
                 "missing": missing,
             }
 
 
-def _compile(name: str, case: Case) -> Any:
+def _compile(name: str, shape: Shape) -> Any:
     contender, options = _FIELD[name]
-    attention = functools.partial(CONTENDERS[contender](case), **options)
+    attention = functools.partial(FUNCTIONS[contender](shape), **options)
 
     def both(q: Array, k: Array, v: Array, dout: Array) -> tuple[Array, ...]:
         out, backward = jax.vjp(attention, q, k, v)
         return out, *backward(dout)
 
-    shapes = (jax.ShapeDtypeStruct(*case.problem.spec(name)) for name in _INPUTS)  # type: ignore[no-untyped-call]
-    return jax.jit(both).lower(*shapes).compile()
+    array = np.empty((shape.batch, shape.length, shape.heads, shape.head_dim), shape.dtype)
+    return jax.jit(both).lower(*[array] * len(_INPUTS)).compile()
 
 
 def _errors(program: Any, sample: Sample, exact: Exact) -> Record:

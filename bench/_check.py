@@ -1,20 +1,77 @@
 """Measures results against float64 in bounded memory and, for long inputs, bounded time."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from cuflash import reference
-from cuflash._arrays import Array
+
+Array: TypeAlias = Any  # NumPy's or CuPy's
+BlockOptions: TypeAlias = Callable[[int, int, Array, Array], dict[str, Any]]
+"""The reference's options for an example, a head, a column of queries and a row of keys."""
 
 RESULTS = ("out", "dq", "dk", "dv")
 
 _BLOCK_PAIRS = 1 << 22  # the reference sees this many scores at once, or _FEWEST_ROWS rows
 _FEWEST_ROWS = 16
 _SAMPLED_SPANS = 3
+
+
+class WrongResultError(Exception):
+    """A result is too far from float64 to be worth timing."""
+
+
+class Sample(NamedTuple):
+    """What `results[result][at]` should be."""
+
+    result: str
+    at: Any
+    exact: Array  # NumPy's, in float64
+
+    def squares(self, result: Array) -> Array:
+        """The squared norms of the error, of `exact`, and of the error of merely rounding that."""
+        with np.errstate(over="ignore"):
+            found, rounded = to_host(result[self.at]), self.exact.astype(result.dtype)
+        error, floor = (x.astype(np.float64) - self.exact for x in (found, rounded))
+        return np.array([np.square(x).sum() for x in (error, self.exact, floor)])
+
+
+def to_host(array: Array) -> Array:
+    return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
+def epsilon(dtype: str) -> float:
+    return float(ml_dtypes.finfo(np.dtype(dtype)).eps)  # type: ignore[no-untyped-call]
+
+
+def sum_limit(dtype: str) -> float:
+    """For a result that is summed in float32 and rounded once."""
+    return max(epsilon(dtype), 64 * epsilon("float32"))
+
+
+def verify(results: Mapping[str, Array], samples: Iterable[Sample], limit: float) -> float:
+    """The worst relative error of a sample, if every element of every result is finite.
+
+    Each sample is judged alone, so that large values cannot hide a fault among small ones. `limit`
+    is for the part of its error that the result's own rounding does not explain.
+    """
+    for name, result in results.items():
+        if not np.isfinite(result.astype(np.float32, copy=False)).all():
+            raise WrongResultError(f"{name} is not finite")
+    worst = 0.0
+    for sample in samples:
+        error, norm, floor = sample.squares(results[sample.result])
+        relative = math.sqrt(error / norm) if norm else math.inf if error else 0.0
+        if not abs(error - floor) <= limit**2 * norm:
+            raise WrongResultError(
+                f"relative error {relative:.2g} in {sample.result}, over {limit:.2g}"
+            )
+        worst = max(worst, relative)
+    return worst
 
 
 class Error(NamedTuple):
@@ -25,11 +82,12 @@ class Error(NamedTuple):
 
 
 class Exact:
-    """Float64 attention and gradients for NumPy arrays of rank 4, a block of queries at a time.
+    """Float64 attention for arrays of rank 4, a block of queries at a time.
 
     If there are more than `budget` scores, only a sample is computed: the first and last key head
     of the batch, and spans of queries at the start, middle and end. Every query adds to dk and
-    dv, so `dout` is then zero outside those spans, and the gradients to check must come from it.
+    dv, so `dout` is then zero outside the sample, and the gradients to check must come from it.
+    Without a `dout` among the inputs, there are no gradients, and one head stands for its group.
     """
 
     def __init__(
@@ -40,78 +98,71 @@ class Exact:
         causal: bool,
         window: tuple[int, int] | None = None,  # only with `causal`
         scale: float | None = None,
+        lengths: Sequence[int] | None = None,  # how many keys of each example are real
+        options: BlockOptions = lambda *block: {},
+        start_only: bool = False,  # one block, whose indices are then the call's own
         track: Callable[[list[Any]], Iterable[Any]] = iter,
     ) -> None:
-        q, k, v, self.dout = (inputs[name] for name in ("q", "k", "v", "dout"))
+        q, k, v = (inputs[name] for name in "qkv")
+        dout: Array = inputs.get("dout")
         batch, queries, heads, _ = q.shape
         keys, kv_heads = k.shape[1:3]
-        self._group = heads // kv_heads
-        self._heads = list(itertools.product(range(batch), range(kv_heads)))
-        self._rows = np.arange(queries)
-        self.whole = batch * heads * queries * keys <= budget
+        group = heads // kv_heads
+        pairs, rows = list(itertools.product(range(batch), range(kv_heads))), np.arange(queries)
+        self.whole = batch * heads * queries * keys <= budget and not start_only
         if not self.whole:
-            self._sample(budget // (self._group * keys))
+            pairs = sorted({pairs[0], pairs[-1]})
+            rows = _spans(queries, budget // (len(pairs) * group * keys))
+        blocks = _blocks(rows, max(_FEWEST_ROWS, _BLOCK_PAIRS // keys))
+        members = range(1 if dout is None else group)  # a key's gradient needs its whole group
+        work = list(itertools.product(pairs, members, blocks))[: 1 if start_only else None]
+        sample = f"{len(rows)} queries of {len(pairs) * len(members)} head(s)"
+        self.coverage = "every element" if self.whole else sample
+        sparse: Array = None if dout is None else np.zeros_like(dout)
+        self.dout = sparse
+        self.samples: list[Sample] = []
 
-        sample = {"q": q, "dout": self.dout, "k": k, "v": v}
-        q, dout, k, v = (self._select(name, array) for name, array in sample.items())
-        shapes = zip(RESULTS, (dout.shape, q.shape, k.shape, v.shape), strict=True)
-        self._exact = {name: np.zeros(shape) for name, shape in shapes}
-        self._norms = functools.cache(self._measure_norms)
-        blocks = self._blocks(max(_FEWEST_ROWS, _BLOCK_PAIRS // keys))
-        work = itertools.product(range(len(self._heads)), range(self._group), blocks)
-        for pair, head, block in track(list(work)):
+        sums: dict[tuple[str, int, int], Array] = {}
+        for (b, g), member, block in track(work):
+            h, real = g * group + member, lengths[b] if lengths else keys
             # The causal mask lines the last query up with the last key, so cut the keys there.
-            seen = max(0, self._rows[block][-1] + 1 + keys - queries) if causal else keys
-            rows, columns = (pair, block, slice(head, head + 1)), (pair, slice(seen))
+            seen = max(0, block.stop + real - queries) if causal else real
+            own, others = np.s_[b, block, h : h + 1], np.s_[b, :seen, g : g + 1]
+            more = options(b, h, np.arange(queries)[block, None], np.arange(seen))
             out, backward = reference.attention_vjp(
-                q[rows], k[columns], v[columns], causal=causal, window=window, scale=scale
+                *map(to_host, (q[own], k[others], v[others])),
+                **{"causal": causal, "window": window, "scale": scale, **more},
             )
-            grads = backward(dout[rows])
-            self._exact["out"][rows], self._exact["dq"][rows] = out, grads.dq
-            self._exact["dk"][columns] += grads.dk
-            self._exact["dv"][columns] += grads.dv
-
-    @property
-    def coverage(self) -> str:
-        if self.whole:
-            return "every element"
-        return f"{len(self._rows)} queries of {len(self._heads) * self._group} head(s)"
+            self.samples.append(Sample("out", own, out))
+            if dout is None:
+                continue
+            sparse[own] = dout[own]
+            grads = backward(to_host(dout[own]))
+            self.samples.append(Sample("dq", own, grads.dq))
+            if grads.dbias is not None:  # of a bias that is (H, T, S)
+                self.samples.append(Sample("dbias", np.s_[h, block, :seen], grads.dbias))
+            for name, part in (("dk", grads.dk), ("dv", grads.dv)):
+                sums.setdefault((name, b, g), np.zeros((keys, part.shape[-1])))[:seen] += part[:, 0]
+        self.samples += [Sample(name, np.s_[b, :, g], x) for (name, b, g), x in sums.items()]
 
     def error(self, name: str, result: Array) -> Error:
-        """How far `result`, a NumPy array, is from the exact one of that name in RESULTS."""
-        exact = self._exact[name]
-        distance = np.linalg.norm(self._select(name, result).astype(np.float64) - exact)
-        norms = self._norms(name, result.dtype)
-        return Error(*(float(distance) / norm if norm else None for norm in norms))
+        """How far `result` is from the exact one of that name in RESULTS, over all samples."""
+        squares = [sample.squares(result) for sample in self.samples if sample.result == name]
+        distance, *norms = np.sqrt(np.sum(squares, axis=0)).tolist()
+        return Error(*(distance / norm if norm else None for norm in norms))
 
-    def _measure_norms(self, name: str, dtype: np.dtype[Any]) -> tuple[float, float]:
-        exact = self._exact[name]
-        with np.errstate(over="ignore"):
-            floor = np.linalg.norm(exact.astype(dtype).astype(np.float64) - exact)
-        return float(np.linalg.norm(exact)), float(floor)
 
-    def _sample(self, affordable_rows: int) -> None:
-        queries = len(self._rows)
-        self._heads = sorted({self._heads[0], self._heads[-1]})
-        length = affordable_rows // (len(self._heads) * _SAMPLED_SPANS)
-        length = min(queries, max(_FEWEST_ROWS, length))
-        starts = np.linspace(0, queries - length, _SAMPLED_SPANS, dtype=int)
-        self._rows = np.unique(starts[:, None] + np.arange(length))
-        sparse = np.zeros(self.dout.shape, self.dout.dtype)
-        sparse[:, self._rows] = self.dout[:, self._rows]
-        self.dout = sparse
+def _spans(queries: int, affordable: int) -> Array:
+    length = min(queries, max(_FEWEST_ROWS, affordable // _SAMPLED_SPANS))
+    starts = np.linspace(0, queries - length, _SAMPLED_SPANS, dtype=int)
+    return np.unique(starts[:, None] + np.arange(length))
 
-    def _blocks(self, most: int) -> list[slice]:
-        """Cuts `_rows` into runs of at most `most` consecutive queries."""
-        gaps = np.flatnonzero(np.diff(self._rows) > 1) + 1
-        return [
-            slice(start, min(start + most, end))
-            for first, end in itertools.pairwise([0, *gaps, len(self._rows)])
-            for start in range(first, end, most)
-        ]
 
-    def _select(self, name: str, array: Array) -> Array:
-        """The sampled part of an array, with one (example, key head) pair to each leading index."""
-        by_key = name in ("k", "v", "dk", "dv")
-        rows, width = (slice(None), 1) if by_key else (self._rows, self._group)
-        return np.stack([array[b, rows, h * width : (h + 1) * width] for b, h in self._heads])
+def _blocks(rows: Array, most: int) -> list[slice]:
+    """Cuts `rows` into runs of at most `most` consecutive queries."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    return [
+        slice(start, min(start + most, int(run[-1]) + 1))
+        for run in runs
+        for start in run[::most].tolist()
+    ]

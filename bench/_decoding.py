@@ -1,78 +1,86 @@
-"""The study of decoding: how fast a step reads its cache, whole, paged and ragged."""
+"""Decoding: how fast a step reads its cache, whole, paged and ragged; and prefill on split keys."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-import cuflash
-from cuflash._arrays import Array
-from cuflash._cuda.device import import_cupy
-from cuflash.bench._device import Row, normal, race_on_device, relative_error
+from cuflash.bench._attention import FORWARD, Attention, Shape, direct
+from cuflash.bench._cases import Case, normal
+from cuflash.bench._check import Array
+from cuflash.bench._report import Record, Row, by_label
 
 _HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 32, 8, 128, 16
-_LONGEST = 131072
+_LAYOUTS = ("contiguous", f"pages of {_PAGE_SIZE}")
+_NEWEST_WEIGHT = 32  # of the values that the causal mask hides, or they would be lost in the rest
 _SHORT = np.random.default_rng(0).integers(128, 2048, 63).tolist()
 _UNEVEN = sorted(np.random.default_rng(1).integers(4096, 12288, 16).tolist(), reverse=True)
-_CASES = (  # name, queries, and lengths with the longest first
-    ("1 x 128k", 1, [_LONGEST]),
-    ("16 x 8k", 1, [8192] * 16),
-    ("128 x 2k", 1, [2048] * 128),
-    ("128k and 63 short", 1, [_LONGEST, *_SHORT]),
-    ("16 of 4k to 12k", 1, _UNEVEN),
-    ("16 x 8k, 4 queries", 4, [8192] * 16),
-    ("16 x 8k, 16 queries", 16, [8192] * 16),
+_CACHES = {  # queries, and lengths with the longest first
+    "1 x 128k": (1, [131072]),
+    "16 x 8k": (1, [8192] * 16),
+    "128 x 2k": (1, [2048] * 128),
+    "128k and 63 short": (1, [131072, *_SHORT]),
+    "16 of 4k to 12k": (1, _UNEVEN),
+    "16 x 8k, 4 queries": (4, [8192] * 16),
+    "16 x 8k, 16 queries": (16, [8192] * 16),
+}
+_PREFILLS = (
+    Shape(1, 65536, 1, 1, 128, False, queries=512),
+    Shape(1, 4096, 1, 1, 128, False),
+    Shape(1, 16384, 1, 1, 128, True),
 )
 
 
-def decoding() -> Iterator[Row]:
-    pools = [normal((2 * _LONGEST, _KV_HEADS, _HEAD_DIM), "bfloat16", seed) for seed in (1, 2)]
-    for name, queries, lengths in _CASES:
-        q = normal((len(lengths), queries, _HEADS, _HEAD_DIM), "bfloat16")
-        layouts = {"contiguous": _contiguous(pools, lengths), "pages of 16": _paged(pools, lengths)}
-        calls = {
-            layout: functools.partial(cuflash.attention, q, causal=True, **arguments)
-            for layout, (arguments, _) in layouts.items()
+def cases(xp: Any, caches: Mapping[str, tuple[int, list[int]]] = _CACHES) -> Iterator[Case]:
+    """No two examples share a real row, but to save memory their padding lies over the others'."""
+    for label, (queries, lengths) in caches.items():
+        batch, room = len(lengths), max(lengths[1:], default=0)
+        size = (room * (batch - 1) + lengths[0], _KV_HEADS, _HEAD_DIM)
+        starts = room * np.arange(batch)[::-1]
+        weights = np.ones((size[0], 1, 1), np.float32)
+        weights[(starts + lengths)[:, None] - 1 - np.arange(queries)] = _NEWEST_WEIGHT
+        v = normal(xp, size, "float32", seed=2) * xp.asarray(weights)
+        stores = {"k": normal(xp, size, "bfloat16", seed=1), "v": v.astype(np.dtype("bfloat16"))}
+        views = {
+            name: xp.lib.stride_tricks.as_strided(
+                x.view(np.uint16), (batch, lengths[0], *size[1:]), (room * x.strides[0], *x.strides)
+            ).view(x.dtype)[::-1]
+            for name, x in stores.items()
         }
-        errors = [
-            relative_error(name, calls[layout]()[0, :, :1].get(), _exact(q, pools, rows))
-            for layout, (_, rows) in layouts.items()
-        ]
-        size = 2 * sum(lengths) * pools[0][0].nbytes
-        rates = {layout: size / seconds / 1e9 for layout, seconds in race_on_device(calls).items()}
-        yield {"case": name, **rates, "error": max(errors)}
+        ragged = {"kv_lengths": xp.asarray(lengths, np.int32)}
+        contiguous = direct(**ragged) if len(set(lengths)) > 1 else direct()
+        paged = direct(**ragged, **_paged(xp, stores, starts, lengths))
+        shape = Shape(batch, lengths[0], _HEADS, _KV_HEADS, _HEAD_DIM, True, queries=queries)
+        case = Attention(xp, shape, views, gradients=False, lengths=lengths).case(
+            FORWARD,
+            dict(zip(_LAYOUTS, (contiguous, paged), strict=True)),
+            label=label,
+            pairs=queries * sum(lengths) - batch * queries * (queries - 1) // 2,
+            epsilons=1,
+        )
+        yield case._replace(traffic=2 * sum(lengths) * stores["k"][0].nbytes)
 
 
-def _contiguous(pools: Sequence[Array], lengths: Sequence[int]) -> tuple[dict[str, Any], Array]:
-    """The cache's arguments, and which rows of the pools the first example has.
-
-    No two examples share a real row, but to save memory their padding lies over the others' rows.
-    """
-    cupy, room = import_cupy(), max(lengths[1:], default=0)
-    shape, rest = (len(lengths), lengths[0], _KV_HEADS, _HEAD_DIM), room * (len(lengths) - 1)
-    arguments = {
-        name: cupy.ndarray(shape, x.dtype, x.data, (room * x.strides[0], *x.strides))[::-1]
-        for name, x in zip("kv", pools, strict=True)
-    }
-    if len(set(lengths)) > 1:
-        arguments["kv_lengths"] = cupy.asarray(lengths, np.int32)
-    return arguments, rest + np.arange(lengths[0])
-
-
-def _paged(pools: Sequence[Array], lengths: Sequence[int]) -> tuple[dict[str, Any], Array]:
-    """The same, with the pages shuffled."""
-    cupy = import_cupy()
-    used = np.arange(0, lengths[0], _PAGE_SIZE) < np.array(lengths)[:, None]
+def _paged(
+    xp: Any, stores: Mapping[str, Array], starts: Array, lengths: Sequence[int]
+) -> dict[str, Array]:
+    """The arguments for a copy of each example's rows, in shuffled pages."""
+    firsts = np.arange(0, lengths[0], _PAGE_SIZE)
+    used = firsts < np.array(lengths)[:, None]
     table = np.full(used.shape, -1, np.int32)
     table[used] = np.random.default_rng(0).permutation(used.sum())
-    k, v = (pool.reshape(-1, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM) for pool in pools)
-    indices = {"page_table": cupy.asarray(table), "kv_lengths": cupy.asarray(lengths, np.int32)}
-    rows = table[0, :, None] * _PAGE_SIZE + np.arange(_PAGE_SIZE)
-    return {"k": k, "v": v, **indices}, rows.ravel()[: lengths[0]]
+    rows = (starts[:, None] + firsts)[used][np.argsort(table[used]), None] + np.arange(_PAGE_SIZE)
+    rows = xp.asarray(rows % len(stores["k"]))
+    pools = {name: x.view(np.uint16)[rows].view(x.dtype) for name, x in stores.items()}
+    return {**pools, "page_table": xp.asarray(table)}
 
 
-def _exact(q: Array, pools: Sequence[Array], rows: Array) -> Array:
-    """The first head of the first example."""
-    k, v = (pool[:, :1].get()[rows] for pool in pools)
-    return cuflash.reference.attention(q[0, :, :1].get(), k, v, causal=True)
+def rows(records: Sequence[Record]) -> Iterator[Row]:
+    for label, group in by_label(records).items():
+        rates = {layout: group.of(layout, "GB/s") for layout in _LAYOUTS}
+        yield {"case": label, **rates, "error": group.worst("error")}
+
+
+def prefill(xp: Any, shapes: Sequence[Shape] = _PREFILLS) -> Iterator[Case]:
+    field = {"split": direct(), "not split": direct(deterministic=True)}
+    return (Attention(xp, shape, gradients=False).case(FORWARD, field) for shape in shapes)

@@ -1,14 +1,15 @@
-"""The studies of matmul. Each checks its results against float64, then times them."""
+"""Matmul beside cuBLAS: by shape, kernel, size and intensity."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import cuflash
-from cuflash._cuda.device import import_cupy
-from cuflash._matmul_problem import LADDER, KernelName
-from cuflash.bench._device import Row, normal, race_on_device, relative_error
-from cuflash.bench._softmax import bandwidths
+from cuflash._matmul_problem import LADDER
+from cuflash.bench._cases import Case, giving, normal
+from cuflash.bench._check import Sample, sum_limit, to_host
+from cuflash.bench._report import Record, Row, by_label
+from cuflash.bench._softmax import copy
 
 _CHECKED_LINES = 8
 _SHAPES = (
@@ -18,74 +19,77 @@ _SHAPES = (
     (128, 4096, 14336, "bfloat16"),
     *((n, n, n, "float32") for n in (4096, 4097)),
 )
+_SIZES = [base + more for base in range(1024, 4352, 128) for more in (0, 1, 34, 72)]
 
 
-def shapes() -> Iterator[Row]:
-    for m, n, k, dtype in _SHAPES:
-        rates, errors = _multiply(m, n, k, dtype)
-        yield {
-            "case": f"{m} x {n} x {k} {dtype}",
-            "cuflash": rates["auto"],
-            "cuBLAS": rates["cuBLAS"],
-            "ratio": rates["auto"] / rates["cuBLAS"],
-            "error": errors["auto"],
-            "cuBLAS error": errors["cuBLAS"],
-        }
+def product(
+    xp: Any, m: int, n: int, k: int, dtype: str = "bfloat16", kernels: Sequence[str] = ()
+) -> Case:
+    a, b = normal(xp, (m, k), dtype), normal(xp, (k, n), dtype, seed=1)
+    rows, columns = some = tuple(slice(None, None, -max(x // _CHECKED_LINES, 1)) for x in (m, n))
+
+    def samples() -> list[Sample]:
+        exact = cuflash.reference.matmul(to_host(a[rows]), to_host(b[:, columns]))
+        return [Sample("out", some, exact)]
+
+    field = {name: giving(cuflash.matmul, a, b, kernel=name) for name in kernels}
+    field = field or {"cuflash": giving(cuflash.matmul, a, b)}
+    field["cuBLAS"] = giving(xp.matmul, a, b)
+    return Case(
+        f"{m} x {n} x {k} {dtype}",
+        field,
+        samples,
+        sum_limit(dtype),
+        flops=2 * m * n * k,
+        traffic=(m * k + k * n + m * n) * a.itemsize,
+        facts={"m": m, "n": n, "k": k, "dtype": dtype},
+    )
 
 
-def ladder() -> Iterator[Row]:
-    rates, _ = _multiply(4096, 4096, 4096, "bfloat16", (*LADDER, "portable", "auto"))
-    for kernel, rate in rates.items():
-        yield {"kernel": kernel, "TFLOP/s": rate, "of cuBLAS": rate / rates["cuBLAS"]}
+def shapes(xp: Any, shapes: Sequence[tuple[int, int, int, str]] = _SHAPES) -> Iterator[Case]:
+    return (product(xp, *shape) for shape in shapes)
 
 
-def sweep() -> Iterator[Row]:
-    for base in range(1024, 4352, 128):
-        for size in (base, base + 1, base + 34, base + 72):
-            rates, _ = _multiply(size, size, size, "bfloat16")
-            yield {
-                "size": size,
-                "divisible by": math.gcd(size, 128),
-                "cuflash": rates["auto"],
-                "cuBLAS": rates["cuBLAS"],
-            }
+def shape_rows(records: Sequence[Record]) -> Iterator[Row]:
+    for label, group in by_label(records).items():
+        ours, theirs = group.of("cuflash"), group.of("cuBLAS")
+        rates = {"case": label, "cuflash": ours, "cuBLAS": theirs, "ratio": ours / theirs}
+        error, their_error = group.of("cuflash", "error"), group.of("cuBLAS", "error")
+        yield rates | {"error": error, "cuBLAS error": their_error}
 
 
-def roofline() -> Iterator[Row]:
-    """The first row has the ceilings: a large copy, and cuBLAS on a large product."""
-    size = 8192
-    peak = _multiply(size, size, size, "bfloat16", ())[0]["cuBLAS"]
-    bandwidth = bandwidths(normal((16384, size), "float32"))["copy"]
-    yield {
-        "case": "ceilings",
-        "FLOP/byte": 1e3 * peak / bandwidth,
-        "TFLOP/s": peak,
-        "GB/s": bandwidth,
-    }
-    for rows in (2**power for power in range(14)):
-        rate = _multiply(rows, size, size, "bfloat16")[0]["auto"]
-        intensity = rows * size / (size + 2 * rows)  # if each array moves once
-        yield {
-            "case": f"{rows} x {size} x {size}",
-            "FLOP/byte": intensity,
-            "TFLOP/s": rate,
-            "GB/s": 1e3 * rate / intensity,
-        }
+def ladder(xp: Any, size: int = 4096) -> list[Case]:
+    return [product(xp, size, size, size, kernels=(*LADDER, "portable", "auto"))]
 
 
-def _multiply(
-    m: int, n: int, k: int, dtype: str, kernels: Sequence[KernelName] = ("auto",)
-) -> tuple[dict[str, float], dict[str, float]]:
-    """The TFLOP/s and the relative error of each kernel, and of cuBLAS."""
-    a, b = normal((m, k), dtype), normal((k, n), dtype, seed=1)
-    calls = {str(name): functools.partial(cuflash.matmul, a, b, kernel=name) for name in kernels}
-    calls["cuBLAS"] = functools.partial(import_cupy().matmul, a, b)
-    rows, columns = (slice(None, None, -max(size // _CHECKED_LINES, 1)) for size in (m, n))
-    exact = cuflash.reference.matmul(a[rows].get(), b[:, columns].get())
-    errors = {
-        name: relative_error(f"{name}, {m} x {n} x {k}", call()[rows, columns].get(), exact)
-        for name, call in calls.items()
-    }
-    return {
-        name: 2e-12 * m * n * k / seconds for name, seconds in race_on_device(calls).items()
-    }, errors
+def ladder_rows(records: Sequence[Record]) -> Iterator[Row]:
+    (group,) = by_label(records).values()
+    for kernel in records[0]["results"]:
+        rate = group.of(kernel)
+        yield {"kernel": kernel, "TFLOP/s": rate, "of cuBLAS": rate / group.of("cuBLAS")}
+
+
+def sweep(xp: Any, sizes: Sequence[int] = _SIZES) -> Iterator[Case]:
+    return (product(xp, size, size, size) for size in sizes)
+
+
+def sweep_rows(records: Sequence[Record]) -> Iterator[Row]:
+    for group in by_label(records).values():
+        size, rates = group[0]["case"]["m"], {n: group.of(n) for n in ("cuflash", "cuBLAS")}
+        yield {"size": size, "divisible by": math.gcd(size, 128), **rates}
+
+
+def roofline(xp: Any, size: int = 8192) -> Iterator[Case]:
+    yield copy(xp, "copy", normal(xp, (2 * size, size), "float32"))
+    yield from (product(xp, 2**power, size, size) for power in range(size.bit_length()))
+
+
+def roofline_rows(records: Sequence[Record]) -> Iterator[Row]:
+    """The first row has the ceilings: a large copy, and cuBLAS on the largest product."""
+    copied, *products = by_label(records).values()
+    points = {"ceilings": (products[-1].of("cuBLAS"), copied.of("copy", "GB/s"))}
+    for group in products:
+        label = "{m} x {n} x {k}".format(**group[0]["case"])
+        points[label] = group.of("cuflash"), group.of("cuflash", "GB/s")
+    for label, (rate, speed) in points.items():
+        yield {"case": label, "FLOP/byte": 1e3 * rate / speed, "TFLOP/s": rate, "GB/s": speed}

@@ -1,10 +1,8 @@
-"""The study of ring attention: one device runs every rank's steps in turn, with no transfers."""
+"""Ring attention: one device runs every rank's steps in turn, with no transfers."""
 
 import functools
 import itertools
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,31 +10,54 @@ import jax.numpy as jnp
 import numpy as np
 
 import cuflash.jax
-from cuflash.bench._device import Row, WrongResultError
+from cuflash.bench import _jit
+from cuflash.bench._attention import BOTH, Attention, Shape
+from cuflash.bench._cases import Case, Run, once
+from cuflash.bench._check import Array, Sample, epsilon, to_host
 from cuflash.jax._attention import Arrays, check
 from cuflash.jax._ring import Ring, backward_step, forward_step
 
-_TOLERANCE = 2 * 2.0**-7  # two epsilons of bfloat16
 
-
-def ring(
-    shares: Sequence[int] = (2048, 8192, 16384), ranks: int = 8, heads: int = 16, dim: int = 128
-) -> Iterator[Row]:
-    """A row for each number of tokens on a device. A step's time is the median of them all."""
+def cases(
+    xp: Any,
+    shares: Sequence[int] = (2048, 8192, 16384),
+    ranks: int = 8,
+    heads: int = 16,
+    dim: int = 128,
+) -> Iterator[Case]:
+    """For each number of tokens on a device: the whole sequence on one, and the steps."""
     for share in shares:
-        arrays = _draw((ranks * share, heads, dim))
-        steps = _Steps(arrays, ranks)
-        error = steps.error(_one_device(**arrays))
-        if not error <= _TOLERANCE:
-            raise WrongResultError(f"{share} tokens: {error:.2g} from the one-device result")
-        meetings = list(itertools.product(range(ranks), repeat=2))
-        yield {
-            "case": f"{ranks} x {share}",
-            "forward step, ms": statistics.median(_ms(steps.forward, *m) for m in meetings),
-            "backward step, ms": statistics.median(_ms(steps.backward, *m) for m in meetings),
-            "one device, ms": _ms(_one_device, *arrays.values()),
-            "difference": error,
+        label = f"{ranks} x {share}"
+        attention = Attention(xp, Shape(1, ranks * share, heads, heads, dim, True))
+        field = {"one device": _jit.contenders(attention)["cuflash"]}
+        yield attention.case(BOTH, field, "host", label)
+        yield _steps(label, attention, ranks)
+
+
+def _steps(label: str, attention: Attention, ranks: int) -> Case:
+    """Each call is the next step. The last head of every piece must match the one-device call."""
+    arrays = {name: _jit.to_jax(array[0]) for name, array in attention.arrays.items()}
+    steps = once(lambda: _Steps(arrays, ranks))
+
+    def last_heads(pieces: list[list[Arrays]]) -> dict[str, Array]:
+        return {
+            f"{name} of piece {i}": _jit.from_jax(attention.xp, array)[:, -1]
+            for i, piece in enumerate(itertools.chain(*pieces))
+            for name, array in piece.items()
         }
+
+    def samples() -> list[Sample]:
+        whole = _one_device(**arrays)
+        pieces = last_heads(steps().deal(whole, *whole))
+        return [Sample(name, ..., to_host(x).astype(np.float64)) for name, x in pieces.items()]
+
+    def run(direction: str) -> Run:
+        step = getattr(steps(), direction)
+        meetings = itertools.cycle(itertools.product(range(ranks), repeat=2))
+        return Run(lambda: step(*next(meetings)), lambda: last_heads(steps().results()))
+
+    field = {f"{each} step": functools.partial(run, each) for each in ("forward", "backward")}
+    return Case(label, field, samples, 2 * epsilon("bfloat16"), timer="host", direction="step")
 
 
 class _Steps:
@@ -49,7 +70,7 @@ class _Steps:
         ring = self._ring = Ring(problem, "ranks", ranks)
         self._piece = piece = len(share) // 2
         self._ranks = [jax.device_put(np.int32(rank)) for rank in range(ranks)]
-        self._queries, self._keys = self._deal(arrays, "q"), self._deal(arrays, "k", "v")
+        self._queries, self._keys = self.deal(arrays, "q"), self.deal(arrays, "k", "v")
         nothing = jnp.zeros((piece, heads, dim)), jnp.full((piece, heads), -jnp.inf, jnp.float32)
         self._results = [[nothing] * 2] * ranks
         self._dq = [[{"q": nothing[0]}] * 2] * ranks
@@ -59,7 +80,7 @@ class _Steps:
             self._results[rank] = self.forward(rank, source)
         self._rows = [
             [_row(own["dout"], *result) for own, result in zip(*pair, strict=True)]
-            for pair in zip(self._deal(arrays, "dout"), self._results, strict=True)
+            for pair in zip(self.deal(arrays, "dout"), self._results, strict=True)
         ]
         for rank, source in meetings:
             self._dq[rank], self._dkv[source] = self.backward(rank, source)
@@ -73,16 +94,14 @@ class _Steps:
         held = self._queries[rank], self._rows[rank], self._keys[source]
         return _backward(self._ring, sums, *held, self._ranks[rank], self._ranks[source])
 
-    def error(self, whole: Arrays) -> float:
-        """The worst relative distance of a piece from its part of `whole`."""
-        errors = []
-        for rank, pieces in enumerate(self._deal(whole, *whole)):
-            for i, wanted in enumerate(pieces):
-                found = {"out": self._results[rank][i][0]} | self._dq[rank][i] | self._dkv[rank][i]
-                errors += [_distance(found[name], wanted[name]) for name in wanted]
-        return float(np.max(errors))
+    def results(self) -> list[list[Arrays]]:
+        """Each rank's pieces of what `_one_device` gives."""
+        return [
+            [{"out": out} | dq | dkv for (out, _), dq, dkv in zip(*own, strict=True)]
+            for own in zip(self._results, self._dq, self._dkv, strict=True)
+        ]
 
-    def _deal(self, arrays: Arrays, *names: str) -> list[list[Arrays]]:
+    def deal(self, arrays: Arrays, *names: str) -> list[list[Arrays]]:
         return [
             [
                 {name: _cut(arrays[name], place, self._piece) for name in names}
@@ -100,12 +119,6 @@ def _backward(ring: Ring, sums: Any, *held: Any) -> Any:
     return jax.tree.map(jnp.add, sums, backward_step(ring, *held))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _draw(shape: tuple[int, ...]) -> Arrays:
-    noise = jax.random.normal(jax.random.key(0), (4, *shape), jnp.bfloat16)
-    return dict(zip(("dout", "k", "q", "v"), noise, strict=True))
-
-
 @jax.jit
 def _one_device(dout: jax.Array, k: jax.Array, q: jax.Array, v: jax.Array) -> Arrays:
     """The output, and each gradient under its input's name."""
@@ -121,19 +134,3 @@ def _cut(array: jax.Array, place: int, length: int) -> jax.Array:
 @jax.jit
 def _row(dout: jax.Array, out: jax.Array, lse: jax.Array) -> Arrays:
     return {"dout": dout.astype(out.dtype), "lse": lse, "delta": (dout * out).sum(axis=-1)}
-
-
-@jax.jit
-def _distance(found: jax.Array, wanted: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.square(found - wanted).sum() / jnp.square(wanted.astype(found.dtype)).sum())
-
-
-def _ms(call: Callable[..., Any], *arguments: Any, count: int = 4) -> float:
-    """Of one call among several that Python dispatches back to back."""
-    wait: Callable[[Any], Any] = jax.block_until_ready
-    wait(call(*arguments))
-    started = time.perf_counter()
-    for _ in range(count):
-        result = call(*arguments)
-    wait(result)
-    return (time.perf_counter() - started) / count * 1e3

@@ -1,16 +1,16 @@
-"""The study of softmax. It checks its results against float64, then times them beside a copy."""
+"""Softmax, beside a copy of the same array."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 import cuflash
-from cuflash._arrays import Array
-from cuflash._cuda.device import import_cupy
-from cuflash.bench._device import Row, normal, race_on_device, relative_error
+from cuflash.bench._cases import Case, giving, normal
+from cuflash.bench._check import Array, Sample, sum_limit, to_host
+from cuflash.bench._report import Record, Row, by_label
 
-_CASES = (
+_ARRAYS = (
     ((1 << 20, 128), 1, "bfloat16"),
     ((32768, 4096), 1, "bfloat16"),
     ((16384, 4096), 1, "float32"),
@@ -26,23 +26,39 @@ _CASES = (
 )
 
 
-def softmax() -> Iterator[Row]:
-    for shape, axis, dtype in _CASES:
-        case = f"{' x '.join(map(str, shape))} {dtype}, axis {axis}"
-        x = normal(shape, dtype)
+def cases(xp: Any, arrays: Sequence[tuple[tuple[int, ...], int, str]] = _ARRAYS) -> Iterator[Case]:
+    for shape, axis, dtype in arrays:
+        label, x = f"{' x '.join(map(str, shape))} {dtype}, axis {axis}", normal(xp, shape, dtype)
+        yield _softmax(label, x, axis)
+        yield copy(xp, label, x)
+
+
+def _softmax(label: str, x: Array, axis: int) -> Case:
+    def samples() -> list[Sample]:
         some = tuple(slice(None if i == axis else -2, None) for i in range(x.ndim))
-        exact = np.exp(x[some].get().astype(np.float64))
-        exact /= exact.sum(axis, keepdims=True)
-        error = relative_error(case, cuflash.softmax(x, axis)[some].get(), exact)
-        rates = bandwidths(x, axis)
-        yield {"case": case, **rates, "ratio": rates["cuflash"] / rates["copy"], "error": error}
+        powers = np.exp(to_host(x[some]).astype(np.float64))
+        return [Sample("out", some, powers / powers.sum(axis, keepdims=True))]
+
+    field = {"cuflash": giving(cuflash.softmax, x, axis)}
+    return Case(label, field, samples, sum_limit(x.dtype.name), traffic=2 * x.nbytes)
 
 
-def bandwidths(x: Array, axis: int = -1) -> dict[str, float]:
-    """The GB/s, read and written, of softmax and of the driver's copy."""
-    target = import_cupy().empty_like(x)
-    calls = {
-        "cuflash": functools.partial(cuflash.softmax, x, axis),
-        "copy": functools.partial(target.data.copy_from_device_async, x.data, x.nbytes),
-    }
-    return {name: 2e-9 * x.nbytes / seconds for name, seconds in race_on_device(calls).items()}
+def copy(xp: Any, label: str, x: Array) -> Case:
+    """The driver's copy, which is the ceiling of whatever reads and writes an array once."""
+
+    def call() -> Array:
+        target = xp.empty_like(x)
+        target.data.copy_from_device_async(x.data, x.nbytes)
+        return target
+
+    def samples() -> list[Sample]:
+        return [Sample("out", -1, to_host(x[-1]).astype(np.float64))]
+
+    return Case(label, {"copy": giving(call)}, samples, limit=0, traffic=2 * x.nbytes)
+
+
+def rows(records: Sequence[Record]) -> Iterator[Row]:
+    for label, group in by_label(records).items():
+        rates = {name: group.of(name, "GB/s") for name in ("cuflash", "copy")}
+        ratio = rates["cuflash"] / rates["copy"]
+        yield {"case": label, **rates, "ratio": ratio, "error": group.worst("error")}

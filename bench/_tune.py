@@ -17,17 +17,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuflash._arrays import Array
 from cuflash._cuda import arrays as gpu
 from cuflash._cuda import compile as compiler
 from cuflash._cuda import hopper, hopper_tiles, tile_table
 from cuflash._cuda.attention import plan_backward, plan_forward
 from cuflash._cuda.call import Call
-from cuflash._cuda.device import UnavailableError, find_device
+from cuflash._cuda.device import UnavailableError, find_device, import_cupy
 from cuflash._cuda.plan import Device, Kernel, Plan, PlanBuilder, Pointer, View
 from cuflash._cuda.tile_table import Choice
 from cuflash._problem import ArraySpec, Options, Problem, describe
-from cuflash.bench._device import normal, race_on_device, relative_error
+from cuflash.bench._cases import normal
+from cuflash.bench._check import Array, Sample, WrongResultError, sum_limit, verify
+from cuflash.bench._timing import race_on_device
 
 Times: TypeAlias = Mapping[Choice, Sequence[float]]  # on each problem
 
@@ -142,7 +143,7 @@ def _compiled(direction: str, problems: Sequence[Problem], device: Device) -> li
 def _measure(direction: str, problem: Problem, choices: Sequence[Choice]) -> list[float]:
     """Each choice's seconds. Its results must agree with the first one's."""
     inputs = {
-        name: normal(problem.spec(name).shape, problem.dtype.name, seed)
+        name: normal(import_cupy(), problem.spec(name).shape, problem.dtype.name, seed)
         for seed, name in enumerate(("q", "k", "v", "dout"))
     }
 
@@ -156,13 +157,16 @@ def _measure(direction: str, problem: Problem, choices: Sequence[Choice]) -> lis
         str(choice): prepared(functools.partial(plan_with, direction, choice), direction)
         for choice in choices
     }
-    usual: dict[str, Array] = {}
+    usual, at = calls[str(choices[0])](), np.s_[-1, :, -1]
+    names = ("out",) if direction == "forward" else problem.gradients
+    samples = [Sample(name, at, usual[name][at].get().astype(np.float64)) for name in names]
     for label, call in calls.items():
         results = call()
-        for name in ("out",) if direction == "forward" else problem.gradients:
-            sample = results[name][-1, :, -1].get()
-            exact = usual.setdefault(name, sample.astype(np.float64))
-            relative_error(f"{name} with {label}", sample, exact)
+        try:
+            verify({name: results[name] for name in names}, samples, sum_limit(problem.dtype.name))
+        except WrongResultError as error:
+            error.add_note(f"with {label}")
+            raise
     return list(race_on_device(calls).values())
 
 

@@ -1,136 +1,174 @@
-"""`cuflash bench`, on whatever device JAX has. No test depends on how long anything takes."""
+"""`cuflash bench`: measuring, the report and the files. No test depends on how long things take."""
 
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from cuflash._cli import main
-from cuflash.bench import _timing
-from cuflash.bench._cases import SUITES, Case, Suite
+from cuflash.bench import _attention, _timing
+from cuflash.bench._attention import Shape
+from cuflash.bench._cases import Case, NotRunError, Run, giving
+from cuflash.bench._check import Sample
+from cuflash.bench._measure import measure
 from cuflash.bench._report import summarise
+from cuflash.bench._suites import SUITES, Suite, _peers, against_peers
 
 jax = pytest.importorskip("jax")
 pytest.importorskip("matplotlib")
 
-from cuflash.bench import _contenders  # noqa: E402
-from cuflash.bench._measure import Trial  # noqa: E402
+from cuflash.bench import _jit  # noqa: E402
 
-TINY = Case(1, 80, 2, 1, 64, True)
+TINY = Shape(1, 80, 2, 1, 64, True, left=9)
+XP = pytest.importorskip("cupy") if _jit.on_gpu() else np
 
 
 @pytest.fixture(autouse=True)
 def one_short_round(monkeypatch):
     monkeypatch.setattr(_timing, "_ROUNDS", 1)
     monkeypatch.setattr(_timing, "_REST_SECONDS", 0)
+    monkeypatch.setattr(_timing, "_MOST_CALLS", 1)
 
 
 @pytest.fixture
-def bench(monkeypatch, tmp_path):
-    monkeypatch.setitem(SUITES, "tiny", Suite("", [TINY], needs_gpu=False))
+def bench(tmp_path):
     return lambda *argv: main(["bench", "--out", str(tmp_path), *argv])
 
 
-def broken(change):
-    """A contender that passes cuflash's result through `change`."""
-    return lambda case: lambda *qkv: change(_contenders._cuflash(case)(*qkv))
+def ones(label="ones", **contenders):
+    """A case whose exact result is [1, 1]."""
+    return Case(label, contenders, lambda: [Sample("out", ..., np.ones(2))], 0.01, timer="host")
 
 
-def raising(message):
-    def change(out):
-        raise RuntimeError(message)
+def raising(error):
+    def call():
+        raise error
 
-    return broken(change)
+    return call
 
 
-def test_the_small_suite_writes_a_table_json_and_plots(bench, capsys, tmp_path):
-    assert bench("small") == 0
+RIGHT, WRONG = giving(np.ones, 2), giving(np.full, 2, -1.0)
+
+
+def test_a_suite_writes_a_table_json_and_plots(bench, capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(SUITES, "small", _peers("", [TINY], needs="jax"))
+    assert bench("small", "--skip", "cudnn") == 0
     text = capsys.readouterr().out
-    for words in ("forward+backward: TFLOP/s", "1x256", "cudnn, not run", "geometric mean"):
+    for words in ("forward+backward", "cuflash-direct", "1x80", "fa3, not run", "geometric mean"):
         assert words in text
     saved = json.loads((tmp_path / "small.json").read_text())
-    assert (saved["schema"], len(saved["records"])) == (1, 2 * len(SUITES["small"].cases))
-    for record in saved["records"]:
-        case, ours = Case(**record["case"]), record["results"]["cuflash"]
-        products = {"forward": 2, "forward+backward": 7}[record["pass"]]
-        assert record["flops"] == products * case.heads * case.length * (case.length + 1) * 64
-        assert ours["tflops"] * ours["seconds"] == pytest.approx(record["flops"] / 1e12)
-        assert 0 < ours["error"] < 1e-5
-        assert record["results"]["xla"]["status"] == "ok"
-    longest = saved["records"][-1]["results"]
-    assert longest["cuflash"]["peak_bytes"] < longest["xla"]["peak_bytes"]
-    for quantity in ("speed", "memory"):
-        assert (tmp_path / f"small-{quantity}.png").read_bytes().startswith(b"\x89PNG")
+    assert {"suite", "device", "versions"} < set(saved)
+    assert (saved["schema"], set(saved["over_fastest_peer"])) == (1, {"geometric_mean", "worst"})
+    for record, products in zip(saved["records"], (2, 7), strict=True):
+        results = record["results"]
+        assert Shape(**record["case"]) == TINY
+        assert record["flops"] == 2 * products * 64 * 2 * (45 + 71 * 10)
+        assert list(results) == ["cuflash", "fa3", "xla", "cuflash-direct"]
+        for result in (results[name] for name in ("cuflash", "xla", "cuflash-direct")):
+            assert result["tflops"] * result["seconds"] == pytest.approx(record["flops"] / 1e12)
+            assert 0 < result["error"] < 0.01
+        assert results["cuflash"]["peak_bytes"] >= 2 * 80 * 6 * 64
 
-
-def test_a_window_is_checked_and_counted():
-    forward, both = Trial(Case(1, 80, 2, 1, 64, True, left=9), ["cuflash", "xla"]).measure()
-    assert forward["flops"] == 4 * 64 * 2 * (45 + 71 * 10)
-    assert [result["status"] for result in both["results"].values()] == ["ok", "ok"]
+    plots = [tmp_path / f"small-{quantity}.png" for quantity in ("speed", "memory")]
+    drawn = [plot.read_bytes() for plot in plots]
+    assert all(plot.startswith(b"\x89PNG") for plot in drawn)
+    plots[0].unlink()
+    monkeypatch.setitem(SUITES, "small", SUITES["small"]._replace(cases=None))
+    assert bench("--redraw") == 0
+    assert [plot.read_bytes() for plot in plots] == drawn
+    assert json.loads((tmp_path / "small.json").read_text()) == saved
 
 
 @pytest.mark.gpu
 def test_cudnn_is_checked_and_timed_on_a_gpu():
-    if not _contenders.on_gpu():
+    if not _jit.on_gpu():
         pytest.skip("JAX has no CUDA plugin")
-    for record in Trial(Case(2, 512, 4, 2, 128, True), ["cuflash", "cudnn"]).measure():
-        assert all(r["status"] == "ok" for r in record["results"].values()), record
+    cases = list(against_peers(XP, [Shape(2, 512, 4, 2, 128, True)]))
+    for record in measure(XP, cases, skip=["fa3", "xla"]):
+        assert [r["status"] for r in record["results"].values()] == ["ok"] * 3, record
 
 
-def test_a_peer_that_is_wrong_or_fails_is_reported_and_not_timed(monkeypatch):
-    peers = {
-        "scaled": (broken(lambda out: 1.1 * out), "wrong", "wrong"),
-        "NaN outside the sample": (
-            broken(lambda o: o.at[0, 20].set(float("nan"))),
-            "wrong",
-            "wrong",
-        ),
-        "no gradient": (broken(jax.lax.stop_gradient), "ok", "wrong"),
-        "full": (raising("RESOURCE_EXHAUSTED: 9 TB"), "out of memory", "out of memory"),
-        "raises": (raising("unsupported"), "failed", "failed"),
-        "cuflash": (_contenders._cuflash, "ok", "ok"),
+def test_a_contender_that_is_wrong_or_fails_is_reported_and_not_timed():
+    field = {
+        "wrong": giving(np.full, 2, 1.02),
+        "not run": raising(NotRunError("no")),
+        "out of memory": giving(raising(RuntimeError("RESOURCE_EXHAUSTED: 9 TB"))),
+        "failed": lambda: Run(print, results=dict),
+        "ok": RIGHT,
     }
-    monkeypatch.setattr("cuflash.bench._measure._CHECKED_SCORES", 1)
-    for name, (contender, *_) in peers.items():
-        monkeypatch.setitem(_contenders.CONTENDERS, name, contender)
-    records = list(Trial(TINY, list(peers)).measure())
-    for name, (_, *statuses) in peers.items():
-        results = [record["results"][name] for record in records]
-        assert [result["status"] for result in results] == statuses, results
-        assert all(("seconds" in result) == (result["status"] == "ok") for result in results)
+    (record,) = measure(np, [ones(**field)])
+    for status, result in record["results"].items():
+        assert (result["status"], "seconds" in result) == (status, status == "ok")
 
 
-def test_a_wrong_cuflash_fails_the_command(bench, capsys, monkeypatch):
-    monkeypatch.setitem(_contenders.CONTENDERS, "cuflash", broken(lambda out: -out))
-    assert bench("tiny", "--json", "--skip", "xla", "--skip", "cudnn", "--skip", "fa3") == 1
+def test_a_peer_is_wrong_outside_the_sample_or_in_its_gradients_alone(monkeypatch):
+    changes = {"NaN": lambda o: o.at[0, 20].set(np.nan), "no gradient": jax.lax.stop_gradient}
+    functions = {
+        name: lambda shape, change=change: lambda *qkv: change(_jit._unfused(shape)(*qkv))
+        for name, change in changes.items()
+    }
+    monkeypatch.setattr(_jit, "FUNCTIONS", functions)
+    monkeypatch.setattr(_attention, "_CHECKED_SCORES", 1)
+    records = measure(XP, list(against_peers(XP, [TINY])), skip=["cuflash-direct"])
+    statuses = [[result["status"] for result in r["results"].values()] for r in records]
+    assert statuses == [["wrong", "ok"], ["wrong", "wrong"]]
+
+
+def test_only_our_own_failure_fails_the_command_and_it_loses_no_other(bench, capsys, monkeypatch):
+    untimable = ones("untimable", cuflash=lambda: Run(raising(OSError()), RIGHT().results))
+    suites = {
+        "peer": lambda xp: [ones(cuflash=RIGHT, xla=WRONG)],
+        "unmade": lambda xp: 1 / 0,
+        "ours": lambda xp: [ones("first", cuflash=WRONG), untimable, ones(cuflash=RIGHT)],
+    }
+    for name, cases in suites.items():
+        monkeypatch.setitem(SUITES, name, Suite("", cases, {}, needs="jax"))
+    assert bench("peer") == 0
+    capsys.readouterr()
+    assert bench(*suites, "--json") == 1
     out, err = capsys.readouterr()
-    assert "forward: wrong: relative error 2" in err
-    assert list(json.loads(out)["suites"][0]["records"][0]["results"]) == ["cuflash"]
+    assert "unmade: ZeroDivisionError" in err
+    assert "first, forward: wrong: relative error 2" in err
+    records = json.loads(out)["suites"][-1]["records"]
+    assert [r["results"]["cuflash"]["status"] for r in records] == ["wrong", "failed", "ok"]
+
+
+def test_an_interrupted_suite_leaves_the_cases_that_it_finished(bench, monkeypatch, tmp_path):
+    cases = [ones(cuflash=RIGHT, xla=RIGHT), ones("last", xla=raising(KeyboardInterrupt()))]
+    monkeypatch.setitem(SUITES, "cut", Suite("", lambda xp: cases, {}, needs="jax"))
+    assert (bench("cut"), bench("cut", "--redraw")) == (130, 0)
+    saved = json.loads((tmp_path / "cut.json").read_text())
+    assert [row["case"] for row in saved["rows"]] == ["ones"]
+    assert (saved["complete"], saved["over_fastest_peer"]) == (False, None)
 
 
 def test_unfused_attention_is_not_run_where_it_cannot_fit(monkeypatch):
     device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60 * 2**30})
     monkeypatch.setattr(jax, "devices", lambda: [device])
-    with pytest.raises(_contenders.NotRunError, match="would not fit in XLA's 60 GiB"):
-        _contenders.CONTENDERS["xla"](SUITES["memory"].cases[-1])
+    with pytest.raises(NotRunError, match="would not fit in XLA's 60 GiB"):
+        _jit.FUNCTIONS["xla"](Shape(1, 2**20, 1, 1, 128, True))
 
 
 def test_mistakes_are_refused_before_any_work(bench, capsys, monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    assert bench("tiny", "--out", str(tmp_path / "file")) == 2
-    assert "cannot write to" in capsys.readouterr().err
-    monkeypatch.setattr(_contenders, "on_gpu", lambda: False)
-    assert bench("tiny", "core") == 2
-    assert "core needs a GPU" in capsys.readouterr().err
-    assert not (tmp_path / "tiny.json").exists()
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    (tmp_path / "wide.json").write_text('{"schema": 2}')
+    for argv, words in (
+        (["small", "--out", str(tmp_path / "wide.json")], "cannot write to"),
+        (["small", "core"], "core needs a GPU"),
+        (["core", "--redraw"], "cannot read"),
+        (["wide", "--redraw"], "run `cuflash bench wide` again"),
+    ):
+        assert bench(*argv) == 2
+        assert words in capsys.readouterr().err
+    assert not (tmp_path / "small.json").exists()
 
 
 def test_the_summary_is_against_the_fastest_peer_and_hides_no_failure():
-    def record(**rates):
-        results = {n: {"status": "ok" if r else "failed", "tflops": r} for n, r in rates.items()}
-        return {"results": results}
+    def record(**times):
+        return {"results": {name: {"seconds": x} if x else {} for name, x in times.items()}}
 
-    records = [record(cuflash=8, cudnn=1, xla=2), record(cuflash=3, cudnn=3, xla=None)]
+    records = [record(cuflash=1, cudnn=8, xla=4, direct=2), record(cuflash=3, cudnn=3, xla=None)]
     assert summarise(records) == {"geometric_mean": pytest.approx(2), "worst": 1}
     assert summarise([*records, record(cuflash=None, cudnn=1)]) is None
 
@@ -141,13 +179,8 @@ def test_contenders_take_turns_and_report_the_time_of_one_call(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: sum(map(costs.get, log)), sleep=lambda _: None)
     monkeypatch.setattr(_timing, "time", clock)
     monkeypatch.setattr(_timing, "_ROUNDS", 2)
+    monkeypatch.setattr(_timing, "_MOST_CALLS", 100)
     calls = {name: lambda name=name: log.append(name) for name in costs}
     assert _timing.race(calls, lambda _: None) == pytest.approx(costs)
     turns = [name for name, before in zip(log, [None, *log], strict=False) if name != before]
     assert turns == [*costs, "fast", "slower", "fast", "slower"]
-
-
-@pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
-def test_every_case_is_a_valid_call_with_a_label_of_its_own(suite):
-    assert all(case.problem.queries == case.length for case in suite.cases)
-    assert len({case.label for case in suite.cases}) == len(suite.cases)

@@ -1,4 +1,4 @@
-"""The blockwise float64 check that `demo` and `bench` share."""
+"""The float64 check that `demo` and `bench` share."""
 
 import tracemalloc
 
@@ -7,7 +7,7 @@ import pytest
 
 from cuflash import reference
 from cuflash.bench import _check
-from cuflash.bench._check import RESULTS, Exact
+from cuflash.bench._check import RESULTS, Exact, Sample, WrongResultError, verify
 
 
 def make_inputs(queries, keys, batch=2, heads=4, kv_heads=2):
@@ -57,3 +57,20 @@ def test_memory_stays_far_below_the_score_matrix(monkeypatch):
     tracemalloc.stop()
     assert exact.whole
     assert peak < 8 * 1500**2 / 4
+
+
+@pytest.mark.parametrize(
+    ("found", "exact"),
+    [
+        ([1.001, 1], 1),
+        ([np.nan, 1], 1),
+        ([1, np.nan], 1),
+        ([1, np.inf], 1),
+        ([1, 1], np.nan),
+        ([1e-9, 1], 0),
+        ([3e38, 1], 1e39),
+    ],
+)
+def test_a_wrong_sample_never_passes_nor_does_nan_anywhere(found, exact):
+    with pytest.raises(WrongResultError):
+        verify({"out": np.float32(found)}, [Sample("out", slice(1), np.float64([exact]))], 1e-4)

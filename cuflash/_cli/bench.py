@@ -1,145 +1,158 @@
 """`cuflash bench`."""
 
 import argparse
-import importlib.util
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 
 from cuflash import __version__
 from cuflash._cli.info import installed_packages
-from cuflash._cli.terminal import UsageError, add_out_option, make_writable, progress_bar
-from cuflash._cuda.device import find_device
-from cuflash.bench._cases import SUITES, Case
-from cuflash.bench._device import WrongResultError
-from cuflash.bench._report import SCHEMA, Record, notes, summarise, tabulate
-from cuflash.bench._studies import STUDIES, tabulate_study
+from cuflash._cli.terminal import UsageError, add_out_option, make_writable, progress_bar, require
+from cuflash._cuda.device import find_device, import_cupy
+from cuflash.bench._cases import PEERS
+from cuflash.bench._measure import measure
+from cuflash.bench._report import SCHEMA, Record, missing, summarise, tabulate
+from cuflash.bench._suites import README, SUITES
 
 SUMMARY = "Check and time cuflash beside cuDNN, FlashAttention-3, unfused attention and cuBLAS."
 
-_PEERS = ("cudnn", "fa3", "xla")
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    default = f"default: {' and '.join(README)} on a GPU, small without one"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=default)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help="default: quick on a GPU, small without one"
+        "--skip", action="append", default=[], choices=PEERS, help="leave a peer out; repeatable"
     )
     parser.add_argument(
-        "--skip", action="append", default=[], choices=_PEERS, help="leave a peer out; repeatable"
+        "--redraw", action="store_true", help="measure nothing: read the JSON in --out again"
     )
     add_out_option(parser)
-    summaries = {name: suite.summary for name, suite in SUITES.items()}
-    summaries |= {name: study.summary for name, study in STUDIES.items()}
-    parser.epilog = "suites:\n" + "\n".join(f"  {n:10}{text}" for n, text in summaries.items())
+    parser.epilog = "suites:\n" + "\n".join(f"  {n:11}{s.summary}" for n, s in SUITES.items())
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    for name in arguments.suites:
-        if name not in SUITES and name not in STUDIES:
-            choices = ", ".join([*SUITES, *STUDIES])
-            raise UsageError(f"there is no suite {name!r}; choose from {choices}")
-    studies = [name for name in dict.fromkeys(arguments.suites) if name in STUDIES]
-    names = [name for name in arguments.suites if name in SUITES]
-    needs_jax = bool(names) or not studies
-    for package in ("jax", "matplotlib") if needs_jax or "ring" in studies else ("matplotlib",):
-        if importlib.util.find_spec(package) is None:
-            raise UsageError(f'{package} is missing: pip install ".[bench]" in the checkout')
-    # The driver loads cuflash's kernels, and FlashAttention-3's, outside XLA's memory.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    device = find_device().name if studies else ""
-    if needs_jax:
-        device, names = _choose(names)
-    make_writable(arguments.out)
-    contenders = ["cuflash", *(peer for peer in _PEERS if peer not in arguments.skip)]
-    suites = [_run_suite(name, contenders, device, arguments.out) for name in names]
-    failures = [
-        f"{Case(**record['case']).label}, {record['pass']}: {ours['status']}: {ours['reason']}"
-        for suite in suites
-        for record in suite["records"]
-        if (ours := record["results"]["cuflash"])["status"] != "ok"
-    ]
-    for name in studies:
+    names, folder = list(dict.fromkeys(arguments.suites)), arguments.out
+    for name in names:
+        if name not in SUITES:
+            raise UsageError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
+    if arguments.redraw:
+        require("matplotlib", "bench")
+        names = names or [name for name in SUITES if (folder / f"{name}.json").exists()]
+        saved = [_load(folder / f"{name}.json") for name in names or README]
+    else:
+        names, xp, device = _choose(names)
+    make_writable(folder)
+    suites, failures = [], []
+    for index, name in enumerate(names):
         try:
-            suites.append(_run_study(name, device, arguments.out))
-        except WrongResultError as error:
-            failures.append(f"{name}: {error}")
+            suite = saved[index] if arguments.redraw else _measure(name, xp, device, arguments)
+            failures += [
+                f"{record['label']}, {record['pass']}: {reason} ({contender})"
+                for contender, record, reason in missing(suite["records"])
+                if contender not in PEERS
+            ]
+            suites.append(_report(suite, folder))
+        except Exception as error:  # the other suites must still run
+            failures.append(f"{name}: {error!r}")
     return {"schema": SCHEMA, "suites": suites, "failures": failures}
 
 
 def show(report: dict[str, Any], console: Console) -> None:
     for suite in report["suites"]:
-        if "rows" in suite:
-            console.print(tabulate_study(suite["title"], suite["rows"]))
-            console.print(f"wrote {', '.join(suite['files'])}", soft_wrap=True)
-            continue
-        records = suite["records"]
-        for name in dict.fromkeys(record["pass"] for record in records):
-            title = f"{suite['suite']}, {name}: TFLOP/s on {suite['device']}"
-            console.print(tabulate(title, [record for record in records if record["pass"] == name]))
-        lines = ["ratio is cuflash over the fastest peer; MiB (peak) and error are cuflash's"]
-        lines += notes(records)
-        if ratios := suite["over_fastest_peer"]:
-            lines.append(
-                f"{suite['suite']}: geometric mean of the ratios {ratios['geometric_mean']:.3f}, "
-                f"worst {ratios['worst']:.3f}"
-            )
+        console.print(tabulate(suite["title"], suite["rows"]))
+        lines = [*dict.fromkeys(f"{name}, {why}" for name, _, why in missing(suite["records"]))]
+        by_dim = {f"head dim {dim}": each for dim, each in suite["by_head_dim"].items()}
+        lines += [
+            f"{part}: cuflash over the fastest peer, geometric mean {each['geometric_mean']:.3f}, "
+            f"worst {each['worst']:.3f}"
+            for part, each in {**by_dim, suite["suite"]: suite["over_fastest_peer"]}.items()
+            if each
+        ]
         console.print(*lines, f"wrote {', '.join(suite['files'])}", sep="\n", soft_wrap=True)
 
 
-def _choose(names: list[str]) -> tuple[str, list[str]]:
-    """The name of JAX's device, and the suites to run on it."""
-    import jax
+def _choose(names: list[str]) -> tuple[list[str], Any, str]:
+    """The suites to run, the library of their arrays, and the name of the device."""
+    needs_jax = not names or any("jax" in SUITES[name].needs for name in names)
+    for package in ("jax", "matplotlib") if needs_jax else ("matplotlib",):
+        require(package, "bench")
+    if needs_jax:
+        # CuPy's arrays, cuflash's kernels and FlashAttention-3's lie outside XLA's memory.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
 
-    from cuflash.bench._contenders import on_gpu
-
-    names = list(dict.fromkeys(names)) or ["quick" if on_gpu() else "small"]
-    if on_gpu():
-        return find_device().name, names
-    for name in names:
-        if SUITES[name].needs_gpu:
-            raise UsageError(
-                f"the suite {name} needs a GPU, and JAX finds none: `cuflash info` says what to "
-                "install, and the suite small runs anywhere"
-            )
-    return jax.devices()[0].device_kind, names
+        if jax.default_backend() != "gpu":
+            for name in (name for name in names if "gpu" in SUITES[name].needs):
+                raise UsageError(
+                    f"the suite {name} needs a GPU, and JAX finds none: `cuflash info` says what "
+                    "to install, and the suite small runs anywhere"
+                )
+            return names or ["small"], np, jax.devices()[0].device_kind
+    device = find_device().name
+    return names or list(README), import_cupy(), device
 
 
-def _run_suite(name: str, contenders: list[str], device: str, folder: Path) -> Record:
-    """Measures one suite and writes its files."""
-    from cuflash.bench._measure import Trial
-    from cuflash.bench._plot import plot
-
-    records: list[Record] = []
+def _measure(name: str, xp: Any, device: str, arguments: argparse.Namespace) -> Record:
+    """The file is rewritten after each case, so that a run that is cut short leaves them."""
+    versions, started = {"cuflash": __version__, **installed_packages()}, time.perf_counter()
+    suite: Record = {"schema": SCHEMA, "suite": name, "device": device, "versions": versions}
+    if xp is not np:
+        xp.get_default_memory_pool().free_all_blocks()  # XLA may need what the last suite held
     with progress_bar() as progress:
-        task = progress.add_task(f"{name}: compiling", total=len(SUITES[name].cases))
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            trials = list(pool.map(lambda case: Trial(case, contenders), SUITES[name].cases))
-        for trial in trials:
-            progress.update(task, description=f"{name}: {trial.case.label}")
-            records += trial.measure()
-            progress.advance(task)
-    results = {"over_fastest_peer": summarise(records), "records": records}
-    return _save(name, device, results, folder, plot(name, device, records, folder))
+        cases, suite["records"] = list(SUITES[name].cases(xp)), []
+        records = measure(xp, cases, [*arguments.skip, *SUITES[name].skip])
+        for record in progress.track(records, len(cases), description=name):
+            suite["records"].append(record)
+            suite["complete"] = len(suite["records"]) == len(cases)
+            suite["elapsed_seconds"] = time.perf_counter() - started
+            _save(suite, arguments.out)
+    return suite
 
 
-def _run_study(name: str, device: str, folder: Path) -> Record:
-    """Measures one study and writes its files."""
-    from cuflash.bench._study_plots import plot_study
+def _report(suite: Record, folder: Path) -> Record:
+    """Adds what follows from the records, and writes the JSON and the plots."""
+    from matplotlib.figure import Figure
 
-    with progress_bar() as progress:
-        rows = list(progress.track(STUDIES[name].measure(), description=name))
-    title = f"{name}: {STUDIES[name].summary}, on {device}"
-    plots = [plot_study(name, title, rows, folder)]
-    return _save(name, device, {"title": title, "rows": rows}, folder, plots)
+    name, records = suite["suite"], suite["records"]
+    dims = sorted({record["case"].get("head_dim", 0) for record in records} - {0})
+    suite |= {
+        "title": f"{name}: {SUITES[name].summary}, on {suite['device']}",
+        "rows": [
+            {key: None if value != value else value for key, value in row.items()}  # NaN is null
+            for row in SUITES[name].rows(records)
+        ],
+        "over_fastest_peer": summarise(records) if suite["complete"] else None,
+        "by_head_dim": {
+            str(dim): summarise([r for r in records if r["case"].get("head_dim") == dim])
+            for dim in (dims if suite["complete"] and len(dims) > 1 else ())
+        },
+    }
+    files = [_save(suite, folder)]
+    for ending, draw in SUITES[name].plots.items():
+        canvas = Figure(figsize=(9, 4.2), layout="constrained")
+        canvas.suptitle(suite["title"], size="medium")
+        draw(canvas, suite)
+        files.append(folder / f"{name}{ending}.png")
+        canvas.savefig(files[-1], dpi=150)
+    return {**suite, "files": list(map(str, files))}
 
 
-def _save(name: str, device: str, results: Record, folder: Path, plots: list[Path]) -> Record:
-    versions = {"cuflash": __version__, **installed_packages()}
-    suite = {"schema": SCHEMA, "suite": name, "device": device, "versions": versions, **results}
-    path = folder / f"{name}.json"
+def _save(suite: Record, folder: Path) -> Path:
+    path = folder / f"{suite['suite']}.json"
     path.write_text(json.dumps(suite, indent=2, allow_nan=False) + "\n")
-    return {**suite, "files": [str(file) for file in (path, *plots)]}
+    return path
+
+
+def _load(path: Path) -> Record:
+    try:
+        suite = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+    if not isinstance(suite, dict) or suite.get("schema") != SCHEMA or "complete" not in suite:
+        raise UsageError(f"{path} lacks what --redraw needs: run `cuflash bench {path.stem}` again")
+    return suite
