@@ -29,7 +29,8 @@ def split_window(window: Any) -> tuple[Any, jax.Array | None]:
     """The option, with the sides that are known now, and the operand if any is traced."""
     if not isinstance(window, tuple | list):
         return window, None
-    fixed, traced = list(window), [None] * len(window)
+    fixed = list(window)
+    traced: list[jax.Array | None] = [None] * len(window)
     for index, side in enumerate(window):
         if isinstance(side, jax.Array) and not side.ndim and jnp.isdtype(side.dtype, "integral"):
             known = not isinstance(side, jax.core.Tracer)
@@ -46,7 +47,7 @@ def window_operand(sides: Sequence[Any]) -> jax.Array:
 def _as_side(side: Any) -> jax.Array:
     """A scalar of any type as the int32 that hides the same keys."""
     if side is None or is_integer(side):
-        return jnp.int32(_FARTHEST if side is None else max(-_FARTHEST, min(int(side), _FARTHEST)))
+        side = _FARTHEST if side is None else max(-_FARTHEST, min(int(side), _FARTHEST))
     side = jnp.asarray(side)
     if side.dtype.itemsize < 4:
         side = side.astype(np.float32)

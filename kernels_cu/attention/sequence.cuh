@@ -68,7 +68,8 @@ struct Sequence {
     return found;
   }
 
-  // The sides of a window on the device may be negative. If they cross, the band lies past the keys.
+  // The sides of a window on the device may be negative. If they cross, the band lies past the
+  // keys.
   DEVICE Band band(const Problem& problem, int example) const {
     const auto limit = [&](i64 diagonal) {
       return int(clamp<i64>(diagonal, -queries.length, keys.length));
