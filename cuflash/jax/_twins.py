@@ -7,9 +7,7 @@ no other process has the same.
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-_Options = TypeVar("_Options")
+from typing import Any
 
 MODS = ("score_mod", "mask_mod")
 PROCESS = uuid.uuid4().hex
@@ -30,14 +28,14 @@ def has_twins(options: Any) -> bool:
     return any(map(callable, _twins(options).values()))
 
 
-def lend(options: _Options, borrower: str) -> tuple[_Options, list[Loan]]:
+def lend(options: Any, borrower: str) -> tuple[Any, list[Loan]]:
     """The options with tokens in place of twins, and the loans that `borrower` must keep."""
     twins = {name: twin for name, twin in _twins(options).items() if callable(twin)}
     tokens = {name: f"{borrower}.{name}" for name in twins}
     return _with(options, tokens), [Loan(tokens[name], twin) for name, twin in twins.items()]
 
 
-def redeem(options: _Options) -> _Options:
+def redeem(options: Any) -> Any:
     """The inverse of `lend`. Raises `KeyError` for a token that has no loan."""
     return _with(options, {name: _loans[token].twin for name, token in _twins(options).items()})
 
