@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import cuflash
@@ -130,6 +130,21 @@ def test_index_data_on_the_device_is_clamped(backend):
 def test_operands_broadcast_over_batch_axes_that_do_not_merge(backend):
     plain = cases("bfloat16", 64, 64, longest=40, batches=[(2, 3), (2, 3, 2), (3, 1, 2)])
     check_drawn(backend, variants(plain, ["positions", "masks", "bias", "dropout"]), "axes")
+
+
+@pytest.mark.parametrize("place", ["operands", "options"], ids=["device", "host"])
+def test_drawn_offsets_can_end_in_unused_sequences(place):
+    def ends_unused(case):
+        given = getattr(case, place)
+        return np.ravel(given.get("kv_lengths", 0))[-1] == -1 and any(
+            name.startswith("cu_seqlens") and np.ndim(x) and np.ravel(x)[-1] == -1
+            for name, x in given.items()
+        )
+
+    strategy = variants(st.just(Case(queries=50, keys=50)), ["positions"])
+    NUMPY.check(
+        find(strategy, ends_unused, settings=settings(max_examples=500, phases=[Phase.generate]))
+    )
 
 
 @settings(max_examples=400)

@@ -146,7 +146,7 @@ class _Recipe:
     def _points(self, room: Array, lean: int = 1) -> Array:
         """Numbers from 0 to each `room`: anywhere, at an end, or around the edge of a tile.
 
-        With a `lean` above 1, more of them are large.
+        With a `lean` above 1, more of them are large. A `room` of -1 gives -1.
         """
         room = np.asarray(room)
         anywhere = ((room + 1) * self.random.power(lean, room.shape)).astype(int)
@@ -231,14 +231,22 @@ class _Recipe:
                 self.layouts[f"{name} pool"] = self.draw(layouts(4, writable=True))
 
     def _pack(self) -> tuple[Array, Array]:
-        """Adds `cu_seqlens`, and returns each sequence's numbers of queries and keys."""
-        self.examples = self._pick(2, 3, 2, 1, 5, 40)
+        """Adds `cu_seqlens`, and returns each sequence's numbers of queries and keys.
+
+        For cuflash itself, it may end in -1 for some unused sequences, whose numbers are -1 too.
+        """
+        used, unused = self._pick(2, 3, 2, 1, 5, 40), 0 if self.only else self._pick(0, 2, 0, 1, 9)
+        self.examples = used + unused
 
         def offsets(tokens: int, multiple: int) -> Array:
-            starts = np.sort(self._points(np.full(self.examples + 1, tokens)))
+            starts = np.sort(self._points(np.full(used + 1, tokens)))
             starts[0] *= self._pick(0, 0, 1)
             starts[-1] = self._pick(tokens, tokens, max(starts[-1], tokens - 9))
-            return np.sort(self._spoil(starts // multiple * multiple))
+            starts = np.sort(self._spoil(starts // multiple * multiple))
+            return np.pad(starts, (0, unused), constant_values=-1)
+
+        def rooms(starts: Array, tokens: int) -> Array:
+            return np.where(np.arange(self.examples) < used, np.diff(starts.clip(0, tokens)), -1)
 
         multiples = self.only.multiples if self.only else (1, 1)
         q, kv = map(offsets, (self.case.queries, self.case.keys), multiples)
@@ -251,7 +259,7 @@ class _Recipe:
             self._add_index("cu_seqlens.kv", kv, place)
         else:
             self.options["cu_seqlens"] = (q.astype(np.int32), kv.astype(np.int32))
-        return np.diff(q.clip(0, self.case.queries)), np.diff(kv.clip(0, self.case.keys))
+        return rooms(q, self.case.queries), rooms(kv, self.case.keys)
 
     def masks(self, counts: Sequence[int] = (1, 1, 1, 1, 2, 3)) -> None:
         """Mostly one kind of mask, because together they leave few whole tiles."""
