@@ -6,6 +6,7 @@ everything that is a run-time value.
 
 import tracemalloc
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,6 +67,19 @@ def test_matches_the_reference(backend, dtype, head_dim, value_dim):
     )
     strategy = cases(dtype, head_dim, value_dim, longest)
     check_drawn(backend, strategy, f"{dtype} {head_dim} {value_dim}", several_tiles)
+
+
+def test_few_of_those_draws_are_empty_and_many_cross_tiles_both_ways():
+    drawn = []
+    for backend in EMULATED:
+        for variant in (each for each in MAIN_VARIANTS if each[0] in backend.dtypes):
+            with mock.patch.object(backend, "check") as check:
+                test_matches_the_reference(backend, *variant)
+            drawn += [each.args[0] for each in check.call_args_list[1:]]  # the first is fixed
+    empty = [case for case in drawn if 0 in case.logits]
+    crossing = [case for case in drawn if min(case.queries, case.keys) > 128 and case not in empty]
+    assert 0 < len(empty) < len(drawn) / 10
+    assert len(crossing) > len(drawn) / 4
 
 
 @on(*BACKENDS)

@@ -20,6 +20,7 @@ POISON = 0xFF
 
 _GUARD_BYTES = 256
 _TILES = (16, 32, 64, 80, 96, 128, 160, 176, 192)
+_BACKWARD_TILE = 128  # no backward kernel takes more queries or keys at a time
 _DIM_STEP = 32  # head dims that round up to the same multiple share their kernels
 _MAX_LOGITS = 300_000  # keeps the reference quick
 _VALUES = kinds(ATTENTION_VALUES)
@@ -202,16 +203,17 @@ def among(*choices: Any) -> st.SearchStrategy[Any]:
 
 
 @cache
-def tile_edges(longest: int) -> st.SearchStrategy[int]:
+def tile_edges(longest: int, shortest: int = 1) -> st.SearchStrategy[int]:
     """Sizes on the edge of a tile, or one to either side."""
     edges = {tile * count + side for tile in _TILES for count in (1, 2, 3) for side in (-1, 0, 1)}
-    return st.sampled_from(sorted(edge for edge in edges if edge <= longest) or [longest])
+    return st.sampled_from(sorted(x for x in edges if shortest <= x <= longest) or [longest])
 
 
 @cache
-def lengths(longest: int) -> st.SearchStrategy[int]:
+def lengths(longest: int, shortest: int = 1) -> st.SearchStrategy[int]:
     """Sequence lengths, most of them on the edge of a tile or one to either side."""
-    return tile_edges(longest) | st.integers(1, longest) | st.sampled_from([1, 2, 3, 7, longest, 0])
+    extremes = [x for x in (1, 2, 3, 7, longest) if x >= shortest]
+    return tile_edges(longest, shortest) | st.integers(shortest, longest) | among(*extremes)
 
 
 @cache
@@ -233,11 +235,37 @@ def options() -> st.SearchStrategy[dict[str, Any]]:
     )
 
 
-HEADS = ((1, 1), (2, 1), (2, 2), (1, 3), (3, 1), (1, 4))
+HEADS = ((1, 1), (2, 1), (2, 2), (1, 3), (3, 1), (1, 4), (1, 2))
 """Key heads, and the query heads that share each."""
 
 SIMPLE_BATCHES = ((), (2,), (1,), (3,), (1, 2), (2, 1, 1), (1, 1, 1), (1, 3, 1), (0,), (2, 0))
 """At most one axis is longer than 1, so no layout of them needs other kernels."""
+
+
+_EXTENTS = (*["any", "tiles"] * 10, "any", "any", "empty")
+
+
+@st.composite
+def _sizes(
+    draw: st.DrawFn, longest: int, batches: Sequence[Shape]
+) -> tuple[Shape, int, int, int, int]:
+    """Batch, key heads, group, T and S. About half cross tiles both ways, and a few are empty."""
+    extent = draw(among(*_EXTENTS))
+    shapes = [(batch, *heads) for batch in batches if 0 not in batch for heads in HEADS]
+    shortest = _BACKWARD_TILE + 1 if extent == "tiles" and longest > _BACKWARD_TILE else 1
+    if shortest > 1:  # with few heads in all, to be quick
+        fewest = min(math.prod(batch) for batch, _, _ in shapes)
+        shapes = [each for each in shapes if math.prod(each[0]) * each[1] * each[2] <= 3 * fewest]
+    batch, kv_heads, group = draw(among(*shapes))
+    queries = draw(lengths(longest, shortest))
+    room = _MAX_LOGITS // (math.prod(batch) * kv_heads * group * queries)
+    keys = draw(lengths(max(_TILES[0], shortest, min(longest, room)), shortest))
+    if queries <= room and draw(among(False, False, True)):
+        keys = queries
+    if extent == "empty":
+        no_examples = [(each, queries, keys) for each in batches if 0 in each]
+        batch, queries, keys = draw(among((batch, 0, keys), (batch, queries, 0), *no_examples))
+    return batch, kv_heads, group, queries, keys
 
 
 @st.composite
@@ -250,13 +278,7 @@ def cases(
     batches: Sequence[Shape] = SIMPLE_BATCHES,
 ) -> Case:
     """Calls that differ only in run-time values, and so share their compiled kernels."""
-    batch = draw(among(*batches))
-    kv_heads, group = draw(among(*HEADS))
-    queries = draw(lengths(longest))
-    room = _MAX_LOGITS // max(1, math.prod(batch) * kv_heads * group * queries)
-    keys = draw(lengths(max(_TILES[0], min(longest, room))))
-    if queries <= room and draw(among(False, False, True)):
-        keys = queries
+    batch, kv_heads, group, queries, keys = draw(_sizes(longest, batches))
     given = draw(among(("dout", "dlse"), ("dout",), ("dout", "dlse"), ("out",), ()))
     viewed = draw(st.lists(among("q", "k", "v", *given), unique=True))
     return Case(
