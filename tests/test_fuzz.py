@@ -19,7 +19,6 @@ from cuflash._datasheets import named_device
 from cuflash.testing import _fuzz, _jobs, _subjects
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._subjects import Backend, backend_trials
-from tests import backends
 from tests.fuzz_targets import FAULTS
 
 ROOT = Path(__file__).parents[1]
@@ -231,12 +230,6 @@ def test_a_variants_cases_share_their_kernels(family, variant, most):
     assert {dict(kernel.constants)["kBatchAxes"] for kernel in kernels} == {
         1 + (variant.kind == "axes")
     }
-
-
-@backends.on(backends.NUMPY, backends.HOPPER, backends.PORTABLE_99K, backends.EMULATED[1])
-def test_drawn_paged_caches_match_the_reference(backend):
-    variant = KernelVariant("paged", "bfloat16", 64, 64, features=("pages",))
-    backends.check_drawn(backend, variant.cases(backend.longest), "pages")
 
 
 @settings(max_examples=5)

@@ -3,7 +3,9 @@
 Each row below costs a compilation. Hypothesis draws everything that is a run-time value.
 """
 
+import inspect
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,9 +13,21 @@ from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import cuflash
-from cuflash.testing._cases import Case, cases
+from cuflash.testing._cases import Case, cases, unpaged
+from cuflash.testing._palette import KernelVariant
+from cuflash.testing._tolerance import excess, expect
 from cuflash.testing._variants import variants
-from tests.backends import BACKENDS, EMULATED, HOPPER, JAX, NUMPY, PORTABLE, check_drawn, on
+from tests.backends import (
+    BACKENDS,
+    EMULATED,
+    HOPPER,
+    JAX,
+    NUMPY,
+    PORTABLE,
+    PORTABLE_99K,
+    check_drawn,
+    on,
+)
 
 SCORES = "softcap alibi sinks dropout"
 MAIN = [
@@ -96,6 +110,61 @@ def test_matches_the_reference(backend, dtype, head_dim, value_dim, features):
     strategy = variants(plain, features.replace("+", " ").split())
     share = 1 / 3 if backend in (NUMPY, JAX) else 2 / 3  # these two run the same code for every row
     check_drawn(backend, strategy, f"{dtype} {head_dim} {features}", share=share)
+
+
+# These leave the exact result as it is. Tests of their own show that each has its effect.
+NOT_IN_THE_RESULT = {"backend", "deterministic", "out", "precision", "return_lse"}
+OPTIONS = inspect.signature(cuflash.attention).parameters.keys() - {*"qkv", *NOT_IN_THE_RESULT}
+
+
+@on(NUMPY, HOPPER, PORTABLE_99K, EMULATED[1])
+def test_drawn_paged_caches_match_the_reference(backend):
+    variant = KernelVariant("paged", "bfloat16", 64, 64, features=("pages",))
+    check_drawn(backend, variant.cases(backend.longest), "pages")
+
+
+def drawn_above(backend):
+    """The very cases that the two tests above give a backend."""
+    tests = [partial(test_drawn_paged_caches_match_the_reference, backend)]
+    tests += [partial(test_matches_the_reference, *row.values) for row in rows(backend)]
+    for test in tests:
+        with mock.patch.object(backend, "check") as check:
+            test()
+        yield from (each.args[0] for each in check.call_args_list)
+
+
+def without(option, given):
+    """The arguments as a kernel would see them if it ignored one."""
+    if option == "seed":
+        return given | {"seed": 0}
+    if option == "page_table":
+        table = np.asarray(given[option])
+        return given | {option: np.arange(table.size).reshape(table.shape)}
+    return {name: value for name, value in given.items() if name != option}
+
+
+def missed(case, options):
+    """Those of `options` without which the exact output is finite, and far out of tolerance."""
+    given = {name: x for name, x in case.arguments().items() if name in {*"qkv", *OPTIONS}}
+    if "cu_seqlens" in given and given.keys() & {"q_lengths", "kv_lengths", "q_offset"}:
+        options = options - {"cu_seqlens"}  # the others' shapes would give its loss away
+    options = {name for name in options & given.keys() if given[name] is not None}
+    if options:
+        right = expect(**unpaged(given), precision="fast")["out"]  # the widest tolerance
+    for option in options:
+        with np.errstate(all="ignore"):
+            out = cuflash.reference.attention(**unpaged(without(option, given))).astype(case.dtype)
+        if (excess(out, right)[np.isfinite(out)] > 2).any():
+            yield option
+
+
+def test_a_backend_that_ignored_any_option_would_fail():
+    unnoticed = set(OPTIONS)
+    for case in drawn_above(EMULATED[1]):  # no backend gets fewer cases of a row
+        unnoticed -= set(missed(case, unnoticed))
+        if not unnoticed:
+            break
+    assert not unnoticed
 
 
 # Each has empty, partial and whole tiles, for tiles of any size up to 192.
