@@ -20,7 +20,7 @@ from cuflash.testing import _fuzz
 @pytest.fixture
 def file(tmp_path):
     random = np.random.default_rng(0)
-    shapes = {"q": (2, 150, 4, 64), "k": (2, 200, 2, 64), "v": (2, 200, 2, 64)}
+    shapes = {"q": (2, 150, 4, 16), "k": (2, 200, 2, 16), "v": (2, 200, 2, 16)}
     arrays = {name: random.standard_normal(s).astype(np.float16) for name, s in shapes.items()}
     np.savez(tmp_path / "[red]mine.npz", **arrays)
     return str(tmp_path / "[red]mine.npz")

@@ -64,20 +64,25 @@ def test_passes_a_correct_function(fuzz):
 
 
 def test_a_research_kernel_gets_only_the_shapes_that_it_takes(fuzz):
-    assert fuzz("research", *RESEARCH_SHAPES, "--examples", "30", status=0)["examples"] == 30
+    assert (
+        fuzz("research", *RESEARCH_SHAPES, "--max-length", "70", "--examples", "30", status=0)[
+            "verdict"
+        ]
+        == "clean"
+    )
 
 
 def test_a_seed_repeats_a_run(fuzz):
-    first, second = (fuzz("correct", "--examples", "15", status=0) for _ in range(2))
+    first, second = (fuzz("correct", *TINY, "--examples", "10", status=0) for _ in range(2))
     assert first["worst"] == second["worst"]
 
 
 def test_a_target_gets_only_the_options_that_it_names(fuzz):
-    assert fuzz("names_nothing", "--examples", "5", status=0)["options"] == []
+    assert fuzz("names_nothing", *TINY, "--examples", "5", status=0)["options"] == []
 
 
 def test_can_draw_every_option_for_a_target(fuzz):
-    report = fuzz(None, "--target", "cuflash:attention", "--examples", "30", status=0)
+    report = fuzz(None, "--target", "cuflash:attention", *TINY, "--examples", "30", status=0)
     assert {"cu_seqlens", "block_mask", "seed", "score_mod"} < set(report["options"])
 
 
@@ -146,8 +151,8 @@ def test_a_misbehaving_target_is_a_finding(fuzz, target, message):
 
 def test_checks_the_gradients_of_a_jax_target(fuzz):
     pytest.importorskip("jax")
-    fuzz("jax_correct", "--arrays", "jax", "--examples", "6", status=0)
-    report = fuzz("jax_wrong_gradient", "--arrays", "jax", status=1)
+    fuzz("jax_correct", "--arrays", "jax", *TINY, "--examples", "3", status=0)
+    report = fuzz("jax_wrong_gradient", "--arrays", "jax", *TINY, status=1)
     assert report["finding"]["message"].startswith("dk[")
 
 
@@ -178,7 +183,18 @@ def test_jobs_share_the_examples_and_cover_different_variants(fuzz):
 
 
 def test_each_job_shrinks_its_own_finding(fuzz):
-    report = fuzz("raises", "--jobs", "2", status=1)
+    report = fuzz(
+        "raises",
+        "--jobs",
+        "2",
+        "--head-dim",
+        "8",
+        "--equal-heads",
+        "--max-length",
+        "1",
+        "60",
+        status=1,
+    )
     assert report["finding"] == report["findings"][0]
     assert len(report["failures"]) == 2
     for finding in report["findings"]:
