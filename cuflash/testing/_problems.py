@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from hypothesis import strategies as st
 
-from cuflash._problem import is_integer
+from cuflash._problem import Shape, is_integer
 from cuflash.testing._cases import HEADS, Case, tile_edges
 from cuflash.testing._values import ATTENTION_VALUES, MATMUL_VALUES, kinds
 from cuflash.testing._variants import Scope, variants
@@ -30,7 +30,11 @@ _FEATURES = {
 OPTIONS = ("scale", "causal", "window", *(name for names in _FEATURES.values() for name in names))
 
 _HEAD_DIMS = (8, 64, 32, 128, 80)
-_BATCHES = {0: [()], 1: [(1,), (1,), (2,)], 2: [(1, 1), (2, 1), (1, 2), (2, 2)]}  # by rank
+_BATCHES: dict[int, list[Shape]] = {  # by rank
+    0: [()],
+    1: [(1,), (1,), (2,)],
+    2: [(1, 1), (2, 1), (1, 2), (2, 2)],
+}
 _LONGEST = 300
 
 
@@ -167,7 +171,7 @@ def _plain(
     draw: st.DrawFn,
     scope: Scope,
     dtypes: Sequence[str],
-    batches: Sequence[tuple[int, ...]],
+    batches: Sequence[Shape],
     heads: Sequence[tuple[int, int]],
     lengths: st.SearchStrategy[tuple[int, int]],
     dims: Sequence[tuple[int, int]],
@@ -204,8 +208,8 @@ def _with_options(draw: st.DrawFn, plain: st.SearchStrategy[Case], scope: Scope)
     features = [
         feature
         for feature, names in _FEATURES.items()
-        if set(names) & set(scope.always)
-        or (set(names) & set(scope.options) and draw(st.booleans()))
+        if any(name in scope.always for name in names)
+        or (any(name in scope.options for name in names) and draw(st.booleans()))
     ]
     return replace(draw(variants(plain, features, only=scope)), layouts={})
 
