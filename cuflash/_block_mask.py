@@ -215,7 +215,7 @@ def _blocks_by_twin(mod: MaskMod, shape: Shape, offset: int, size: tuple[int, in
 def _blocks_on_gpu(mod: MaskMod, shape: Shape, offset: int, size: tuple[int, int]) -> Array:
     spec, arrays = split_mod(mod)
     cupy = import_cupy()
-    ordinals = [gpu_of(array) for array in arrays.values() if is_cupy(array)]
+    ordinals = [array.data.device_id for array in arrays.values() if is_cupy(array)]
     if not ordinals:
         find_device()  # names the fix, if there is no GPU to use
     with on_gpu(ordinals[0] if ordinals else cupy.cuda.runtime.getDevice()):

@@ -88,7 +88,7 @@ BAD_OPTIONS = [
 class FakeGpuArray:
     """What the host code reads of a CuPy array."""
 
-    def __init__(self, array, **keywords):
+    def __init__(self, array, *where, **how):
         self.shape, self.ndim, self.dtype, self.get = (
             array.shape,
             array.ndim,
@@ -101,9 +101,9 @@ class FakeGpuArray:
 @pytest.fixture
 def fake_gpu(monkeypatch):
     """`attend(**options)` gives what a call on GPU arrays hands to the code that launches it."""
-    cupy = SimpleNamespace(ndarray=FakeGpuArray, asarray=mock.Mock(wraps=FakeGpuArray))
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr("cuflash._arrays.import_cupy", lambda: cupy)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=FakeGpuArray))
+    monkeypatch.setattr("cuflash._cuda.driver.on_gpu", mock.MagicMock())
+    monkeypatch.setattr(_attention.gpu, "upload", upload := mock.Mock(wraps=FakeGpuArray))
     monkeypatch.setattr(_attention.gpu, "run", run := mock.MagicMock())
 
     def attend(inputs=BATCHED, **options):
@@ -111,7 +111,7 @@ def fake_gpu(monkeypatch):
         _, problem, arrays, _, words = run.call_args.args
         return SimpleNamespace(problem=problem, arrays=arrays, words=words)
 
-    return SimpleNamespace(attend=attend, upload=cupy.asarray)
+    return SimpleNamespace(attend=attend, upload=upload)
 
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
