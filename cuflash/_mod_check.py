@@ -64,6 +64,9 @@ _INSTEAD = {
     "sigmoid": "write 1 / (1 + exp(-x))",
     "score": "only a ScoreMod has it",
 }
+# C++ that the parser does not read, and that no slip from Python gives: types of expressions,
+# pointers, strings, and assignments ahead of a comma. Only the compiler checks a line with these.
+_BEYOND = re.compile(r'decltype|(const|reinterpret)_cast|"|\*\s*[)>]|score\s*[-+*/]?=[^=].*,')
 _FLOATING = ("real", "dual")
 _MAYBE_TRUTH = ("truth", "flag", "stray", "unknown")
 
@@ -71,6 +74,8 @@ _MAYBE_TRUTH = ("truth", "flag", "stray", "unknown")
 @functools.lru_cache(maxsize=1024)
 def check(line: str, variables: tuple[tuple[str, Fact], ...]) -> None:
     """Raises a `ModError`. `variables` are the arguments, and `score` if there is one."""
+    if _BEYOND.search(line):
+        return
     known = {name: Fact(kind) for name, kind in _CONSTANTS.items()}
     known |= dict.fromkeys(POSITIONS, Fact("integer", moves=True)) | dict(variables)
     sides: dict[int, list[Fact]] = {}

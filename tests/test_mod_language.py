@@ -281,3 +281,18 @@ def test_wide_division_is_exact_and_unsigned_arithmetic_wraps(backend):
             meanings[f"{a} / {b} & 1"] = f"quotient({a}, {b}) & 1"
             meanings[f"{a} % {b} & 2"] = f"{a} - quotient({a}, {b}) * {b} & 2"
     assert_lines_mean(backend, meanings, 2**30 - 5)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(score = score * 2, score * score)",
+        "score + decltype(q_pos)(1.5)",
+        'q_pos < 0 ? nanf("") : score',
+        "score + *(const float*)&gain",
+    ],
+)
+def test_cpp_beyond_the_parser_is_left_to_the_compiler(expression):
+    q = np.zeros((8, 1, 8), np.float16)
+    mod = cuflash.ScoreMod(expression, gain=1.0)
+    assert expression in cuflash.explain(q, q, q, score_mod=mod, device="A100").source

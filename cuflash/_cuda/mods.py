@@ -70,7 +70,7 @@ def _widened(kind: str, mod: ModSpec, problem: Problem) -> str:
     variables |= {name: _elements(problem.spec(f"{kind}.{name}").dtype) for name, _ in mod.arrays}
     try:
         return widen(mod.expression, variables)
-    except ModError:  # an exported program can hold C++ that no new mod may
+    except ModError:  # C++ that only the compiler reads
         return mod.expression
 
 
