@@ -1,7 +1,7 @@
 # Each target first installs what it needs into .venv.
 #   make demo [ARGS=FILE.npz]   make test [ARGS="-k causal"]   make bench [ARGS=core]
 #   make lint    make format    make variants    make sanitize    make tune    make clean
-#   make oldest  make newest
+#   make oldest  make newest    make same [ARGS=REVISION]
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -20,7 +20,7 @@ BASE := $(VENV)/installed-base$(CUDA)
 CPP_SOURCES = $(shell find kernels_cu tests/emulator -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 DEV := $(VENV)/installed-dev$(CUDA)
 
-.PHONY: demo test bench lint format variants sanitize tune oldest newest clean
+.PHONY: demo test bench lint format variants same sanitize tune oldest newest clean
 
 demo: $(BASE)
 	$(RUN) cuflash demo $(ARGS)
@@ -43,6 +43,9 @@ format: $(DEV)
 
 variants: $(DEV)
 	$(RUN) tests.compile_variants
+
+same: $(DEV)
+	$(RUN) tests.same $(ARGS)
 
 # These two make environments of their own.
 oldest newest:

@@ -12,23 +12,23 @@ import itertools
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import cuflash
-from cuflash import _explain, _matmul, _softmax
+from cuflash import _attention
 from cuflash._cuda import compile as compiler
-from cuflash._cuda.merge import Merge, plan_merge
 from cuflash._datasheets import named_device
 from cuflash._problem import ArraySpec
 from cuflash.testing import _mods as mods
-from tests import emulator
+from tests.launch_every_kernel import plans_of
 
 BFLOAT16 = ml_dtypes.bfloat16
 DEVICES = {
-    named_device(name).arch: name
+    named_device(name).arch: named_device(name)
     for name in ("A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090")
 }
 TOKENS, HEADS = 4096, 4
@@ -59,22 +59,20 @@ TRACED = {
 }
 
 
-def attention(dtype, dims, tokens=TOKENS, group=1, **options):
-    def kernels(device):
-        q, v = (np.empty((2, tokens, HEADS, dim), dtype) for dim in dims)
-        k, v = q[:, :, ::group], v[:, :, ::group]
-        explanation = cuflash.explain(q, k, v, causal=True, device=device, **options)
-        return [k for each in explanation._passes for k in (*each.plan.kernels, *each.plan.spares)]
+def differentiated(q, k, v, **options):
+    cuflash.attention(q, k, v, causal=True, **options)
+    out, backward = cuflash.attention_vjp(q, k, v, causal=True, **options)
+    backward(out)
 
-    return kernels
+
+def attention(dtype, dims, tokens=TOKENS, group=1, **options):
+    q, v = (np.empty((2, tokens, HEADS, dim), dtype) for dim in dims)
+    return partial(differentiated, q, q[:, :, ::group], v[:, :, ::group], **options)
 
 
 def two_batch_axes(dim, **options):
-    def kernels(device):
-        q = np.empty((2, 2, TOKENS, HEADS, dim), BFLOAT16).swapaxes(0, 1)  # so they do not merge
-        return cuflash.explain(q, q, q, causal=True, device=device, **options)._kernels
-
-    return kernels
+    q = np.empty((2, 2, TOKENS, HEADS, dim), BFLOAT16).swapaxes(0, 1)  # so they do not merge
+    return partial(differentiated, q, q, q, **options)
 
 
 def placed(call):
@@ -84,79 +82,43 @@ def placed(call):
 
 def with_operands(call, **arrays):
     """`call` with operands that only cuflash.jax passes."""
-    check = _explain.check_arguments
+    check = _attention.check_arguments
 
     def with_more(given):
         problem, inputs, seed = check(given)
         more = ((name, ArraySpec(x.shape, x.dtype)) for name, x in arrays.items())
         return problem._replace(operands=(*problem.operands, *more)), inputs | arrays, seed
 
-    def kernels(device):
-        with mock.patch.object(_explain, "check_arguments", with_more):
-            return call(device)
-
-    return kernels
+    return mock.patch.object(_attention, "check_arguments", with_more)(call)
 
 
 def forward(dtype, dim, queries, group=1, page_size=None, **options):
     """Few queries against many keys, which are split."""
-
-    def kernels(device):
-        q, k = np.empty((2, queries, group, dim), dtype), np.empty((2, TOKENS, 1, dim), dtype)
-        paging = {}
-        if page_size:
-            k = k.reshape(-1, page_size, 1, dim)
-            table = np.zeros((2, TOKENS // page_size), np.int32)
-            paging = {"page_table": table, "kv_lengths": _LENGTHS}
-        explanation = cuflash.explain(q, k, k, device=device, **paging, **options)
-        return explanation._passes[0].plan.kernels
-
-    return kernels
+    q, k = np.empty((2, queries, group, dim), dtype), np.empty((2, TOKENS, 1, dim), dtype)
+    if page_size:
+        k = k.reshape(-1, page_size, 1, dim)
+        table = np.zeros((2, TOKENS // page_size), np.int32)
+        options |= {"page_table": table, "kv_lengths": _LENGTHS}
+    return partial(cuflash.attention, q, k, k, **options)
 
 
-def packed_pages(device):
+def packed_pages():
     q, pool = np.empty((3, HEADS, 128), BFLOAT16), np.empty((512, 16, 1, 128), BFLOAT16)
     indices = {"page_table": np.zeros((2, 256), np.int32), "kv_lengths": _LENGTHS}
-    return cuflash.explain(q, pool, pool, cu_seqlens=[0, 1, 3], device=device, **indices)._kernels
-
-
-def planned_instead(module, on_cpu, planner, call):
-    """The kernels that `call` would launch on a GPU."""
-
-    def kernels(device):
-        found = []
-
-        def plan(problem, arrays):
-            found.extend(planner(problem, emulator.views(arrays), named_device(device)).kernels)
-
-        with mock.patch.object(module, on_cpu, plan):
-            call()
-        return found
-
-    return kernels
+    cuflash.attention(q, pool, pool, cu_seqlens=[0, 1, 3], **indices)
 
 
 def matmul(dtype, m, n, k, **options):
-    def call():
-        cuflash.matmul(np.empty((m, k), dtype), np.empty((k, n), dtype), **options)
-
-    return planned_instead(_matmul, "on_cpu", _matmul.plan_matmul, call)
+    return partial(cuflash.matmul, np.empty((m, k), dtype), np.empty((k, n), dtype), **options)
 
 
 def softmax(dtype, shape, axis):
-    def call():
-        cuflash.softmax(np.empty(shape, dtype), axis)
-
-    return planned_instead(_softmax, "_on_cpu", _softmax.plan_softmax, call)
+    return partial(cuflash.softmax, np.empty(shape, dtype), axis)
 
 
 def merge(dtype):
-    def kernels(device):
-        out, lse = np.empty((8, HEADS, 64), dtype), np.empty((8, HEADS), np.float32)
-        views = emulator.views({"outs[0]": out, "lses[0]": lse, "out": out, "lse": lse})
-        return plan_merge(Merge(1, out.dtype), views, named_device(device)).kernels
-
-    return kernels
+    out, lse = np.empty((8, HEADS, 64), dtype), np.empty((8, HEADS), np.float32)
+    return partial(cuflash.merge_attention, [out], [lse])
 
 
 def hopper_calls():
@@ -242,12 +204,15 @@ def portable_calls():
 
 
 def labelled_kernels(every_arch):
-    for label, kernels in hopper_calls():
-        yield f"hopper {label}", kernels("H100")
+    def kernels(call, device):
+        return [k for plan in plans_of(call, device) for k in (*plan.kernels, *plan.spares)]
+
+    for label, call in hopper_calls():
+        yield f"hopper {label}", kernels(call, DEVICES[90])
     turns = itertools.cycle(DEVICES)
-    for label, kernels in portable_calls():
+    for label, call in portable_calls():
         for arch in DEVICES if every_arch else [next(turns)]:
-            yield f"portable sm_{arch} {label}", kernels(DEVICES[arch])
+            yield f"portable sm_{arch} {label}", kernels(call, DEVICES[arch])
 
 
 def problems_of(kernel):

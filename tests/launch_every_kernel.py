@@ -232,12 +232,15 @@ def planning(device, use):
         yield
 
 
-def plans(calls, device):
+def plans_of(function, device):
     found = []
     with planning(device, lambda plan, arrays, words: found.append(plan)):
-        for each in calls:
-            each.run(each.inputs(0))
+        function()
     return found
+
+
+def plans(calls, device):
+    return plans_of(lambda: [each.run(each.inputs(0)) for each in calls], device)
 
 
 def main():
