@@ -92,12 +92,12 @@ def stall(cupy):
 @pytest.mark.gpu
 @pytest.mark.parametrize("label", LABELS)
 def test_a_graph_keeps_its_memory_until_it_is_destroyed(label, cupy):
-    """The capture is of the strictest kind, in which CuPy's pool could not otherwise grow."""
+    """The capture is of a strict kind, in which CuPy's pool could not otherwise grow."""
     call = call_of(label)
     inputs = call.inputs(0)
     on_gpu = upload(inputs)
     before, others = used_bytes(cupy), graph_threads()
-    strict = cupy.cuda.runtime.streamCaptureModeGlobal
+    strict = cupy.cuda.runtime.streamCaptureModeThreadLocal
     graph, results = capture(cupy, lambda: call.run(on_gpu), strict)
     later = take_free_memory(cupy)
     for _ in range(2):

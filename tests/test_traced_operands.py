@@ -115,7 +115,8 @@ def test_sharded_scales_and_windows(jax, kind):
         q, k = x["q"], x["k"]
         return (dot_product_attention(q, k, k, scale=x["scale"], local_window_size=side) ** 2).sum()
 
-    alone, mesh = step(arrays, 2), mesh_of(jax.sharding.AxisType[kind], data=2, model=2)
+    mesh = mesh_of(jax.sharding.AxisType[kind], data=2, model=2)
+    alone = step(jax.device_put(arrays, mesh.devices.flat[0]), 2)
     with jax.set_mesh(mesh):
         split = step(place(arrays, mesh, {"q": heads, "k": heads, "scale": jax.P("model")}), 2)
     for name in arrays:
