@@ -15,11 +15,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import cuflash
-from cuflash._cuda import arrays as gpu
-from cuflash._cuda.attention import plan_forward
-from cuflash._cuda.plan import Device, Launch, Plan, View
-from cuflash._explain import modelled_traffic
-from cuflash._problem import ArraySpec, Options, Problem, describe
+from cuflash._attention.explain import modelled_traffic
+from cuflash._attention.planner import plan_forward
+from cuflash._attention.problem import Options, Problem, describe
+from cuflash._core.arrays import ArraySpec
+from cuflash._core.plan import Device, Launch, Plan, View
+from cuflash._cuda import run as gpu
 from cuflash.bench._attention import BACKWARD, FORWARD, Attention, Shape
 from cuflash.bench._cases import Case, Run, normal
 from cuflash.bench._check import Array

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cuflash
-from cuflash._matmul_problem import LADDER
+from cuflash._matmul.problem import LADDER
 from cuflash.bench._cases import Case, giving, normal
 from cuflash.bench._check import Sample, sum_limit, to_host
 from cuflash.bench._report import Record, Row, by_label

@@ -17,15 +17,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuflash._cuda import arrays as gpu
+from cuflash._attention.pipelines import hopper, hopper_tiles, tile_table
+from cuflash._attention.pipelines.tile_table import Choice
+from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.planning.call import Call
+from cuflash._attention.problem import Options, Problem, describe
+from cuflash._core.arrays import ArraySpec
+from cuflash._core.plan import Device, Kernel, Plan, PlanBuilder, Pointer, View
 from cuflash._cuda import compile as compiler
-from cuflash._cuda import hopper, hopper_tiles, tile_table
-from cuflash._cuda.attention import plan_backward, plan_forward
-from cuflash._cuda.call import Call
+from cuflash._cuda import run as gpu
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
-from cuflash._cuda.plan import Device, Kernel, Plan, PlanBuilder, Pointer, View
-from cuflash._cuda.tile_table import Choice
-from cuflash._problem import ArraySpec, Options, Problem, describe
 from cuflash.bench._cases import normal
 from cuflash.bench._check import Array, Sample, WrongResultError, sum_limit, verify
 from cuflash.bench._timing import race_on_device

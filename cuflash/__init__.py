@@ -4,13 +4,13 @@ Importing the package needs neither CuPy nor JAX. The JAX functions are in `cufl
 """
 
 from cuflash import reference
-from cuflash._attention import Gradients, attention, attention_vjp
+from cuflash._attention.api import Gradients, attention, attention_vjp
+from cuflash._attention.explain import explain
+from cuflash._attention.merge import merge_attention
 from cuflash._block_mask import BlockMask
-from cuflash._explain import explain
-from cuflash._matmul import matmul
-from cuflash._merge import merge_attention
+from cuflash._matmul.api import matmul
 from cuflash._mods import MaskMod, ScoreMod
-from cuflash._softmax import softmax
+from cuflash._softmax.api import softmax
 
 __version__ = "0.1.0"
 

@@ -6,12 +6,14 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 
-from cuflash._arrays import Array, as_array, gpu_of, is_cupy, to_host, upload
+from cuflash._attention.problem import MAX_HEAD_DIM
+from cuflash._core.arrays import Array, Shape
+from cuflash._core.checks import check_count, is_integer
+from cuflash._cuda.arrays import as_array, gpu_of, is_cupy, to_host, upload
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
 from cuflash._mods import MaskMod, bind_twin, split_mod
 from cuflash._picture import draw_grid
-from cuflash._problem import MAX_HEAD_DIM, Shape, check_count, is_integer
 
 _BlockSize = int | tuple[int, int]
 
@@ -228,7 +230,7 @@ def _blocks_by_attention(
     library: Any, mod: MaskMod, shape: Shape, offset: int, size: tuple[int, int]
 ) -> Array:
     """Attends evenly to values that are 1 in their own block's column, and sees which arrive."""
-    from cuflash._attention import attention  # which imports this module
+    from cuflash._attention.api import attention
 
     *batch, heads, queries, keys = shape
     dtype = np.dtype(ml_dtypes.bfloat16)  # it holds 1 / keys, which float16 may round to 0

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from cuflash._arrays import Array
+from cuflash._core.arrays import Array
 
 _PIXELS = 384  # along the longer side, at most
 _EMPTY, _FULL = np.array([238, 240, 243]), np.array([24, 88, 168])

@@ -14,7 +14,8 @@ import pytest
 from hypothesis import example, given, seed, settings
 
 import cuflash
-from cuflash import _attention, _operands
+from cuflash._attention import api as _attention
+from cuflash._attention import arguments as _operands
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import arguments, poisoned, unpaged

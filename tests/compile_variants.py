@@ -19,10 +19,10 @@ import ml_dtypes
 import numpy as np
 
 import cuflash
-from cuflash import _attention
+from cuflash._attention import api as _attention
+from cuflash._core.arrays import ArraySpec
+from cuflash._core.datasheets import named_device
 from cuflash._cuda import compile as compiler
-from cuflash._datasheets import named_device
-from cuflash._problem import ArraySpec
 from cuflash.testing import _mods as mods
 from tests.launch_every_kernel import plans_of
 

@@ -21,9 +21,13 @@ from unittest import mock
 import numpy as np
 
 import cuflash
-from cuflash import _attention, _matmul, _merge, _softmax, testing
+from cuflash import testing
+from cuflash._attention import api as _attention
+from cuflash._attention import merge as _merge
 from cuflash._cuda.compile import load_all
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
+from cuflash._matmul import api as _matmul
+from cuflash._softmax import api as _softmax
 from cuflash.testing import _mods as mods
 from cuflash.testing._calls import call, to_gpu
 from cuflash.testing._cases import Case, Layout, arguments, poisoned

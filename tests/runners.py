@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash import _matmul, _softmax
+from cuflash._matmul import api as _matmul
+from cuflash._softmax import api as _softmax
 from cuflash.testing._calls import copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON
 from cuflash.testing._guards import guarded_memory

@@ -22,10 +22,10 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
+from cuflash._core.plan import Launch
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.device import nvrtc_version
 from cuflash._cuda.params import pack
-from cuflash._cuda.plan import Launch
 from cuflash._cuda.source import assemble
 from tests import compile_variants as variants
 from tests.launch_every_kernel import CALLS, plans_of

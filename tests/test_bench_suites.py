@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import cuflash
+from cuflash._attention.planner import plan_forward
+from cuflash._attention.problem import Options, describe
 from cuflash._cli import bench, main
-from cuflash._cuda.attention import plan_forward
-from cuflash._problem import ArraySpec, Options, describe
+from cuflash._core.arrays import ArraySpec
 from cuflash.bench import _ablation, _attention, _decoding, _matmul, _measure, _softmax, _variants
 from cuflash.bench._attention import BOTH, FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import normal

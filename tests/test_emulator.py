@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cuflash._cuda.plan import SCRATCH, Kernel, Launch, Plan, Pointer, TensorMap, Zero
+from cuflash._core.plan import SCRATCH, Kernel, Launch, Plan, Pointer, TensorMap, Zero
 from tests import emulator
 from tests.emulator import KernelError, probes
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import cuflash
+from cuflash._core.datasheets import named_device
 from cuflash._cuda.device import find_device, import_cupy
-from cuflash._datasheets import named_device
 from cuflash.testing._calls import copy_back, memory_of
 from cuflash.testing._guards import guarded_memory
 from tests.launch_every_kernel import CALLS, FILES, calls_for, download, plans, upload
@@ -58,7 +58,9 @@ def test_the_calls_reach_every_kernel_file(name):
         assert clustered == {"matmul/hopper.cu", "softmax/held.cu"}
         for flag, direction in (("kSplitKeys", "forward"), ("kSplitGroup", "backward")):
             split = {kernel.file for kernel in kernels if (flag, True) in kernel.constants}
-            assert split >= {f"attention/{each}_{direction}.cu" for each in ("hopper", "portable")}
+            assert split >= {
+                f"attention/pipelines/{x}_{direction}.cu" for x in ("hopper", "portable")
+            }
 
 
 @over(CALLS)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash import _explain
+from cuflash._attention import explain as _explain
+from cuflash._core.datasheets import DATASHEETS, named_device
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.device import UnavailableError, import_cupy, nvrtc_version
-from cuflash._datasheets import DATASHEETS, named_device
 
 
 def arrays(queries=4096, keys=4096, heads=16, dtype=np.float16):

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from cuflash import _cpu, testing
+from cuflash import testing
+from cuflash._attention import cpu as _cpu
+from cuflash._attention.pipelines import tile_table
 from cuflash._cli import main
-from cuflash._cuda import tile_table
+from cuflash._core.datasheets import named_device
 from cuflash._cuda.device import UnavailableError
-from cuflash._datasheets import named_device
 from cuflash.testing import _fuzz, _jobs, _subjects
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._subjects import Backend, backend_trials

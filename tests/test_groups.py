@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._cuda import arrays, groups
+from cuflash._attention.planning import groups
+from cuflash._cuda import run as arrays
 from cuflash.testing._cases import Case, cases
 from cuflash.testing._variants import variants
 from tests.backends import EMULATED, HOPPER, PORTABLE, PORTABLE_99K, check_drawn, on

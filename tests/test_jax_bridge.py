@@ -18,7 +18,7 @@ import pytest
 jax = pytest.importorskip("jax")
 
 from cuflash import MaskMod
-from cuflash._cuda.plan import SCRATCH, Device, Plan, Pointer, Zero
+from cuflash._core.plan import SCRATCH, Device, Plan, Pointer, Zero
 from cuflash.jax import _call, _handlers, _primitive, _xla
 from cuflash.testing import assert_matmul_close
 from cuflash.testing._cases import Case, poisoned

@@ -8,7 +8,7 @@ jax = pytest.importorskip("jax")
 
 import jax.numpy as jnp
 
-from cuflash import _cpu
+from cuflash._attention import cpu as _cpu
 from cuflash.jax import _call, _handlers, attention, matmul, merge_attention, ring_attention
 from cuflash.testing._tolerance import assert_close, expect
 

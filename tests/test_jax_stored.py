@@ -9,7 +9,7 @@ import pytest
 
 jax = pytest.importorskip("jax")
 
-from cuflash._cuda.plan import Device
+from cuflash._core.plan import Device
 from cuflash.jax._call import Call
 from cuflash.testing import assert_attention_close, assert_matmul_close
 from cuflash.testing._cases import poisoned

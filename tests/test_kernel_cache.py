@@ -13,10 +13,10 @@ from unittest import mock
 
 import pytest
 
+from cuflash._core.datasheets import named_device
 from cuflash._cuda import compile as compiler
 from cuflash._cuda import launch
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy, nvrtc_version
-from cuflash._datasheets import named_device
 from tests.launch_every_kernel import CALLS, plans
 
 ROOT = Path(__file__).parents[1]

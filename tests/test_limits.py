@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._attention import check_arguments
-from cuflash._cuda.attention import plan_forward
+from cuflash._attention.api import check_arguments
+from cuflash._attention.planner import plan_forward
+from cuflash._core.datasheets import named_device
+from cuflash._core.plan import Pointer, View
 from cuflash._cuda.device import import_cupy
-from cuflash._cuda.plan import Pointer, View
-from cuflash._cuda.softmax import Problem, plan_softmax
-from cuflash._datasheets import named_device
+from cuflash._softmax.planner import Problem, plan_softmax
 
 
 def _explained(q_shape, k_shape, **options):

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import cuflash
-from cuflash import _matmul
-from cuflash._cuda import matmul_hopper
 from cuflash._cuda.device import import_cupy
 from cuflash._cuda.source import read_source
-from cuflash._matmul_problem import LADDER
+from cuflash._matmul import api as _matmul
+from cuflash._matmul import hopper as matmul_hopper
+from cuflash._matmul.problem import LADDER
 from cuflash.testing._cases import Layout, layouts
 from tests import emulator
 from tests.runners import EMULATED_HOPPER, EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on

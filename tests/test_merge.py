@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._cuda.merge import Merge, plan_merge
+from cuflash._attention.merge_planner import Merge, plan_merge
 from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Layout, poisoned
 

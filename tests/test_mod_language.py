@@ -11,8 +11,8 @@ import cuflash
 from cuflash import MaskMod, ScoreMod
 from cuflash._cuda.compile import inspect
 from cuflash._cuda.device import UnavailableError, nvrtc_version
-from cuflash._cuda.mod_widths import INT, _range, widen
-from cuflash._mod_syntax import COMPARISONS
+from cuflash._mods.syntax import COMPARISONS
+from cuflash._mods.widths import INT, _range, widen
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import variants
 from tests.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE, check_drawn, on

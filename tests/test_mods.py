@@ -9,10 +9,10 @@ import pytest
 
 import cuflash
 from cuflash import MaskMod, ScoreMod
+from cuflash._attention.arguments import _describe_again, check_call, for_gpu
 from cuflash._cuda.device import UnavailableError, nvrtc_version
-from cuflash._dual import _PARTIALS, Dual
 from cuflash._mods import split_mod
-from cuflash._operands import _describe_again, check_call, for_gpu
+from cuflash._mods.dual import _PARTIALS, Dual
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 2, 20, 2, 8))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash import _operands
+from cuflash._attention import arguments as _operands
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import pair

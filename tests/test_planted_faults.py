@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from cuflash._cuda import matmul_hopper
 from cuflash._cuda.source import read_source
+from cuflash._matmul import hopper as matmul_hopper
 from cuflash.testing._cases import Case
 from tests import emulator
 from tests.backends import EMULATED
@@ -39,9 +39,12 @@ class Fault(NamedTuple):
         monkeypatch.setattr(emulator, "run", functools.partial(emulator.run, read=self.read))
 
 
-FORWARD, BACKWARD = "attention/hopper_forward.cu", "attention/hopper_backward.cu"
+FORWARD, BACKWARD = (
+    "attention/pipelines/hopper_forward.cu",
+    "attention/pipelines/hopper_backward.cu",
+)
 MASK_BOUND = Fault(
-    "attention/scores.cuh",
+    "attention/common/scores.cuh",
     "(seen.end - ",
     "(seen.end + 1 - ",
     AssertionError,
@@ -111,17 +114,17 @@ FAULTS = {
     ),
     ("portable", "wrong mask bound"): MASK_BOUND,
     ("portable", "missing rescale"): Fault(
-        "attention/portable_forward.cu",
+        "attention/pipelines/portable_forward.cu",
         ".apply(o[slab]);",
         ";",
         AssertionError,
         r"out\[.* it must be",
     ),
     ("portable", "missing wait for a tile"): Fault(
-        "portable/load.cuh", "copy_async_wait<0>();", "", KernelError, "in flight"
+        "attention/sources/plane.cuh", "copy_async_wait<0>();", "", KernelError, "in flight"
     ),
     ("portable", "missing barrier in the backward pass"): Fault(
-        "attention/portable_backward.cu",
+        "attention/pipelines/portable_backward.cu",
         "finish_loads();\n      const Visit",
         "const Visit",
         AssertionError,

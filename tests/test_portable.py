@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._cuda import attention
-from cuflash._cuda.plan import Pointer, View
-from cuflash._problem import ArraySpec, Options, describe
+from cuflash._attention import planner as attention
+from cuflash._attention.problem import Options, describe
+from cuflash._core.arrays import ArraySpec
+from cuflash._core.plan import Pointer, View
 from cuflash.testing._calls import call
 from cuflash.testing._cases import Case
 from tests import emulator

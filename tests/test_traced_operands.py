@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from cuflash import _attention
-from cuflash._problem import ArraySpec
+from cuflash._attention import api as _attention
+from cuflash._core.arrays import ArraySpec
 from cuflash.testing._cases import Case
 from cuflash.testing._tolerance import assert_close, expect
 from tests.backends import BACKENDS, JAX, on

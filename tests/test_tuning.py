@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash import _attention
-from cuflash._cuda import tile_table
-from cuflash._cuda.hopper_tiles import BackwardPass, ForwardTiles
-from cuflash._datasheets import named_device
+from cuflash._attention import api as _attention
+from cuflash._attention.pipelines import tile_table
+from cuflash._attention.pipelines.hopper_tiles import BackwardPass, ForwardTiles
+from cuflash._core.datasheets import named_device
 from cuflash.bench import _tune
 from cuflash.testing._cases import Case
 from tests.backends import EMULATED, HOPPER, Gpu, on

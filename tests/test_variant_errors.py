@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash import _attention
+from cuflash._attention import api as _attention
 from cuflash.testing._calls import to_gpu
 
 Q, K = np.ones((2, 5, 4, 8), np.float16), np.ones((2, 7, 2, 8), np.float16)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from cuflash._attention import check_arguments
-from cuflash._cuda.attention import plan_backward, plan_forward
-from cuflash._problem import Options
+from cuflash._attention.api import check_arguments
+from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.problem import Options
 from cuflash.testing._cases import Case, Layout
 from tests import emulator
 

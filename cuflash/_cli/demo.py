@@ -15,12 +15,13 @@ from rich.console import Console
 from rich.table import Table
 
 import cuflash
-from cuflash._arrays import Array
+from cuflash._attention.problem import Backend
 from cuflash._cli import npz
 from cuflash._cli.terminal import UsageError, facts, progress_bar
+from cuflash._core.arrays import Array
+from cuflash._core.formats import Precision
+from cuflash._core.units import format_bytes, format_seconds
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
-from cuflash._problem import Backend, Precision
-from cuflash._units import format_bytes, format_seconds
 from cuflash.bench._check import RESULTS, Exact
 from cuflash.bench._timing import race
 

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any, get_args
 from rich.console import Console
 
 from cuflash._cli.terminal import INCONCLUSIVE, UsageError, facts, progress_bar, require, writing
+from cuflash._core.formats import Precision
+from cuflash._core.plan import Device
 from cuflash._cuda.device import UnavailableError, find_device
-from cuflash._cuda.plan import Device
-from cuflash._problem import Precision
 
 if TYPE_CHECKING:
     from cuflash.testing._fuzz import Finding, Started

@@ -10,9 +10,9 @@ from rich.console import Console
 
 from cuflash import __version__
 from cuflash._cli.terminal import facts
+from cuflash._core.plan import HOPPER_NVRTC
 from cuflash._cuda import driver
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy, nvrtc_version
-from cuflash._cuda.plan import HOPPER_NVRTC
 
 SUMMARY = "Say what was found on this machine, and what to install."
 

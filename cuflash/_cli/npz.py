@@ -8,9 +8,9 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from cuflash._arrays import Array
+from cuflash._attention.problem import Options, describe
 from cuflash._cli.terminal import UsageError
-from cuflash._problem import ArraySpec, DType, Options, describe
+from cuflash._core.arrays import Array, ArraySpec, DType
 
 LAYOUTS = {"bthd": "(..., T, H, D)", "bhtd": "(..., H, T, D)"}
 DTYPES = ("float16", "bfloat16", "float32")

@@ -1,116 +1,106 @@
-"""Runs plans on CuPy arrays: on their device, the current stream and CuPy's memory pool."""
+"""Takes in the caller's arrays: NumPy's, CuPy's, and other GPU arrays through DLPack."""
 
-import functools
-from collections.abc import Callable, Hashable, Mapping
+import sys
+from types import SimpleNamespace
 from typing import Any
 
-from cuflash._cuda import driver, lifetime
-from cuflash._cuda.device import find_device, import_cupy
-from cuflash._cuda.launch import Program
-from cuflash._cuda.plan import SCRATCH, VECTOR_BYTES, Device, Plan, Pointer, View
+import numpy as np
 
-Planner = Callable[[Any, Mapping[str, View], Device], Plan]
-"""Makes a plan from a problem and the views of its arrays."""
+from cuflash._core.arrays import Array
+from cuflash._cuda import dlpack, driver
+from cuflash._cuda import run as gpu
+from cuflash._cuda.device import import_cupy
 
-_Layout = tuple[str, tuple[int, ...], tuple[int, ...], int, int]  # ends with the misalignment
-
-
-def run(
-    planner: Planner,
-    problem: Hashable,
-    given: Mapping[str, Any],
-    wanted: Mapping[str, tuple[tuple[int, ...], Any]],
-    words: Mapping[str, int] | None = None,
-) -> dict[str, Any]:
-    """Allocates the `wanted` arrays, runs the plan, and returns them with the `given` ones.
-
-    `words` are 64-bit values that the plan reads as the addresses of buffers with those names.
-    """
-    cuda = import_cupy().cuda
-    ordinal = next(iter(given.values())).data.device_id
-    if cuda.driver.ctxGetCurrent() != driver.primary_context(ordinal):
-        with driver.on_gpu(ordinal):
-            return run(planner, problem, given, wanted, words)
-    stream = cuda.get_current_stream(ordinal).ptr
-    if _is_capturing(stream):
-        holding = lifetime.holding_of(stream, ordinal)
-        with driver.beside_captures():
-            arrays, addresses, program = _prepare(planner, problem, given, wanted, words, ordinal)
-            scratch = holding.scratch(program.plan.scratch_bytes, stream)
-        for array in arrays.values():
-            holding.keep(array)
-        program.run(addresses | {SCRATCH: scratch.ptr if scratch is not None else 0}, stream)
-        return arrays
-    arrays, addresses, program = _prepare(planner, problem, given, wanted, words, ordinal)
-    size = program.plan.scratch_bytes
-    scratch = cuda.alloc(size) if size else None
-    addresses[SCRATCH] = scratch.ptr if scratch is not None else 0
-    try:
-        program.run(addresses, stream)
-    finally:
-        if lifetime.loans:
-            lifetime.settle_loans(given, stream, ordinal)
-    return arrays
+_DLPACK_GPUS = (dlpack.CUDA, dlpack.CUDA_MANAGED)
 
 
-def borrow(value: Any, ordinal: int) -> Any:
-    """Another library's array as CuPy's. The current stream waits for the work that writes it."""
-    cupy = import_cupy()
-    with driver.on_gpu(ordinal):
-        return lifetime.as_loan(cupy.from_dlpack(value), type(value))
+def is_cupy(value: object) -> bool:
+    # Another thread may be half-way through importing it.
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def upload(array: Any, ordinal: int, *, lasting: bool = False) -> Any:
-    """A NumPy array's copy on a GPU, for the current stream or, if `lasting`, for any."""
-    cupy = import_cupy()
-    with driver.on_gpu(ordinal):
-        if not (lasting or _is_capturing(cupy.cuda.get_current_stream().ptr)):
-            return cupy.asarray(array, order="C")
-        # A graph would copy from the host anew at each replay, long after that memory has gone.
-        with driver.beside_captures(), _upload_stream(ordinal):
-            return lifetime.as_loan(cupy.asarray(array, order="C", blocking=True))
+def as_array(name: str, value: Any) -> Array:
+    """`value` as a NumPy or CuPy array on the same memory."""
+    if isinstance(value, np.ndarray) or is_cupy(value):
+        return value
+    kind = type(value)
+    if hasattr(kind, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
+        return gpu.borrow(value, int(value.__dlpack_device__()[1]))
+    hint = "; use cuflash.jax for JAX arrays" if kind.__module__.startswith("jax") else ""
+    raise TypeError(
+        f"{name} is of type {kind.__name__}; it must be a NumPy array, a CuPy array "
+        f"or a GPU array that supports DLPack{hint}"
+    )
 
 
-def current_stream(array: Any) -> int:
-    return int(import_cupy().cuda.get_current_stream(array.data.device_id).ptr)
+def as_array_beside(name: str, value: Any, first_name: str, first: Array) -> Array:
+    """Like `as_array`, for an argument that must lie where the call's first one does."""
+    array = value if type(value) is type(first) else as_array(name, value)
+    if gpu_of(array) != gpu_of(first):
+        raise ValueError(
+            f"{name} is on {_place(array)}; it must be on {_place(first)}, like {first_name}"
+        )
+    return array
 
 
-@functools.cache
-def _upload_stream(ordinal: int) -> Any:
-    return import_cupy().cuda.Stream(non_blocking=True)
+def gpu_of(array: Array) -> int | None:
+    return None if isinstance(array, np.ndarray) else array.data.device_id
 
 
-def _is_capturing(stream: int) -> bool:
-    return bool(stream and import_cupy().cuda.runtime.streamIsCapturing(stream))
+def upload(array: Array, beside: Array, *, lasting: bool = False) -> Array:
+    """A copy of a NumPy array on the GPU of a CuPy array. If `lasting`, any stream may read it."""
+    return gpu.upload(array, beside.data.device_id, lasting=lasting)
 
 
-def _prepare(
-    planner: Planner,
-    problem: Hashable,
-    given: Mapping[str, Any],
-    wanted: Mapping[str, tuple[tuple[int, ...], Any]],
-    words: Mapping[str, int] | None,
-    ordinal: int,
-) -> tuple[dict[str, Any], dict[str, int], Program]:
-    arrays, addresses, layouts = dict(given), dict(words) if words else {}, []
-    for name, (shape, dtype) in wanted.items():
-        arrays[name] = import_cupy().ndarray(shape, dtype)
-    for name, array in arrays.items():
-        address = addresses[name] = array.data.ptr
-        layouts.append((name, array.shape, array.strides, array.itemsize, address % VECTOR_BYTES))
-    return arrays, addresses, _program(planner, problem, tuple(layouts), ordinal)
+def to_host(array: Array) -> Array:
+    """Any library's array as NumPy's. This waits for the GPU."""
+    if not is_cupy(array):
+        return np.asarray(array)
+    with driver.on_gpu(array.data.device_id):
+        return array.get()
 
 
-@functools.lru_cache(maxsize=1024)
-def _program(
-    planner: Planner, problem: Hashable, layouts: tuple[_Layout, ...], ordinal: int
-) -> Program:
-    views = {}
-    for name, shape, strides, itemsize, misalignment in layouts:
-        if any(offset % itemsize for offset in (misalignment, *strides)):
-            raise ValueError(
-                f"{name} starts or steps between elements (strides {strides}); "
-                f"its address and strides must be multiples of {itemsize} bytes"
-            )
-        views[name] = View(Pointer(name), shape, strides, itemsize, aligned=not misalignment)
-    return Program(planner(problem, views, find_device(ordinal)), ordinal)
+def _place(array: Array) -> str:
+    return "the CPU" if gpu_of(array) is None else f"GPU {gpu_of(array)}"
+
+
+def check_writable(out: Array, inputs: dict[str, Array]) -> None:
+    """Refuses an `out` whose writing would change an input, or itself."""
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise ValueError("out is read-only; it must be writable")
+    if out.size == 0:
+        return
+    if not out.flags.c_contiguous:
+        reach = out.itemsize
+        for stride, size in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
+            if size > 1 and stride < reach:
+                raise ValueError(f"out has strides {out.strides}; its elements must not overlap")
+            reach += stride * (size - 1)
+    for name, array in inputs.items():
+        if _overlap(out, array):
+            raise ValueError(f"out overlaps {name}; it must be memory of its own")
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    if isinstance(a, np.ndarray):
+        return np.shares_memory(a, b)
+    first, second = a.data.mem, b.data.mem
+    # The usual case, and much cheaper to see. Only the pool's own allocations cannot overlap.
+    if (
+        first is not second
+        and type(first) is type(second) is import_cupy().cuda.memory.PooledMemory
+    ):
+        return False
+    return np.shares_memory(_footprint(a), _footprint(b))
+
+
+def _footprint(array: Array) -> Array:
+    """A NumPy array over a GPU array's addresses, for NumPy's overlap solver. It is never read."""
+    interface = {
+        "version": 3,
+        "data": (array.data.ptr or 1, True),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"<u{array.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

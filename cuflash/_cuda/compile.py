@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from cuflash._core.plan import Kernel
 from cuflash._cuda.device import import_cupy, nvrtc_version
 from cuflash._cuda.driver import beside_captures, on_gpu
-from cuflash._cuda.plan import Kernel
 from cuflash._cuda.source import assemble
 
 # IEEE division and square root are subroutines, and a call would serialise the tensor cores.

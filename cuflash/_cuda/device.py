@@ -5,8 +5,8 @@ import importlib
 import threading
 from typing import Any
 
+from cuflash._core.plan import Device
 from cuflash._cuda import driver
-from cuflash._cuda.plan import Device
 
 _OLDEST_ARCH = 80
 _INSTALL = "install cuflash with its cuda13 extra, or with cuda12 if the driver is older than 580"

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from ctypes import c_int, c_uint, c_uint32, c_uint64, c_void_p
 
-from cuflash._cuda.plan import Kernel, TensorMap
+from cuflash._core.plan import Kernel, TensorMap
 
 # Launches and clears have none, for those cost time: their arguments are ctypes objects already.
 _SIGNATURES = {

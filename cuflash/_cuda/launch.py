@@ -6,10 +6,10 @@ import struct
 import threading
 from collections.abc import Mapping
 
+from cuflash._core.plan import Launch, Plan, Zero
 from cuflash._cuda import driver
 from cuflash._cuda.compile import load, load_all
 from cuflash._cuda.params import TENSOR_MAP_ALIGNMENT, pack
-from cuflash._cuda.plan import Launch, Plan, Zero
 
 _write_address = struct.Struct("=Q").pack_into
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cuflash._cuda.plan import Kernel, Launch, Pointer, TensorMap, Value, round_up
+from cuflash._core.plan import Kernel, Launch, Pointer, TensorMap, Value, round_up
 from cuflash._cuda.source import assemble
 
 TENSOR_MAP_BYTES = 128

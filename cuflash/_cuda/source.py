@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from importlib import resources
 
-from cuflash._cuda.plan import Kernel
+from cuflash._core.plan import Kernel
 
 _INCLUDE = re.compile(r'#include "(.+)"')
 _WGMMA_HEADER = "ptx/wgmma.cuh"

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from cuflash._arrays import Indices
+from cuflash._attention.arguments import check_call, seed_words
+from cuflash._attention.problem import Backend, Problem, refuse_paged_gradients
 from cuflash._block_mask import BlockMask
+from cuflash._core.arrays import Indices
+from cuflash._core.checks import check_flag
+from cuflash._core.formats import Precision
 from cuflash._mods import MaskMod, ScoreMod
-from cuflash._operands import check_call, seed_words
-from cuflash._problem import Backend, Precision, Problem, check_flag, refuse_paged_gradients
 from cuflash.jax._primitive import run, take_array, take_arrays
 from cuflash.jax._traced import Window, split_scale, split_window, with_scale
 from cuflash.jax._twins import has_twins

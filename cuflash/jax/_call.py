@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cuflash import _cpu
-from cuflash._cuda.arrays import Planner
-from cuflash._cuda.attention import plan_backward, plan_forward
-from cuflash._cuda.plan import Device, Plan, Pointer, View
-from cuflash._problem import ArraySpec, ModSpec, Options, Problem, Shape, describe, describe_paged
+from cuflash._attention import cpu
+from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.problem import Options, Problem, describe, describe_paged
+from cuflash._core.arrays import ArraySpec, Shape
+from cuflash._core.plan import Device, Plan, Pointer, View
+from cuflash._cuda.run import Planner
+from cuflash._mods import ModSpec
 from cuflash.jax._twins import MODS
 
 TARGET = "cuflash"
@@ -44,9 +46,9 @@ def _describe_attention(
 
 
 OPERATIONS = {
-    "attention_forward": Operation(_describe_attention, _cpu.forward, plan_forward, ("out",)),
+    "attention_forward": Operation(_describe_attention, cpu.forward, plan_forward, ("out",)),
     "attention_backward": Operation(
-        _describe_attention, _cpu.backward, plan_backward, ("dq", "dk", "dv")
+        _describe_attention, cpu.backward, plan_backward, ("dq", "dk", "dv")
     ),
 }
 

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from cuflash._core.arrays import ArraySpec
+from cuflash._core.plan import SCRATCH, VECTOR_BYTES, View
 from cuflash._cuda.device import find_device
 from cuflash._cuda.launch import Program
-from cuflash._cuda.plan import SCRATCH, VECTOR_BYTES, View
-from cuflash._problem import ArraySpec
 from cuflash.jax import _twins, _xla
 from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, Call, stale
 

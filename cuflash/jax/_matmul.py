@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from cuflash._cuda.matmul import plan_matmul
-from cuflash._cuda.matmul_call import transposed
-from cuflash._cuda.plan import Device, Plan, View
-from cuflash._matmul import on_cpu
-from cuflash._matmul_problem import KernelName, Options, Problem, check_options, describe
-from cuflash._problem import ArraySpec, Precision
+from cuflash._core.arrays import ArraySpec
+from cuflash._core.formats import Precision
+from cuflash._core.plan import Device, Plan, View
+from cuflash._matmul.api import on_cpu
+from cuflash._matmul.call import transposed
+from cuflash._matmul.planner import plan_matmul
+from cuflash._matmul.problem import KernelName, Options, Problem, check_options, describe
 from cuflash.jax._call import OPERATIONS, Operation
 from cuflash.jax._primitive import run, take_arrays
 

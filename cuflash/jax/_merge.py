@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cuflash._merge import check_part_lists, check_parts
+from cuflash._attention.merge import check_part_lists, check_parts
 from cuflash.jax._primitive import take_array
 
 

@@ -14,9 +14,10 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from cuflash._cpu_variants import check_twins
+from cuflash._attention.cpu_variants import check_twins
+from cuflash._attention.problem import Problem
+from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.device import find_device
-from cuflash._problem import ArraySpec, Problem
 from cuflash.jax import _handlers, _sharding, _twins
 from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, Call
 

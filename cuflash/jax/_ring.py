@@ -15,8 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cuflash._arrays import Indices
-from cuflash._problem import Backend, Precision, Problem, Reach
+from cuflash._attention.problem import Backend, Problem, Reach
+from cuflash._core.arrays import Indices
+from cuflash._core.formats import Precision
 from cuflash.jax._attention import Arrays, attend, check, wanted_results
 from cuflash.jax._merge import merge, weight
 from cuflash.jax._primitive import take_arrays

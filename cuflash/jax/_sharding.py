@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
-from cuflash._problem import Problem
+from cuflash._attention.problem import Problem
 from cuflash.jax._call import Call
 
 _Arrays: TypeAlias = dict[str, jax.Array]

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cuflash._problem import Problem, check_window, is_integer
+from cuflash._attention.problem import Problem, check_window
+from cuflash._core.checks import is_integer
 
 Window: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
 

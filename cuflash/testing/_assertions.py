@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from cuflash._arrays import Array, to_host
-from cuflash._problem import Precision
+from cuflash._core.arrays import Array
+from cuflash._core.formats import Precision
+from cuflash._cuda.arrays import to_host
 from cuflash.testing._cases import unpaged
 from cuflash.testing._tolerance import assert_close, expect, expect_product
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
-from cuflash._arrays import Array
-from cuflash._problem import Shape
+from cuflash._core.arrays import Array, Shape
 from cuflash.reference._attention import gather_pages
 from cuflash.reference._variant import Pairs, Variant, as_columns, as_rows
 from cuflash.testing._values import ATTENTION_VALUES, kinds

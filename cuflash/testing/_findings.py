@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cuflash
-from cuflash._arrays import Array
+from cuflash._core.arrays import Array
 from cuflash._cuda.device import UnavailableError, find_device
 from cuflash.testing import _mods
 from cuflash.testing._calls import memory_of

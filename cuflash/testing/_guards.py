@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cuflash._arrays import Array
+from cuflash._core.arrays import Array
 from cuflash._cuda.device import import_cupy
 from cuflash.testing._cases import POISON
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import cuflash
-from cuflash._arrays import Array
+from cuflash._core.arrays import Array
 
 
 def _at(array: Array, *indices: Array) -> Array:

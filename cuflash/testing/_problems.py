@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from hypothesis import strategies as st
 
-from cuflash._problem import Shape, is_integer
+from cuflash._core.arrays import Shape
+from cuflash._core.checks import is_integer
 from cuflash.testing._cases import HEADS, Case, tile_edges
 from cuflash.testing._values import ATTENTION_VALUES, MATMUL_VALUES, kinds
 from cuflash.testing._variants import Scope, variants

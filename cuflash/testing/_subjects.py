@@ -14,12 +14,13 @@ import numpy as np
 from hypothesis import strategies as st
 
 import cuflash
-from cuflash._arrays import Array, to_host
-from cuflash._attention import check_arguments
-from cuflash._cuda.attention import plan_backward, plan_forward
+from cuflash._attention.api import check_arguments
+from cuflash._attention.arguments import for_gpu
+from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._core.arrays import Array
+from cuflash._core.plan import VECTOR_BYTES, Device, Kernel, Pointer, View
+from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import UnavailableError, find_device
-from cuflash._cuda.plan import VECTOR_BYTES, Device, Kernel, Pointer, View
-from cuflash._operands import for_gpu
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, Case, arguments, poisoned, unpaged
 from cuflash.testing._guards import guarded_memory

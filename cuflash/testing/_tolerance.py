@@ -28,7 +28,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from cuflash import reference
-from cuflash._arrays import Array, to_host
+from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import to_host
 from cuflash.reference._attention import Dense, summed_to, transpose
 from cuflash.testing._values import limits
 

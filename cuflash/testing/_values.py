@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
-from cuflash._arrays import Array
+from cuflash._core.arrays import Array
 
 
 def limits(dtype: Any) -> Any:

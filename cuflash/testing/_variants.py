@@ -15,8 +15,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import cuflash
-from cuflash._arrays import Array
-from cuflash._problem import Shape
+from cuflash._core.arrays import Array, Shape
 from cuflash.reference._variant import Pairs, Variant
 from cuflash.testing import _mods as mods
 from cuflash.testing._cases import Case, Layout, among, arguments, layouts

@@ -14,7 +14,7 @@
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
 //
-// The constants that no file here defines come from the plan, in cuflash/_cuda/matmul_hopper.py.
+// The constants that no file here defines come from the plan, in cuflash/_matmul/hopper.py.
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
 #include "matmul/late_writer.cuh"

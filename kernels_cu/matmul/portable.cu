@@ -12,7 +12,7 @@
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
 //
-// The constants that no file here defines come from the plan, in cuflash/_cuda/matmul_portable.py.
+// The constants that no file here defines come from the plan, in cuflash/_matmul/portable.py.
 #include "matmul/slab.cuh"
 #include "portable/product.cuh"
 #include "ptx/grid.cuh"

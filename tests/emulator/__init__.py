@@ -22,8 +22,8 @@ import subprocess
 
 import numpy as np
 
+from cuflash._core.plan import SCRATCH, Device, Zero
 from cuflash._cuda.params import pack
-from cuflash._cuda.plan import SCRATCH, Device, Zero
 from cuflash._cuda.source import read_source
 from tests.emulator import tensor_map
 from tests.emulator.build import build, name_source_lines

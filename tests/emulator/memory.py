@@ -6,7 +6,7 @@ import tempfile
 
 import numpy as np
 
-from cuflash._cuda.plan import SCRATCH, VECTOR_BYTES, Pointer, View, round_up
+from cuflash._core.plan import SCRATCH, VECTOR_BYTES, Pointer, View, round_up
 from tests.emulator.errors import KernelError
 
 _ADDRESS = 1 << 36

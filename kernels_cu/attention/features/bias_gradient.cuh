@@ -4,7 +4,7 @@
 // pass finds the largest term of each sum, and its second adds the terms as integers, in units
 // taken from that.
 #pragma once
-#include "attention/work.cuh"
+#include "attention/common/work.cuh"
 
 // The values of the plan's kBiasGradient.
 enum BiasGradientStep { kNoBiasGradient, kAddFloats, kFindPeaks, kAddIntegers };

@@ -3,7 +3,7 @@
 // One call of Philox2x32-7 decides the four entries (i, j), (i, j + 8), (i + 8, j), (i + 8, j + 8)
 // with 16 bits each. A lane holds all four whether or not its fragment is transposed.
 #pragma once
-#include "attention/work.cuh"
+#include "attention/common/work.cuh"
 
 DEVICE uint2 philox(uint2 counter, u32 key) {
   UNROLL for (int round = 0; round < 7; ++round, key += 0x9e3779b9) {

@@ -2,7 +2,7 @@
 // each named argument, and a return of the user's expression.
 #pragma once
 #include "attention/features/dual.cuh"
-#include "attention/work.cuh"
+#include "attention/common/work.cuh"
 
 #undef INFINITY
 #define INFINITY (-minus_infinity())

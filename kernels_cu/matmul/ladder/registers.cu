@@ -15,7 +15,7 @@ struct alignas(16) Shared {
 static_assert(sizeof(Shared) == kSharedBytes && kThreads == kApart * kApart);
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    matmul_ladder_registers(const __grid_constant__ Params params) {
+    matmul_registers(const __grid_constant__ Params params) {
   const Block block(params);
   Shared& shared = shared_memory<Shared>();
   const int row = threadIdx.x / kApart, column = threadIdx.x % kApart;

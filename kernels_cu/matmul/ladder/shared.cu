@@ -12,7 +12,7 @@ struct alignas(16) Shared {
 static_assert(sizeof(Shared) == kSharedBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    matmul_ladder_shared(const __grid_constant__ Params params) {
+    matmul_shared(const __grid_constant__ Params params) {
   const Block block(params);
   Shared& shared = shared_memory<Shared>();
   const int i = threadIdx.x / kTile, j = threadIdx.x % kTile;

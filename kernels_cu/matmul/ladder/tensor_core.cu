@@ -16,7 +16,7 @@ struct alignas(16) Shared {
 static_assert(sizeof(Shared) == kSharedBytes && kThreads / 32 * kSlabRows == kTile);
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    matmul_ladder_tensor_core(const __grid_constant__ Params params) {
+    matmul_tensor_core(const __grid_constant__ Params params) {
   const Block block(params);
   Shared& shared = shared_memory<Shared>();
   const int row = threadIdx.x / 32 * kSlabRows, line = lane_index() % 16,

@@ -5,7 +5,7 @@
 #include "matmul/ladder/block.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    matmul_ladder_uncoalesced(const __grid_constant__ Params params) {
+    matmul_uncoalesced(const __grid_constant__ Params params) {
   const Block block(params);
   const int i = threadIdx.x % kTile, j = threadIdx.x / kTile;
   if (!block.holds(i, j)) return;

@@ -1,0 +1,1 @@
+"""Attention: its arguments, the NumPy path, and the planners of its kernels."""

@@ -1,0 +1,270 @@
+"""`attention` and `attention_vjp`: check the call, then hand it to the CPU or the GPU."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cuflash._attention import cpu
+from cuflash._attention.arguments import (
+    BOUNDED,
+    CheckedCall,
+    check_bounds,
+    check_call,
+    for_gpu,
+    plain_problem,
+    seed_words,
+    without_twins,
+)
+from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.planning.features import HOST_SEED
+from cuflash._attention.problem import Backend, Problem, Reach, refuse_paged_gradients
+from cuflash._block_mask import BlockMask, blocks_beside
+from cuflash._core.arrays import Array, ArraySpec, Indices
+from cuflash._core.checks import check_flag
+from cuflash._core.formats import Precision
+from cuflash._cuda import run as gpu
+from cuflash._cuda.arrays import as_array, as_array_beside, check_writable, is_cupy, to_host, upload
+from cuflash._cuda.lifetime import as_loan
+from cuflash._mods import MaskMod, ScoreMod
+
+_PASSES = {"forward": (cpu.forward, plan_forward), "backward": (cpu.backward, plan_backward)}
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What `backward` returns. Each has its input's shape and dtype, or is None without one."""
+
+    dq: Array
+    dk: Array
+    dv: Array
+    dbias: Array | None = None
+    dsinks: Array | None = None
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Reach | None = None,
+    q_offset: Indices | None = None,
+    q_lengths: Indices | None = None,
+    kv_lengths: Indices | None = None,
+    page_table: Indices | None = None,
+    cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
+    segment_ids: Indices | tuple[Indices, Indices] | None = None,
+    mask: Array | None = None,
+    block_mask: BlockMask | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    precision: Precision = "default",
+    deterministic: bool = False,
+    backend: Backend = "auto",
+    return_lse: bool = False,
+    out: Array | None = None,
+) -> Any:
+    """Exact attention, softmax(scale * q k^T) v, without ever forming the T x S matrix.
+
+    GPU arrays run the CUDA kernels on the current stream and give CuPy arrays. NumPy arrays run
+    the same algorithm on the CPU. All options combine, in the order: scale, soft cap, bias and
+    ALiBi, `score_mod`, masks, softmax with sinks, dropout. Query i sits at position
+    p = i + q_offset, and key j at j.
+
+    Offsets, lengths and ids may be on the host, where they are checked, or int32 on the GPU, where
+    they are clamped (and checked too if CUFLASH_DEBUG=1). Other arrays lie where q does.
+
+    Args:
+        q: (..., T, H, D).
+        k: (..., S, Hkv, D). Query head h reads key head h // (H / Hkv).
+        v: (..., S, Hkv, Dv).
+        scale: Multiplies the scores; 1 / sqrt(D) by default.
+        causal: Position p sees the keys j <= p.
+        window: (left, right): position p sees p - left <= j <= p + right. None opens a side.
+        q_offset: One number, or one for each example. By default the last real query lines up
+            with the last real key; with T == S and only one of the length arrays, it is 0.
+        q_lengths: (...,): how many queries of each example are real. The rest give 0 and -inf.
+        kv_lengths: (...,): how many keys are real. The rest may hold anything, even NaN.
+        page_table: (..., pages): k and v are then pools, (pool, page size, Hkv, D), and key j is
+            row j % page size of page `page_table[..., j // page size]`. It needs `kv_lengths`,
+            ignores the entries past them, and has no gradients. With `cu_seqlens`, which then packs
+            only q, it is (n, pages).
+        cu_seqlens: (n + 1,), or a (q, kv) tuple: where each of n sequences starts in unbatched
+            q, k and v. Positions restart in each, and offsets and lengths are then (n,).
+        segment_ids: (..., T), or a (q, kv) tuple: only equal ids attend.
+        mask: bool, broadcastable to (..., H, T, S): True attends.
+        block_mask: Only its live blocks attend.
+        softcap: c: each score s becomes c * tanh(s / c).
+        bias: Broadcastable to (..., H, T, S), and added to the scores. -inf hides a key.
+        alibi_slopes: float32 (H,): adds -slope * abs(p - j).
+        sinks: (H,): one more logit in each row's softmax and lse, which has no value.
+        dropout: The share of the weights to drop after the softmax. It needs a seed.
+        seed: An integer below 2**64, or its low and high words as a uint32 array (2,).
+        score_mod: A CUDA C expression that replaces each logit.
+        mask_mod: A CUDA C expression that is true where a query attends to a key.
+        precision: "fast" uses TF32 for float32, and takes gradients from the rounded output.
+            "high" leaves results with only their own rounding, and takes longer.
+        deterministic: The same bits on every run, whatever else is in an example's batch.
+        backend: "hopper" or "portable" forces a family of kernels.
+        return_lse: Also return each row's natural log-sum-exp, (..., T, H) in float32.
+        out: Where to write the result. It must not overlap an input.
+
+    Returns:
+        The output, (..., T, H, Dv), or (output, lse). A row that sees no key gives 0, and an lse
+        of -inf or its sink.
+
+    Raises:
+        ValueError, TypeError: For a wrong shape, dtype, device or option, before any launch.
+    """
+    problem, arrays, host_seed = _prepare(locals())
+    wanted: tuple[str, ...] = ("lse",) if check_flag("return_lse", return_lse) else ()
+    if out is None:
+        wanted += ("out",)
+    else:
+        target = _take(problem, "out", out, arrays["q"])
+        check_writable(target, arrays)
+        arrays["out"] = target
+    arrays = _run("forward", problem, arrays, host_seed, wanted)
+    return (arrays["out"], arrays["lse"]) if return_lse else arrays["out"]
+
+
+def attention_vjp(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Reach | None = None,
+    q_offset: Indices | None = None,
+    q_lengths: Indices | None = None,
+    kv_lengths: Indices | None = None,
+    page_table: Indices | None = None,
+    cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
+    segment_ids: Indices | tuple[Indices, Indices] | None = None,
+    mask: Array | None = None,
+    block_mask: BlockMask | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    precision: Precision = "default",
+    deterministic: bool = False,
+    backend: Backend = "auto",
+    return_lse: bool = False,
+) -> tuple[Any, Callable[..., Gradients]]:
+    """Attention and its backward pass. The arguments are those of `attention`.
+
+    Returns:
+        What `attention` returns, and `backward(dout, dlse=None)`, which gives the `Gradients` and
+        can be called any number of times. It holds the inputs and the output by reference, so
+        change none of them in place before its last call.
+    """
+    problem, inputs, host_seed = _prepare(locals())
+    refuse_paged_gradients(problem)
+    results = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
+    saved = _run("forward", problem, inputs, host_seed, results + problem.saved)
+    lse = saved.pop("lse", None)
+    stream = gpu.current_stream(saved["q"]) if is_cupy(saved["q"]) else None
+
+    def backward(dout: Array, dlse: Array | None = None) -> Gradients:
+        arrays = {**saved, "dout": _take(problem, "dout", dout, saved["q"])}
+        if dlse is not None:
+            arrays["dlse"] = _take(problem, "dlse", dlse, saved["q"])
+        if stream is not None and stream != gpu.current_stream(saved["q"]):
+            for array in saved.values():  # the first stream would reuse them once they are freed
+                as_loan(array)
+        names = problem.gradients
+        arrays = _run("backward", problem, arrays, host_seed, names)
+        return Gradients(**{name: arrays[name] for name in names})
+
+    return (saved["out"], lse) if return_lse else saved["out"], backward
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> CheckedCall:
+    """`check_call` for NumPy and CuPy arrays. Index data on the host stays there."""
+    q = as_array("q", arguments["q"])
+    return check_call(
+        arguments, lambda name, value: q if name == "q" else as_array_beside(name, value, "q", q)
+    )
+
+
+def check_for_cpu(problem: Problem) -> None:
+    if problem.options.backend != "auto":
+        raise ValueError(
+            f"backend is {problem.options.backend!r}, but q is a NumPy array; "
+            "pass GPU arrays, or backend='auto' to run on the CPU"
+        )
+
+
+def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, dict[str, Array], int | None]:
+    """The fields of the `CheckedCall`, with every array where q is."""
+    q, k, v = arguments["q"], arguments["k"], arguments["v"]
+    alike = type(q) is type(k) is type(v) and is_cupy(q)
+    if (
+        alike
+        and q.data.device_id == k.data.device_id == v.data.device_id
+        and (plain := plain_problem(arguments))
+    ):
+        return plain, {"q": q, "k": k, "v": v}, None
+    problem, arrays, host_seed = call = check_arguments(arguments)
+    q = arrays["q"]
+    if isinstance(q, np.ndarray):
+        check_for_cpu(problem)
+        return call
+    problem = for_gpu(problem)
+    if os.environ.get("CUFLASH_DEBUG") == "1":
+        check_bounds(problem, {name: to_host(arrays[name]) for name in arrays.keys() & BOUNDED})
+    uploads: dict[int, Array] = {}  # the two of a pair may be one array
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray):
+            if name == "blocks":
+                uploads[id(array)] = blocks_beside(arguments["block_mask"], q)
+            elif id(array) not in uploads:
+                uploads[id(array)] = upload(array, q)
+    if uploads:
+        arrays = {name: uploads.get(id(array), array) for name, array in arrays.items()}
+    return problem, arrays, host_seed
+
+
+@functools.lru_cache(maxsize=1024)
+def _specs(problem: Problem, names: tuple[str, ...]) -> dict[str, ArraySpec]:
+    return {name: problem.spec(name) for name in names}
+
+
+def _take(problem: Problem, name: str, value: Any, q: Array) -> Array:
+    array = as_array_beside(name, value, "q", q)
+    problem.check_array(name, array.shape, array.dtype)
+    return array
+
+
+def _run(
+    direction: str,
+    problem: Problem,
+    given: dict[str, Array],
+    host_seed: int | None,
+    wanted: tuple[str, ...],
+) -> dict[str, Array]:
+    on_cpu, planner = _PASSES[direction]
+    if not isinstance(given["q"], np.ndarray):
+        words = None if host_seed is None else {HOST_SEED: host_seed}
+        return gpu.run(planner, problem, given, _specs(problem, wanted), words)
+    specs = _specs(without_twins(problem), wanted)
+    arrays = given | {name: np.empty(*spec) for name, spec in specs.items()}
+    on_cpu(problem, arrays if host_seed is None else arrays | {"seed": seed_words(host_seed)})
+    return arrays

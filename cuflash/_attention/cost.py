@@ -1,0 +1,43 @@
+"""A model of what one pass of attention costs: its FLOPs, and its bytes to and from HBM."""
+
+import math
+from collections.abc import Sequence
+
+from cuflash._attention.problem import Problem, visible_pairs
+from cuflash._core.plan import Device, Plan, ceil_div
+
+
+def count_flops(problem: Problem, direction: str) -> int:
+    """The multiplications and additions of the matrix products, over the band of scores only."""
+    # Forward: q k^T and p v. Backward: q k^T again, dq and dk; dout v^T and dv.
+    by_head_dim, by_value_dim = {"forward": (1, 1), "backward": (3, 2)}[direction]
+    width = by_head_dim * problem.head_dim + by_value_dim * problem.value_dim
+    return 2 * visible_pairs(problem) * width
+
+
+def bytes_of(problem: Problem, names: Sequence[str]) -> int:
+    """Of a pool of pages, this counts what the page table has room for."""
+    specs = map(problem._replace(pool=None).spec, names)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in specs)
+
+
+def count_traffic(
+    problem: Problem, direction: str, arrays: Sequence[str], plan: Plan, device: Device
+) -> int:
+    """Bytes to and from HBM. Each array moves once, and scratch is written and read back.
+
+    A block keeps one tile and streams the other side of its head past it. L2 serves those
+    repeats if that side fits; if not, each wave of blocks fetches the visible part again.
+    """
+    once = bytes_of(problem, arrays) + 2 * plan.scratch_bytes
+    if direction == "forward":
+        tile_name, kept, streamed = "kTileQ", problem.queries * problem.group, ("k", "v")
+    else:
+        tile_name, kept, streamed = "kTileK", problem.keys, ("q", "dout")
+    heads, size = math.prod(problem.batch_shape) * problem.kv_heads, bytes_of(problem, streamed)
+    tiles = [dict(kernel.constants).get(tile_name) for kernel in plan.kernels]
+    if size <= heads * device.l2_bytes or not any(tiles):
+        return once
+    waves = ceil_div(kept, int(next(filter(None, tiles))) * device.multiprocessors)
+    visible = visible_pairs(problem) / (heads * problem.group * problem.queries * problem.keys)
+    return once + round(size * (waves - 1) * visible)

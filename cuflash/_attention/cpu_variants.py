@@ -1,0 +1,258 @@
+"""The options of the NumPy path: where the sequences lie, and each tile's mask, scores and dropout.
+
+Both passes use these definitions. A tile is (..., H, rows, columns), and its rows and columns are
+slices of the caller's arrays, so in a packed call they do not restart with each sequence.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuflash._attention.problem import MAX_Q_OFFSET, PER_SEQUENCE, Problem
+from cuflash._core.arrays import Array
+from cuflash._mods import bind_twin
+from cuflash._mods.dual import Dual, parts
+
+TILE = 128
+
+
+class Scores(NamedTuple):
+    """One tile's logits, -inf where hidden, and the derivatives of the steps that made them."""
+
+    logits: Array
+    cap_slope: Array
+    mod_slope: Array
+
+
+class Sequence:
+    """The real rows of one sequence, or of all the examples where their rows are alike.
+
+    Padding lies outside `queries` and `keys`, so it is never read.
+    """
+
+    def __init__(
+        self, problem: Problem, index: tuple[int, ...], operands: Mapping[str, Array], number: int
+    ) -> None:
+        self.problem, self.index, self.operands = problem, index, operands
+        self._number = number
+        self.queries, q_room = self._rows("q", problem.queries, number)
+        self.keys, kv_room = self._rows("kv", problem.keys, number)
+        if problem.q_offset is not None:
+            self._offset = problem.q_offset
+        elif "q_offset" in operands:
+            self._offset = _clamp(self._own("q_offset", number), -MAX_Q_OFFSET, MAX_Q_OFFSET)
+        elif problem.pads_alike and q_room == kv_room:
+            self._offset = 0
+        else:
+            self._offset = len(self.keys) - len(self.queries)
+        self._reach = problem.reach
+        if "window" in operands:
+            left, right = (
+                given if fixed is None else min(given, fixed)
+                for given, fixed in zip(map(int, operands["window"]), problem.reach, strict=True)
+            )
+            self._reach = left, right
+        own_axes = problem.batch_shape[problem.mapped_axes :]
+        examples = np.arange(math.prod(own_axes)).reshape(*own_axes, 1, 1, 1)
+        example, head, self._i, self._j = map(int, operands.get("origin", (0, 0, 0, 0)))
+        self._example = example + number + examples[index[problem.mapped_axes :]]
+        self._head = head + np.arange(problem.heads)[:, None, None]
+
+    def _own(self, name: str, number: int) -> int:
+        values = self.operands[name]
+        return int(values.flat[number if values.size > 1 else 0])
+
+    def _rows(self, side: str, total: int, number: int) -> tuple[range, int]:
+        """The real rows, and how many there are with their padding. Index data is clamped."""
+        start, room = 0, total
+        if f"{side}_starts" in self.operands:
+            start, room = _packed_rows(self.operands[f"{side}_starts"].ravel(), total, number)
+        lengths = f"{side}_lengths"
+        length = _clamp(self._own(lengths, number), 0, room) if lengths in self.operands else room
+        return range(start, start + length), room
+
+    @property
+    def page_ids(self) -> Array:
+        table = self.operands["page_table"]
+        return table[self._number] if self.problem.packed else table
+
+    def query_tiles(self) -> Iterator[slice]:
+        return _tiles(self.queries.start, self.queries.stop)
+
+    def key_tiles(self, rows: slice) -> Iterator[tuple[slice, Array]]:
+        """Each tile of keys that any of the queries in `rows` sees, and which of them see which."""
+        left, right = self._reach
+        shift = self._offset - self.queries.start + self.keys.start  # from a row to its own key
+        start = self.keys.start if left is None else max(self.keys.start, rows.start + shift - left)
+        stop = self.keys.stop if right is None else min(self.keys.stop, rows.stop + shift + right)
+        for columns in _tiles(start, stop):
+            visible = functools.reduce(np.logical_and, self._masks(rows, columns), np.True_)
+            if visible.any():
+                yield columns, visible
+
+    def _masks(self, rows: slice, columns: slice) -> Iterator[Array]:
+        operands, options, (left, right) = self.operands, self.problem.options, self._reach
+        at = self._positions(rows, columns)
+        if left is not None:
+            yield at["q_pos"] - at["kv_pos"] <= left
+        if right is not None:
+            yield at["kv_pos"] - at["q_pos"] <= right
+        if "q_segments" in operands:
+            mine = operands["q_segments"][..., None, rows, None]
+            yield mine == operands["kv_segments"][..., None, None, columns]
+        if "mask" in operands:
+            yield tile_of(operands["mask"], rows, columns)
+        if options.block_size:
+            blocks = operands["blocks"]
+            for axis, span, size in zip((-2, -1), (rows, columns), options.block_size, strict=True):
+                if blocks.shape[axis] > 1:
+                    blocks = blocks[..., _indices(span) // size, *[slice(None)] * (-1 - axis)]
+            yield blocks
+        if options.mask_mod:
+            yield np.asarray(self._mask_twin(**at), bool)
+
+    def scores(
+        self, products: Array, rows: slice, columns: slice, visible: Array, *, slopes: bool
+    ) -> Scores:
+        """From q k^T, in the order: scale, soft cap, bias, ALiBi, score mod, masks."""
+        operands, options, wide = self.operands, self.problem.options, products.dtype
+        at = self._positions(rows, columns)
+        factor = (
+            tile_of(operands["scale"], rows, columns).astype(wide) if "scale" in operands else 1
+        )
+        logits, cap_slope, mod_slope = self.problem.scale * factor * products, factor, 1
+        if options.softcap:
+            capped = np.tanh(logits / options.softcap)
+            logits, cap_slope = options.softcap * capped, factor * (1 - capped * capped)
+        if "bias" in operands:
+            bias = tile_of(operands["bias"], rows, columns).astype(wide)
+            logits, visible = logits + bias, visible & (bias != -np.inf)
+        if "alibi_slopes" in operands:
+            distance = abs(at["q_pos"] - at["kv_pos"]).astype(wide)
+            logits = logits - operands["alibi_slopes"][..., None, None] * distance
+        if options.score_mod:
+            score = Dual(logits, wide.type(1)) if slopes else logits
+            changed, mod_slope = parts(self._score_twin(score=score, **at))
+            logits = np.broadcast_to(changed, logits.shape).astype(wide)
+        np.copyto(logits, -np.inf, where=~visible)
+        return Scores(logits, cap_slope, mod_slope)
+
+    def sink(self, wide: Any) -> Array:
+        """Each head's extra logit, as (..., H, 1, 1)."""
+        return np.asarray(self.operands.get("sinks", -np.inf))[..., None, None].astype(wide)
+
+    def dropped(self, tile: Array, rows: slice, columns: slice) -> Array:
+        """The tile after dropout."""
+        rate = self.problem.options.dropout
+        if not rate:
+            return tile
+        i = _indices(rows)[:, None] + (self._i - self.queries.start)
+        j = _indices(columns) + (self._j - self.keys.start)
+        a, b = _philox(_philox(self.operands["seed"], self._example), self._head)
+        words = _philox((a ^ (i & ~8), b ^ (j & ~8)), 0)
+        bits = np.where(i & 8, words[1], words[0]) >> 2 * (j & 8) & 0xFFFF
+        return np.where(bits >= min(round(rate * 65536), 65535), tile / (1 - rate), 0)
+
+    def _positions(self, rows: slice, columns: slice) -> dict[str, Array]:
+        return {
+            "example": self._example,
+            "head": self._head,
+            "q_pos": _indices(rows)[:, None] + (self._j + self._offset - self.queries.start),
+            "kv_pos": _indices(columns)[None] + (self._j - self.keys.start),
+        }
+
+    @functools.cached_property
+    def _mask_twin(self) -> Callable[..., Array]:
+        return self._twin("mask_mod")
+
+    @functools.cached_property
+    def _score_twin(self) -> Callable[..., Array]:
+        return self._twin("score_mod")
+
+    def _twin(self, option: str) -> Callable[..., Array]:
+        spec = getattr(self.problem.options, option)
+        arrays = {name: self.operands[f"{option}.{name}"] for name, _ in spec.arrays}
+        return bind_twin(spec, arrays, np.float64 if self.problem.widens_floats else np.float32)
+
+
+def check_twins(problem: Problem) -> None:
+    for option in ("score_mod", "mask_mod"):
+        spec = getattr(problem.options, option)
+        if spec and not spec.twin:
+            raise ValueError(
+                f"{option} {spec.expression!r} has no NumPy twin; the CPU needs one, as numpy="
+            )
+
+
+def sequences(problem: Problem, arrays: Mapping[str, Array]) -> Iterator[Sequence]:
+    """The parts of a call that are worked through one after another."""
+    core_axes, rank = problem.core_axes, len(problem.batch_shape)
+    operands = {}
+    for name in core_axes.keys() & arrays.keys():
+        array = np.asarray(arrays[name])
+        operands[name] = array[(None,) * (rank + core_axes[name] - array.ndim) + (...,)]
+    apart = rank if any(name in arrays for name in PER_SEQUENCE) else problem.mapped_axes
+    count = arrays["q_starts"].shape[-1] - 1 if problem.packed else 1
+    for index in np.ndindex(problem.batch_shape[:apart]):
+        own = {name: _select(array, index) for name, array in operands.items()}
+        for name in own:
+            if (
+                name in ("seed", "origin", "window") or "." in name
+            ):  # no batch axes but the mapped ones
+                own[name] = own[name][(0,) * (rank - apart)]
+        for number in range(count):
+            yield Sequence(problem, index, own, number)
+
+
+def tile_of(array: Array, rows: slice, columns: slice) -> Array:
+    """A view of the part of a broadcastable (..., T, S) array that lies under a tile."""
+    height, width = array.shape[-2:]
+    return array[..., rows if height > 1 else slice(None), columns if width > 1 else slice(None)]
+
+
+def _packed_rows(offsets: Array, total: int, number: int) -> tuple[int, int]:
+    """A packed sequence's first row and its number of rows, found as in sequence.cuh.
+
+    Each offset on a bisection's way cuts only what is left, so no two sequences can overlap.
+    """
+    start, stop, low, high, unused = 0, total, -1, len(offsets), False
+    while high - low > 1:
+        middle = (low + high) // 2
+        trailing = max(offsets[middle], offsets[-1]) < 0
+        row = stop if trailing else _clamp(int(offsets[middle]), start, stop)
+        if middle <= number:
+            low, start = middle, row
+        else:
+            high, stop, unused = middle, row, trailing
+    return start, 0 if unused else stop - start
+
+
+def _select(array: Array, index: tuple[int, ...]) -> Array:
+    return array[
+        *(at if size > 1 else 0 for at, size in zip(index, array.shape, strict=False)), ...
+    ]
+
+
+def _philox(counter: Any, key: Array) -> tuple[Array, Array]:
+    """Philox2x32 with 7 rounds, on 32-bit words that are held in int64."""
+    x0, x1 = counter
+    for step in range(7):
+        product = np.asarray(x0, np.uint64) * np.uint64(0xD256D193)
+        high, low = (product >> 32).astype(np.int64), (product & 0xFFFFFFFF).astype(np.int64)
+        x0, x1 = high ^ x1 ^ (key + step * 0x9E3779B9) & 0xFFFFFFFF, low
+    return x0, x1
+
+
+def _tiles(start: int, stop: int) -> Iterator[slice]:
+    return (slice(first, min(first + TILE, stop)) for first in range(start, stop, TILE))
+
+
+def _indices(span: slice) -> Array:
+    return np.arange(span.start, span.stop)
+
+
+def _clamp(value: int, lowest: int, highest: int) -> int:
+    return min(max(value, lowest), highest)

@@ -1,0 +1,261 @@
+"""`explain`: what a call would run and why, with its modelled work and traffic."""
+
+import functools
+import inspect
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from cuflash._attention import cpu, cpu_variants
+from cuflash._attention.api import check_arguments, check_for_cpu
+from cuflash._attention.arguments import for_gpu
+from cuflash._attention.cost import bytes_of, count_flops, count_traffic
+from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.problem import PER_SEQUENCE, Backend, Problem, Reach
+from cuflash._block_mask import BlockMask
+from cuflash._core.arrays import Array, Indices
+from cuflash._core.checks import check_flag
+from cuflash._core.datasheets import datasheet_of, named_device
+from cuflash._core.formats import Precision
+from cuflash._core.plan import VECTOR_BYTES, Device, Kernel, Launch, Plan, Pointer, View
+from cuflash._core.units import format_bytes, format_flops, format_seconds
+from cuflash._cuda import compile as compiler
+from cuflash._cuda.arrays import gpu_of
+from cuflash._cuda.device import UnavailableError, find_device, nvrtc_version
+from cuflash._cuda.source import assemble
+from cuflash._mods import MaskMod, ScoreMod
+
+_WIDTH = 100
+_LABEL_WIDTH = 12
+_IDLE_CONSTANTS = {  # what these hold when a call has no use for them
+    **dict.fromkeys(("kBatchAxes", "kModArguments", "kModRank"), 1),
+    **dict.fromkeys(("BiasElement", "SinkElement"), "float"),
+}
+_HIDING_OPERANDS = (*PER_SEQUENCE, "q_starts", "q_segments", "mask", "blocks")
+
+
+class _Pass(NamedTuple):
+    title: str
+    direction: str  # "forward" or "backward"
+    arrays: tuple[str, ...]  # those it reads or writes
+    plan: Plan | None = None  # None on the CPU
+
+
+class Explanation:
+    """What `explain` returns. Print it; that compiles the kernels, to count their registers."""
+
+    def __init__(self, problem: Problem, device: Device | None, passes: Sequence[_Pass]) -> None:
+        self._problem, self._device, self._passes = problem, device, passes
+        plans = [each.plan for each in passes if each.plan]
+        self._kernels = list(dict.fromkeys(kernel for plan in plans for kernel in plan.kernels))
+
+    @property
+    def backend(self) -> str:
+        """What runs the forward pass: "hopper", "portable" or "numpy"."""
+        plan = self._passes[0].plan
+        return plan.family if plan else "numpy"
+
+    @property
+    def source(self) -> str:
+        """Each kernel's whole CUDA C++ as the compiler gets it, in turn; or the NumPy path's."""
+        if self._device is None:
+            return "\n".join(map(inspect.getsource, (cpu, cpu_variants)))
+        return "\n".join(
+            f"// ==== {k.file} for {k.arch} ====\n{assemble(k)}" for k in self._kernels
+        )
+
+    def __repr__(self) -> str:
+        lines = [_describe_problem(self._problem), _describe_device(self._device)]
+        for each in self._passes:
+            lines += ["", f"{each.title}: {each.plan.family if each.plan else 'numpy'}"]
+            for label, text in self._rows(each):
+                indent = f"  {label}".ljust(_LABEL_WIDTH)
+                lines += textwrap.wrap(
+                    text, _WIDTH, initial_indent=indent, subsequent_indent=" " * _LABEL_WIDTH
+                )
+        return "\n".join(lines)
+
+    def _rows(self, each: _Pass) -> Iterator[tuple[str, str]]:
+        problem, device, plan = self._problem, self._device, each.plan
+        flops = count_flops(problem, each.direction)
+        may_hide = problem.options.mask_mod or any(map(problem.has, _HIDING_OPERANDS))
+        caveat = "If masks, lengths and offsets hid nothing (they are not read): " * bool(may_hide)
+        if plan is None or device is None:
+            yield "why", "The arrays are NumPy's. Add device='H100' to see the plan for a GPU."
+            tile = cpu_variants.TILE
+            yield "tiles", f"{tile} queries by {tile} keys, for all heads at once"
+            size = format_bytes(bytes_of(problem, each.arrays))
+            yield "work", f"{caveat}{format_flops(flops)} on {size} of arrays"
+            return
+        for index, reason in enumerate(plan.reasons):
+            yield "" if index else "why", reason
+        for step in plan.steps:
+            if isinstance(step, Launch):
+                yield from self._kernel_rows(step)
+            else:
+                yield "clear", f"{format_bytes(4 * step.words)} of {step.start.buffer}"
+        traffic = count_traffic(problem, each.direction, each.arrays, plan, device)
+        work = f"{format_flops(flops)}, {format_bytes(traffic)} of HBM traffic (modelled)"
+        yield "work", f"{caveat}{work}, {format_bytes(plan.scratch_bytes)} of scratch"
+        if flops:
+            roofline = _describe_roofline(flops, traffic, device)
+            yield "roofline", f"For that much work, {roofline}" if may_hide else roofline
+
+    def _kernel_rows(self, launch: Launch) -> Iterator[tuple[str, str]]:
+        kernel = launch.kernel
+        yield "kernel", f"{kernel.file}: {launch.blocks:,} blocks of {kernel.threads} threads"
+        yield "", " ".join(_telling_constants(kernel))
+        yield "", f"{format_bytes(kernel.shared_bytes)} of shared memory, {self._registers[kernel]}"
+
+    @functools.cached_property
+    def _registers(self) -> dict[Kernel, str]:
+        try:
+            nvrtc_version()
+        except UnavailableError as error:
+            return dict.fromkeys(self._kernels, f"registers not counted ({error})")
+        with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL
+            return dict(zip(self._kernels, pool.map(_count_registers, self._kernels), strict=True))
+
+
+def explain(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Reach | None = None,
+    q_offset: Indices | None = None,
+    q_lengths: Indices | None = None,
+    kv_lengths: Indices | None = None,
+    page_table: Indices | None = None,
+    cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
+    segment_ids: Indices | tuple[Indices, Indices] | None = None,
+    mask: Array | None = None,
+    block_mask: BlockMask | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    precision: Precision = "default",
+    deterministic: bool = False,
+    backend: Backend = "auto",
+    return_lse: bool = False,
+    device: str | None = None,
+) -> Explanation:
+    """What `attention` and `attention_vjp` would do with these arguments. Nothing is launched.
+
+    Only the arrays' shapes, dtypes and layout matter, so `numpy.empty` arrays will do.
+
+    Args:
+        device: Plan for this GPU instead of where the arrays are: "H100", "A100", "RTX 4090",
+            "RTX 5090", "B200" and others, which a wrong name lists. It need not be present.
+
+    Returns:
+        An object whose text gives the kernels and why, their tiles, stages, registers and shared
+        memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
+    """
+    problem, inputs, _ = check_arguments(locals())
+    results = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
+    gradients = (*problem.gradients, *(f"d{name}" for name in results))
+    passes = [
+        _Pass("forward", "forward", (*inputs, *results)),
+        _Pass("forward, saving for backward", "forward", (*inputs, *results, *problem.saved)),
+        _Pass("backward", "backward", (*inputs, "out", *problem.saved, *gradients)),
+    ][: 1 if problem.pool else None]  # a paged call has no gradients
+    if device is not None:
+        gpu = named_device(device)
+    elif (ordinal := gpu_of(inputs["q"])) is not None:
+        gpu = find_device(ordinal)
+    else:
+        check_for_cpu(problem)
+        return Explanation(problem, None, passes[::2])
+    problem = for_gpu(problem)
+    return Explanation(problem, gpu, [_planned(problem, each, inputs, gpu) for each in passes])
+
+
+def modelled_traffic(explanation: Explanation) -> dict[str, int]:
+    """The bytes to and from HBM that the text gives for each pass on a GPU, by the pass's title."""
+    problem, device = explanation._problem, explanation._device
+    return {
+        each.title: count_traffic(problem, each.direction, each.arrays, each.plan, device)
+        for each in explanation._passes
+        if each.plan and device
+    }
+
+
+def _planned(problem: Problem, each: _Pass, inputs: Mapping[str, Array], device: Device) -> _Pass:
+    views = {}
+    for name in each.arrays:
+        shape, dtype = problem.spec(name)
+        views[name] = View.contiguous(Pointer(name), shape, dtype.itemsize)
+    for name, array in inputs.items():
+        address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+        views[name] = views[name]._replace(
+            strides=array.strides, aligned=not address % VECTOR_BYTES
+        )
+    planner = plan_forward if each.direction == "forward" else plan_backward
+    return each._replace(plan=planner(problem, views, device))
+
+
+def _telling_constants(kernel: Kernel) -> Iterator[str]:
+    """The sizes and types, and the name of each flag that is set."""
+    for name, value in kernel.constants:
+        if value and value != _IDLE_CONSTANTS.get(name):
+            yield name if value is True else f"{name}={value}"
+
+
+def _count_registers(kernel: Kernel) -> str:
+    try:
+        report = compiler.inspect(kernel)
+    except RuntimeError:  # an NVRTC older than the GPU that was named
+        return f"registers not counted (this NVRTC does not compile it for {kernel.arch})"
+    return "; ".join([f"{report.registers} registers a thread at launch", *report.problems])
+
+
+def _describe_problem(problem: Problem) -> str:
+    return (
+        f"attention: batch={problem.batch_shape} T={problem.queries} S={problem.keys} "
+        f"H={problem.heads} Hkv={problem.kv_heads} D={problem.head_dim} Dv={problem.value_dim}, "
+        f"{problem.dtype}, {', '.join(_options_in_use(problem)) or 'no mask'}"
+    )
+
+
+def _options_in_use(problem: Problem) -> Iterator[str]:
+    options = problem.options
+    flags = ("causal", "deterministic", "score_mod", "mask_mod")
+    yield from (name for name in flags if getattr(options, name))
+    for name in ("window", "q_offset", "softcap", "dropout"):
+        if getattr(options, name) != options._field_defaults[name]:
+            yield f"{name}={getattr(options, name)}"
+    yield from (f"{name}{list(spec.shape)}" for name, spec in problem.operands)
+
+
+def _describe_device(device: Device | None) -> str:
+    if device is None:
+        return "device: the CPU"
+    return (
+        f"device: {device.name}, sm_{device.arch}, {device.multiprocessors} SMs, "
+        f"{format_bytes(device.shared_bytes)} of shared memory a block, "
+        f"{format_bytes(device.l2_bytes)} of L2"
+    )
+
+
+def _describe_roofline(flops: int, traffic: int, device: Device) -> str:
+    intensity = f"{flops / traffic:,.1f} FLOP a byte"
+    sheet = datasheet_of(device)
+    if sheet is None:
+        return f"{intensity}; this GPU's ceilings are not known"
+    computing, moving = flops / (sheet.tflops * 1e12), traffic / (sheet.gigabytes_per_second * 1e9)
+    return (
+        f"{intensity}: bound by {'compute' if computing >= moving else 'memory'}, and no faster "
+        f"than {format_seconds(max(computing, moving))} at the datasheet's {sheet.tflops:,} "
+        f"TFLOP/s (16-bit tensor cores) and {sheet.gigabytes_per_second:,} GB/s"
+    )

@@ -1,0 +1,75 @@
+"""Plans `merge_attention`."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cuflash._core.arrays import DType
+from cuflash._core.formats import ELEMENTS, check_element
+from cuflash._core.layout import merge_axes
+from cuflash._core.plan import (
+    VECTOR_BYTES,
+    Device,
+    Kernel,
+    Plan,
+    PlanBuilder,
+    Value,
+    View,
+    ceil_div,
+    round_up,
+)
+
+_THREADS = 256
+_PARTS_A_LAUNCH = 16
+
+
+class Merge(NamedTuple):
+    parts: int
+    dtype: DType
+
+
+def plan_merge(merge: Merge, views: Mapping[str, View], device: Device) -> Plan:
+    """Reads "outs[i]" and "lses[i]" for each part i. Writes out and lse."""
+    check_element("outs[0]", merge.dtype)
+    builder = PlanBuilder(device)
+    *outer, columns = views["out"].shape
+    sizes, axes = merge_axes(outer, views.values())
+    rank = 1 if len(sizes) == 1 else round_up(len(sizes), 4)  # few variants serve every rank
+    run = VECTOR_BYTES // merge.dtype.itemsize
+    threads = math.prod(outer) * ceil_div(columns, run)
+    constants: dict[str, int | str] = {
+        "Element": ELEMENTS[merge.dtype.name],
+        "Word": f"u{8 * merge.dtype.itemsize}",
+        "Index": "u32" if threads + _THREADS < 2**32 else "u64",
+        "kOuterAxes": rank,
+        "kParts": _PARTS_A_LAUNCH,
+    }
+    kernel = Kernel(
+        "attention/passes/merge.cu", tuple(constants.items()), f"sm_{device.arch}", _THREADS
+    )
+    carry = builder.scratch(threads * 4 * (2 + run)) if merge.parts > _PARTS_A_LAUNCH else None
+
+    def rows(name: str) -> Value:
+        if name not in views:
+            return None
+        view = views[name]
+        strides = [0] * (rank - len(axes)) + [view.strides[axis] for axis in axes]
+        return {"data": view.start, "strides": strides, "step": view.strides[-1]}
+
+    for first in range(0, merge.parts, _PARTS_A_LAUNCH):
+        slots = range(first, first + _PARTS_A_LAUNCH)
+        builder.launch(
+            kernel,
+            ceil_div(threads, _THREADS),
+            outs=[rows(f"outs[{i}]") for i in slots],
+            lses=[rows(f"lses[{i}]") for i in slots],
+            out=rows("out"),
+            lse=rows("lse"),
+            carry=carry,
+            shape=[1] * (rank - len(sizes)) + sizes,
+            columns=columns,
+            parts=min(merge.parts, slots.stop) - first,
+            is_first=first == 0,
+            is_last=slots.stop >= merge.parts,
+        )
+    return builder.finish("portable")

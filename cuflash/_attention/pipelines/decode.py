@@ -1,0 +1,148 @@
+"""Plans the decoding kernel, which both families use for few queries and for paged caches."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from cuflash._attention.pipelines.portable import (
+    RESERVED_BYTES,
+    register_budget,
+    splits_floats,
+    within_budget,
+)
+from cuflash._attention.planning import split
+from cuflash._attention.planning.call import SLAB_ROWS, Call
+from cuflash._attention.problem import Problem
+from cuflash._core.plan import WARP_THREADS, Value, ceil_div, round_up
+
+_MOST_QUERIES = 16
+_SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
+_WORK_BYTES = 128
+_BYTES_IN_FLIGHT = 64 * 1024
+_BLOCKS_TOGETHER = 2  # on a multiprocessor, so that one loads while the other starts or ends
+# Balanced pieces round up to more than two for each multiprocessor, and one that had to wait for
+# room would run alone at the end.
+_BALANCED_BLOCKS_TOGETHER = 3
+
+# Rows, keys and warps, by the rows needed. The later ones are for wide heads and small GPUs.
+_NARROW_SHAPES = ((32, 32, 4), (32, 16, 2))
+_SHAPES = {
+    16: ((16, 64, 4), (16, 32, 2), *_NARROW_SHAPES),
+    32: ((32, 64, 4), *_NARROW_SHAPES),
+    64: ((64, 64, 4), (64, 32, 4), (64, 16, 4), *_NARROW_SHAPES),
+}
+_STAGES = (4, 3, 2)
+
+
+def suits(problem: Problem, *, saves_state: bool) -> bool:
+    """Whether to use this kernel rather than the family's own."""
+    if problem.pool:
+        return True
+    if problem.queries > _MOST_QUERIES or problem.packed:
+        return False
+    if saves_state:  # a backward pass must rebuild the scores' very bits
+        return False
+    if problem.has("blocks"):  # this kernel reads the keys of empty blocks too
+        return False
+    heads = math.prod(problem.batch_shape) * problem.heads
+    return problem.options.deterministic or heads > _SMALL_HEADS or problem.keys > _SMALL_KEYS
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+    def registers(self, call: Call) -> int:
+        """A thread's share of O and S. Split floats need room for both sides' parts."""
+        keys = self.keys * self.rows // SLAB_ROWS // self.warps
+        width = call.value_dim + keys * (3 if splits_floats(call.problem) else 1)
+        return width * call.real_bytes // 8
+
+    def shared_bytes(self, call: Call) -> int:
+        itemsize = call.problem.dtype.itemsize
+        stages = self.stages * self.keys * (call.head_dim + call.value_dim) * itemsize
+        givers = (self.warps - self.rows // SLAB_ROWS) * WARP_THREADS
+        parts = givers * split.part_bytes(call, call.value_dim)
+        return self.rows * call.head_dim * itemsize + round_up(
+            max(stages, parts) + _WORK_BYTES, 128
+        )
+
+    def blocks_together(self, call: Call, most: int = _BLOCKS_TOGETHER) -> int:
+        room = call.builder.device.shared_bytes + RESERVED_BYTES
+        return min(room // (self.shared_bytes(call) + RESERVED_BYTES), most)
+
+    def keeps_up_alone(self, call: Call) -> bool:
+        """Whether one block can take a multiprocessor's share of the memory's bandwidth."""
+        stage = self.keys * (call.head_dim + call.value_dim) * call.problem.dtype.itemsize
+        is_light = self.rows == SLAB_ROWS and self.warps >= 4 and not call.features.needs_registers
+        return is_light and (self.stages - 1) * stage >= _BYTES_IN_FLIGHT
+
+
+def _usual_queries(call: Call) -> int:
+    """Of one sequence. A deterministic call's tiles must not depend on its padding or packing."""
+    problem = call.problem
+    if problem.options.deterministic:
+        return 1 if problem.packed or problem.queries <= _MOST_QUERIES else max(_SHAPES)
+    return ceil_div(problem.queries, max(call.features.packed_sequences, 1))
+
+
+def choose_tiles(call: Call) -> Tiles:
+    """The first of which most blocks fit a multiprocessor, with fewer stages if more must."""
+    rows = call.problem.group * _usual_queries(call)
+    shapes = _SHAPES[next((size for size in _SHAPES if rows <= size), max(_SHAPES))]
+    candidates = [Tiles(*shape, stages) for shape in shapes for stages in _STAGES]
+    fitting = within_budget(candidates, lambda tiles: tiles.registers(call), register_budget(call))
+    best = max(fitting, key=lambda tiles: tiles.blocks_together(call))
+    # Pages are as fast with fewer stages at any batch size, so there one kernel serves them all.
+    if call.problem.options.deterministic or not (call.problem.pool or split.lengths_differ(call)):
+        return best
+    shallower = (best._replace(stages=stages) for stages in _STAGES if stages <= best.stages)
+    return max(shallower, key=lambda tiles: tiles.blocks_together(call, _BALANCED_BLOCKS_TOGETHER))
+
+
+def forward(call: Call) -> None:
+    problem, builder, tiles = call.problem, call.builder, choose_tiles(call)
+    why = "follows the page table" if problem.pool else "suits few queries"
+    builder.reasons.append(
+        f"The decoding kernel {why}, and reads K and V once for each group of heads. "
+        "Both families share it: it uses cp.async and mma.sync, not TMA or wgmma."
+    )
+    together = 1 if tiles.keeps_up_alone(call) else tiles.blocks_together(call)
+    pieces = split.for_decoding(call, tiles.rows, together)
+    kernel = call.kernel(
+        "pipelines/decode",
+        threads=tiles.warps * WARP_THREADS,
+        shared_bytes=tiles.shared_bytes(call),
+        kPacksHeads=True,
+        kPaged=problem.pool is not None,
+        kSplitFloats=splits_floats(problem),
+        kTileQ=tiles.rows,
+        kTileK=tiles.keys,
+        kStages=tiles.stages,
+    )
+    builder.launch(
+        replace(kernel, starts_early=True),
+        pieces.slots * problem.kv_heads,
+        q=call.tensor("q"),
+        k=_cache(call, "k"),
+        v=_cache(call, "v"),
+        pages=_page_table(call),
+        problem=call.problem_values(),
+        split=pieces.values,
+        results=pieces.results,
+    )
+    split.combine(call, pieces)
+
+
+def _cache(call: Call, name: str) -> Value:
+    page = call.views[name].strides[-2] if call.problem.pool else 0
+    return {"rows": call.tensor(name), "page": page}
+
+
+def _page_table(call: Call) -> Value:
+    if call.problem.pool is None:
+        return None
+    pages, page_size = call.problem.pool
+    return {"ids": call.features.array("page_table"), "page_size": page_size, "pool_pages": pages}

@@ -1,0 +1,240 @@
+"""What both families' backward passes share: the workspace, and the kernels before and after."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from cuflash._attention.planning import groups
+from cuflash._attention.planning.call import SLAB_ROWS, Call, Schedule, real_bytes
+from cuflash._attention.planning.spans import WHOLE, Span
+from cuflash._attention.problem import Problem
+from cuflash._core.plan import Kernel, PlanBuilder, Pointer, Value, View, ceil_div, check_count
+
+_THREADS = 128
+_ADD_FLOATS, _FIND_PEAKS, _ADD_INTEGERS = 1, 2, 3  # see features/bias_gradient.cuh
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One launch of a family's backward kernel, which keeps `rows` and streams `columns`."""
+
+    gradients: str  # some of "q", "k" and "v", or none to refine delta
+    rows: int
+    columns: int
+
+    @property
+    def span(self) -> Span:
+        """The columns that it finds of its gradient, if it has only one."""
+        return WHOLE
+
+    @property
+    def key_rows(self) -> bool:
+        return self.gradients not in ("q", "")
+
+    @property
+    def fuses_dq(self) -> bool:
+        return self.key_rows and "q" in self.gradients
+
+    @property
+    def transposes_dq(self) -> bool:
+        return False
+
+    @property
+    def queries(self) -> int:
+        return self.columns if self.key_rows else self.rows
+
+    @property
+    def operands(self) -> dict[str, str]:
+        """The array behind each operand of the kernel."""
+        keys, queries = ("k", "v"), ("q", "dout")
+        names = (*keys, *queries) if self.key_rows else (*queries, *keys)
+        return dict(
+            zip(("score_rows", "value_rows", "score_columns", "value_columns"), names, strict=True)
+        )
+
+
+class Setting(NamedTuple):
+    """The part of a pass's launch that is the same in both families."""
+
+    constants: dict[str, int | str]
+    params: dict[str, Value]
+    schedule: Schedule
+    counter: Pointer  # a cleared word
+
+
+FamilyPass = TypeVar("FamilyPass", bound=Pass)
+
+
+def slab_stats_bytes(real_size: int = 4) -> int:
+    return 3 * SLAB_ROWS * real_size
+
+
+def bias_sums(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> dict[str, View]:
+    """Cleared scratch arrays in which to sum dbias, if that is wanted."""
+    if "dbias" not in views:
+        return {}
+    shape = views["dbias"].shape
+    sizes = {"dbias_sums": real_bytes(problem)}
+    if problem.options.deterministic:
+        sizes = {"dbias_sums": 8, "dbias_peaks": 4}
+    return {
+        name: View.contiguous(builder.zeros(math.prod(shape) * size), shape, size)
+        for name, size in sizes.items()
+    }
+
+
+def plan_passes(
+    call: Call, passes: Sequence[FamilyPass], launch: Callable[[Call, FamilyPass, Setting], None]
+) -> None:
+    """Plans backward_prepare.cu, each pass through `launch`, and the kernels that finish sums."""
+    builder, problem = call.builder, call.problem
+    gap = max(p.queries for p in passes) // SLAB_ROWS
+    slabs = max(call.slots(SLAB_ROWS, key_rows=False, gap=p.queries // SLAB_ROWS) for p in passes)
+    total = call.examples * problem.heads * slabs
+    check_count(total, "slabs of 16 queries")
+    sums_dq = any(p.fuses_dq for p in passes)
+    workspace: dict[str, Value] = {
+        "stats": builder.scratch(total * slab_stats_bytes(call.real_bytes)),
+        "dq_sums": builder.scratch(total * SLAB_ROWS * call.head_dim * 4) if sums_dq else None,
+        "dsinks": builder.scratch(total * call.real_bytes) if "dsinks" in call.views else None,
+        "slabs": slabs,
+        "gap": gap,
+    }
+    counters = builder.scratch(4 * len(passes))
+
+    def launch_by_slab(kernel: Kernel, **params: Value) -> None:
+        shared: dict[str, Value] = {
+            "problem": call.problem_values(),
+            "workspace": workspace,
+            "examples": call.examples,
+        }
+        builder.launch(kernel, ceil_div(total, _THREADS // 32), **shared, **params)
+
+    def prepare(*arrays: str, refines: bool = False) -> None:
+        has_residual = "residual" in call.views
+        launch_by_slab(
+            call.kernel(
+                "passes/backward_prepare", _THREADS, kHasResidual=has_residual, kRefines=refines
+            ),
+            **call.tensors("out", "residual", "stats", "dout", *arrays),
+            counters=counters,
+            counter_count=len(passes),
+        )
+
+    if call.high_precision:  # its last pass is for dQ alone
+        prepare()
+        _plan_pass(launch, replace(passes[-1], gradients=""), workspace, counters, call)
+    prepare("dlse", refines=call.high_precision)
+    for index, one in enumerate(passes):
+        counter = Pointer(counters.buffer, counters.offset + 4 * index)
+        plan = functools.partial(_plan_pass, launch, one, workspace, counter)
+        may_split = one.key_rows and groups.can_split(call)
+        split_group = may_split and groups.split_pays(call, one.rows)
+        plan(call, split_group=split_group)
+        if may_split:
+            call.add_spares(functools.partial(plan, split_group=not split_group))
+    if sums_dq:
+        transposed = any(one.transposes_dq for one in passes)
+        kernel = call.kernel(
+            "passes/backward_finish",
+            _THREADS,
+            kVectorSums=call.vector_sums,
+            kTransposedDq=transposed,
+        )
+        launch_by_slab(kernel, dq=call.tensor("dq"))
+    if "dbias" in call.views:
+        _finish_bias(call)
+    if "dsinks" in call.views:
+        _finish_sinks(call, workspace["dsinks"], slabs)
+
+
+def _plan_pass(
+    launch: Callable[[Call, FamilyPass, Setting], None],
+    one: FamilyPass,
+    workspace: Value,
+    counter: Pointer,
+    call: Call,
+    *,
+    split_group: bool = False,
+) -> None:
+    names = [f"d{name}" for name in "kv" if split_group and name in one.gradients]
+    sums = {name: groups.cleared_sums(call, name) for name in names}
+    if sums:
+        call.builder.reasons.append(
+            f"Each query head has works of its own, and atomics sum {' and '.join(sums)}."
+        )
+    launch(call, one, _setting(call, one, workspace, counter, sums))
+    for name, view in sums.items():
+        groups.finish(call, name, view)
+
+
+def _setting(
+    call: Call, one: Pass, workspace: Value, counter: Pointer, sums: Mapping[str, View]
+) -> Setting:
+    """`sums` stand in for dk and dv, if the pass splits its groups."""
+    constants: dict[str, int | str] = {
+        "kDq": "q" in one.gradients,
+        "kDk": "k" in one.gradients,
+        "kDv": "v" in one.gradients,
+        "kTileQ": one.queries,
+        "kTileK": one.rows if one.key_rows else one.columns,
+        "kBiasGradient": _bias_gradient_step(call, one),
+        "kSplitGroup": bool(sums),
+        "kVectorSums": call.vector_sums,
+    }
+
+    def target(name: str) -> Value:
+        view = sums.get(name) if one.span == WHOLE else one.span.of(call.views[name])
+        return call.tensor(name, view)
+
+    params = {
+        "problem": call.map_tiles(one.rows, one.columns, key_rows=one.key_rows),
+        "workspace": workspace,
+        "score_gradient": target("dk" if one.key_rows else "dq"),
+        "dv": target("dv"),
+    }
+    schedule = call.schedule(
+        one.rows, key_rows=one.key_rows, sums_dq=one.fuses_dq, split_group=bool(sums)
+    )
+    return Setting(constants, params, schedule, counter)
+
+
+def _bias_gradient_step(call: Call, one: Pass) -> int:
+    """The pass for dK sums dbias, unless it only prepares the later pass for dQ to do so.
+
+    Every span finds the same dS, so only the first counts.
+    """
+    if "dbias" not in call.views or one.span.first:
+        return 0
+    if not call.problem.options.deterministic:
+        return _ADD_FLOATS if "k" in one.gradients else 0
+    return _FIND_PEAKS if "k" in one.gradients else _ADD_INTEGERS if one.gradients == "q" else 0
+
+
+def _finish_bias(call: Call) -> None:
+    views = call.views
+    size = math.prod(views["dbias"].shape)
+    call.builder.launch(
+        call.kernel("passes/bias_finish", _THREADS),
+        ceil_div(size, _THREADS),
+        sums=views["dbias_sums"].start,
+        peaks=views["dbias_peaks"].start if "dbias_peaks" in views else None,
+        dbias=views["dbias"].start,
+        size=size,
+    )
+
+
+def _finish_sinks(call: Call, shares: Value, slabs: int) -> None:
+    dsinks = call.views["dsinks"]
+    calls = math.prod(dsinks.shape[:-1])
+    call.builder.launch(
+        call.kernel("passes/sinks_finish", 1024, 32 * call.real_bytes),
+        calls * call.problem.heads,
+        shares=shares,
+        dsinks=dsinks.start,
+        examples=call.examples // calls,
+        heads=call.problem.heads,
+        slabs=slabs,
+    )

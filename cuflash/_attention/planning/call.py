@@ -1,0 +1,197 @@
+"""One attention call as its kernels see it: the values of the structs that they all share."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from cuflash._attention.planning.features import Features
+from cuflash._attention.problem import Problem
+from cuflash._core.formats import ELEMENTS
+from cuflash._core.layout import merge_axes
+from cuflash._core.plan import Kernel, PlanBuilder, Value, View, ceil_div, check_count, round_up
+
+SLAB_ROWS = 16
+
+_HEAD_BEFORE_ROW = ("stats", "residual")
+_UNBATCHED = ("dbias", "dsinks")  # only their own last kernels write them
+_COHORT_SHARE_OF_L2 = 1 / 8  # two are in use at a time, and each half of an H100's L2 keeps a copy
+_TILES_PER_WORD = 32
+_TALLEST_TILE = 128
+_WASTED_SCRATCH_BYTES = 2**28
+
+
+class Schedule(NamedTuple):
+    """The values of `struct Schedule`, less the counter."""
+
+    works: int
+    tiles: int
+    heads: int
+    planes: int
+    cohort: int
+    last_cohort: int
+    pieces: int = 1
+
+    def split(self, pieces: int) -> "Schedule":
+        """The same, with each work's keys cut into pieces."""
+        return self._replace(works=self.works * pieces, tiles=self.tiles * pieces, pieces=pieces)
+
+
+class Call:
+    """A non-empty problem, on views that the kernels can use as they lie."""
+
+    def __init__(self, builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
+        self.builder = builder
+        self.problem = problem
+        self.views = views
+        self.element = ELEMENTS[problem.dtype.name]
+        self.head_dim, self.value_dim = tile_dims(problem)
+        self.high_precision = problem.options.precision == "high"
+        self.real_bytes = real_bytes(problem)
+        self.examples = math.prod(problem.batch_shape)
+        self.vector_sums = builder.device.arch >= 90  # whether one atomic adds four floats
+        batched = [view for name, view in views.items() if name not in _UNBATCHED]
+        self.batch_shape, self._batch_axes = merge_axes(problem.batch_shape, batched)
+        self.features = Features(problem, views, self._batch_axes)
+
+    @property
+    def may_sum_dq(self) -> bool:
+        """Whether dQ may be summed by atomics in scratch, rather than in a pass of its own.
+
+        Their order varies, they read dS in one part, and each packed sequence's sums take a whole
+        tile, however short it is.
+        """
+        if self.problem.options.deterministic or self.high_precision or self.builder.device.frugal:
+            return False
+        spare_rows = self.features.packed_sequences * _TALLEST_TILE - 2 * self.problem.queries
+        wasted = self.examples * self.problem.heads * spare_rows * self.head_dim * 4
+        return wasted < _WASTED_SCRATCH_BYTES
+
+    def kernel(
+        self,
+        file: str,
+        threads: int,
+        shared_bytes: int = 0,
+        wgmma_widths: tuple[int, ...] = (),
+        **constants: int | str,
+    ) -> Kernel:
+        common: dict[str, int | str] = {
+            "Element": self.element,
+            "kHeadDim": self.head_dim,
+            "kValueDim": self.value_dim,
+            "kBatchAxes": len(self.batch_shape),
+            "kHighPrecision": self.high_precision,
+            **self.features.constants(),
+            "kBiasGradient": 0,
+            "kPacksHeads": False,
+            "kSplitGroup": False,
+            "kSplitKeys": False,
+        }
+        return Kernel(
+            file=f"attention/{file}.cu",
+            constants=tuple((common | constants).items()),
+            arch=f"sm_{self.builder.device.arch}{'a' if wgmma_widths else ''}",
+            threads=threads,
+            shared_bytes=shared_bytes,
+            wgmma_shapes=tuple((self.element, width) for width in wgmma_widths),
+            generated=tuple(self.features.bodies.items()),
+            real="double" if self.problem.widens_floats else "float",
+        )
+
+    def add_spares(self, plan: Callable[["Call"], None]) -> None:
+        """Has the kernels of another plan compiled too, one that other lengths may choose."""
+        other = Call(PlanBuilder(self.builder.device), self.problem, self.views)
+        plan(other)
+        self.builder.spares += [*other.builder.finish("").kernels, *other.builder.spares]
+
+    def problem_values(self) -> dict[str, Value]:
+        """The values of `struct Problem`, for a kernel that does not walk over tiles."""
+        return {"batch_shape": self.batch_shape, **self.features.values()}
+
+    def map_tiles(self, rows: int, columns: int, *, key_rows: bool) -> Value:
+        """The same for one that does. Under visibility rules, this first plans summarise.cu."""
+        values = self.problem_values()
+        if not self.features.sparse:
+            return values
+        by_example, by_head = self.features.rules_vary()
+        examples, heads = self.examples if by_example else 1, self.problem.heads if by_head else 1
+        tiles = self.slots(rows, key_rows=key_rows)
+        length = self.problem.queries if key_rows else self.problem.keys
+        line = ceil_div(length, columns * _TILES_PER_WORD)
+        words = examples * heads * tiles * line
+        values["tile_map"] = {
+            "words": self.builder.scratch(8 * words),
+            "example": by_example * heads * tiles * line,
+            "head": by_head * tiles * line,
+            "tile": line,
+        }
+        kernel = self.kernel(
+            "passes/summarise", 1024, 64, kKeyRows=key_rows, kRows=rows, kColumns=columns
+        )
+        self.builder.launch(kernel, words, problem=values, heads=heads, tiles=tiles)
+        return values
+
+    def slots(self, unit: int, *, key_rows: bool, gap: int = 1) -> int:
+        """How many units of rows cover a head, in whole gaps (see `first_slot` in sequence.cuh)."""
+        return self._slots(self.problem.keys if key_rows else self.problem.queries, unit, gap)
+
+    def group_slots(self, unit: int) -> int:
+        """The same for the queries of a key head, which have a row for each head of the group."""
+        return self._slots(self.problem.group * self.problem.queries, unit)
+
+    def _slots(self, rows: int, unit: int, gap: int = 1) -> int:
+        if self.problem.packed:
+            return rows // unit + (self.features.packed_sequences + 2) * gap
+        return round_up(ceil_div(rows, unit), gap)
+
+    def strides(self, name: str, view: View | None = None) -> tuple[list[int], int, int]:
+        """An array's strides in bytes: along the merged batch axes, heads and rows."""
+        view, rank = view or self.views[name], len(self.problem.batch_shape)
+        strides = [s if size > 1 else 0 for size, s in zip(view.shape, view.strides, strict=True)]
+        row, head = (rank + 1, rank) if name in _HEAD_BEFORE_ROW else (rank, rank + 1)
+        return [strides[axis] for axis in self._batch_axes] or [0], strides[head], strides[row]
+
+    def tensor(self, name: str, stand_in: View | None = None) -> Value:
+        """The values of `struct Tensor`, or None (a null pointer) if there is no such array."""
+        if (view := stand_in or self.views.get(name)) is None:
+            return None
+        batch, head, row = self.strides(name, view)
+        return {"data": view.start, "batch": batch, "head": head, "row": row}
+
+    def tensors(self, *names: str) -> dict[str, Value]:
+        return {name: self.tensor(name) for name in names}
+
+    def streamed_bytes(self, *, key_rows: bool, sums_dq: bool) -> int:
+        """What the works of one query head stream past their rows."""
+        problem = self.problem
+        row_bytes = (self.head_dim + self.value_dim) * problem.dtype.itemsize
+        if key_rows:
+            return problem.queries * (row_bytes + sums_dq * 4 * self.head_dim)
+        return max(problem.keys, 1) * row_bytes
+
+    def schedule(
+        self, tile_rows: int, *, key_rows: bool, sums_dq: bool = False, split_group: bool = False
+    ) -> Schedule:
+        """The order of the works, where a work is `tile_rows` queries, or keys, of one head."""
+        problem = self.problem
+        heads = problem.kv_heads if key_rows and not split_group else problem.heads
+        streamed = self.streamed_bytes(key_rows=key_rows, sums_dq=sums_dq) * problem.heads // heads
+        sharing = 1 if key_rows else problem.group
+        tiles, planes = self.slots(tile_rows, key_rows=key_rows), self.examples * heads
+        check_count(tiles * planes + self.builder.device.multiprocessors, "tiles")
+        fitting = max(1, int(self.builder.device.l2_bytes * _COHORT_SHARE_OF_L2) // streamed)
+        cohort = min(planes, fitting * sharing)
+        # The blocks end together only if the last cohort has a few works for each of them.
+        last = min(
+            planes, max(cohort, ceil_div(2 * self.builder.device.multiprocessors, max(tiles, 1)))
+        )
+        return Schedule(tiles * planes, tiles, heads, planes, cohort, last)
+
+
+def real_bytes(problem: Problem) -> int:
+    """The size of `Real` (tile/numbers.cuh)."""
+    return 8 if problem.widens_floats else 4
+
+
+def tile_dims(problem: Problem) -> tuple[int, int]:
+    """The head dims that the kernels are compiled for; the columns in between read as zero."""
+    return round_up(problem.head_dim, 32), round_up(problem.value_dim, 32)

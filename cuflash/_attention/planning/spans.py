@@ -1,0 +1,47 @@
+"""Cuts a result whose float64 sums do not fit in registers into spans of columns.
+
+Each span takes a launch of its own, which computes the scores anew.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cuflash._attention.planning.call import Call
+from cuflash._core.plan import View, ceil_div, round_up
+
+WIDEST = 128
+"""The columns of a result that a warp can sum in float64."""
+
+
+class Span(NamedTuple):
+    first: int
+    width: int  # a multiple of 32, or 0 for the whole result
+
+    def of(self, view: View) -> View:
+        """The part of an array with vector rows that lies in the span."""
+        start = view.start._replace(offset=view.start.offset + self.first * view.itemsize)
+        columns = min(self.width, view.shape[-1] - self.first)
+        return view._replace(start=start, shape=(*view.shape[:-1], columns))
+
+
+WHOLE = Span(0, 0)
+
+
+def cut(call: Call, columns: int) -> list[Span]:
+    """As few as will do, and alike in width."""
+    if not call.problem.widens_floats or columns <= WIDEST:
+        return [WHOLE]
+    width = round_up(ceil_div(columns, ceil_div(columns, WIDEST)), 32)
+    return [Span(first, min(width, columns - first)) for first in range(0, columns, width)]
+
+
+def forward(plan_kernels: Callable[[Call], None], call: Call) -> None:
+    """A span of the output is attention to that span of v, so its kernels know nothing of spans."""
+    for span in cut(call, call.value_dim):
+        plan_kernels(call if span == WHOLE else _narrowed(call, span))
+
+
+def _narrowed(call: Call, span: Span) -> Call:
+    problem = call.problem._replace(value_dim=min(span.width, call.problem.value_dim - span.first))
+    views = {name: span.of(call.views[name]) for name in ("v", "out")}
+    return Call(call.builder, problem, {**call.views, **views})

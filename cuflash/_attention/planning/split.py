@@ -1,0 +1,167 @@
+"""Plans split-KV: how the keys are cut into pieces, and the kernel that merges their results."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from cuflash._attention.planning.call import SLAB_ROWS, Call
+from cuflash._attention.problem import Problem, visible_pairs
+from cuflash._core.plan import Value, ceil_div, round_up
+
+_MOST_PIECES = 128
+_LEAST_PREFILL_KEYS = 1024  # in a piece; fewer would not pay for writing and merging its parts
+_LEAST_DECODE_KEYS = 256
+_FIXED_KEYS, _MOST_FIXED_PIECES = 2048, 32  # under deterministic=True
+_BALANCED_WAVES = 2  # blocks for each multiprocessor, where the pieces are unequal
+_FULL_ENOUGH = 0.8  # the share of the multiprocessors' time that equal pieces must use
+_BALANCE_THREADS = 256
+_COMBINE_THREADS = 128
+_COMBINE_COLUMNS = 32
+
+
+class _Units(NamedTuple):
+    """The queries whose keys are cut alike (see split.cuh)."""
+
+    per_example: int
+    heads: int
+    rows: int  # of each head, at most
+    constants: dict[str, int]  # that tell the kernels so
+
+
+class Split(NamedTuple):
+    units: _Units
+    most: int  # pieces of one unit
+    slots: int  # of the whole batch
+    cut: int  # the most units that have several pieces
+    values: dict[str, Value]  # of `struct Split`
+    results: dict[str, Value]  # of `struct Results`
+
+
+def part_bytes(call: Call, columns: int) -> int:
+    """The size of a thread's `struct Part`."""
+    return (4 + columns // 2) * call.real_bytes
+
+
+def for_prefill(call: Call, tile_rows: int, blocks_together: int = 1) -> Split:
+    """Cuts every work alike, where the longest would otherwise leave multiprocessors idle."""
+    problem = call.problem
+    units = _Units(1, problem.heads, problem.queries, {"kTileQ": SLAB_ROWS})
+    if problem.packed or problem.options.deterministic or call.builder.device.frugal:
+        return _evenly(call, units, 1)
+    longest = _keys_in_sight(problem, tile_rows)
+    walked = visible_pairs(problem) * ceil_div(problem.queries, tile_rows) // problem.queries
+    excess = longest * call.builder.device.multiprocessors // max(walked, 1)  # over a fair share
+    if excess < 2:
+        return _evenly(call, units, 1)
+    return _evenly(call, units, min(excess * blocks_together, longest // _LEAST_PREFILL_KEYS))
+
+
+def for_decoding(call: Call, tile_rows: int, blocks_together: int) -> Split:
+    """Cuts the keys of each tile of rows so that the batch fills the GPU."""
+    problem = call.problem
+    rows, constants = problem.group * problem.queries, {"kPacksHeads": True, "kTileQ": tile_rows}
+    units = _Units(call.group_slots(tile_rows), problem.kv_heads, min(rows, tile_rows), constants)
+    keys = _keys_in_sight(problem, problem.queries)
+    multiprocessors = call.builder.device.multiprocessors
+    if problem.options.deterministic:
+        pieces = min(ceil_div(keys, _FIXED_KEYS), _MOST_FIXED_PIECES)
+        call.builder.reasons.append(
+            "How an example's keys are split depends only on its own length."
+        )
+        return _evenly(call, units, pieces, _FIXED_KEYS)
+    if call.builder.device.frugal:
+        return _evenly(call, units, 1)
+    most = min(ceil_div(keys, _LEAST_DECODE_KEYS), _MOST_PIECES)
+    target = _BALANCED_WAVES * (multiprocessors // problem.kv_heads)
+    if lengths_differ(call) and min(target, most) > 1:
+        return _balanced(call, units, most, target)
+    blocks = call.examples * problem.kv_heads * ceil_div(rows, tile_rows)
+    pieces = max(1, multiprocessors * blocks_together // blocks)
+    while blocks * pieces < _FULL_ENOUGH * round_up(blocks * pieces, multiprocessors):
+        pieces += 1
+    return _evenly(call, units, min(pieces, most), _LEAST_DECODE_KEYS)
+
+
+def lengths_differ(call: Call) -> bool:
+    """Whether they may, among the batch's sequences. Only the device knows."""
+    sequences = call.examples * max(call.features.packed_sequences, 1)
+    return call.problem.has("kv_lengths") and sequences > 1
+
+
+def combine(call: Call, split: Split) -> None:
+    """Plans combine.cu, if any unit can have several pieces."""
+    if not split.cut:
+        return
+    slabs = ceil_div(split.units.rows, SLAB_ROWS)
+    shared_bytes = _COMBINE_THREADS * part_bytes(call, _COMBINE_COLUMNS)
+    kernel = call.kernel(
+        "passes/combine", _COMBINE_THREADS, shared_bytes, (), **split.units.constants
+    )
+    call.builder.launch(
+        replace(kernel, starts_early=True),
+        split.cut * split.units.heads * slabs * call.value_dim // _COMBINE_COLUMNS,
+        problem=call.problem_values(),
+        split=split.values,
+        slabs=slabs,
+        results=split.results,
+    )
+
+
+def _keys_in_sight(problem: Problem, queries: int) -> int:
+    """The most keys that so many consecutive queries can see between them."""
+    (left, right), (lower, upper) = problem.reach, problem.band
+    width = upper - lower if left is None or right is None else left + right
+    return min(width + queries, problem.keys)
+
+
+def _evenly(call: Call, units: _Units, pieces: int, piece_keys: int = 0) -> Split:
+    most, count = max(1, min(pieces, _MOST_PIECES)), call.examples * units.per_example
+    if most > 1:
+        call.builder.reasons.append(
+            f"The keys are split into up to {most} pieces, to keep every multiprocessor busy."
+        )
+    cut = count if most > 1 else 0
+    values: dict[str, Value] = {
+        "units_per_example": units.per_example,
+        "most": most,
+        "piece_keys": piece_keys,
+    }
+    return Split(units, most, count * most, cut, values, _results(call, units, cut * most))
+
+
+def _balanced(call: Call, units: _Units, most: int, target: int) -> Split:
+    builder, count = call.builder, call.examples * units.per_example
+    builder.reasons.append(
+        f"The GPU reads kv_lengths and splits the batch's keys into about {target} even pieces."
+    )
+    values: dict[str, Value] = {
+        "pieces": builder.scratch(8 * count),
+        "owners": builder.scratch(4 * (count + target)),
+        "cut": builder.scratch(4 * target),
+        "units_per_example": units.per_example,
+        "most": most,
+        "piece_keys": _LEAST_DECODE_KEYS,
+    }
+    kernel = call.kernel("passes/balance", _BALANCE_THREADS, 16, (), **units.constants)
+    builder.launch(
+        replace(kernel, starts_early=True),
+        1,
+        problem=call.problem_values(),
+        split=values,
+        units=count,
+        target=target,
+    )
+    # A unit of several pieces has more than one piece's keys, and rounds up by less than one.
+    cut = min(count, target)
+    results = _results(call, units, min(cut + target, count * most))
+    return Split(units, most, count + target, cut, values, results)
+
+
+def _results(call: Call, units: _Units, slots: int) -> dict[str, Value]:
+    results = call.tensors("out", "lse", "stats", "residual")
+    if rows := slots * units.heads * units.rows:
+        scratch = call.builder.scratch
+        results["partials"] = {
+            "states": scratch(2 * call.real_bytes * rows),
+            "values": scratch(call.real_bytes * call.value_dim * rows),
+        }
+    return results

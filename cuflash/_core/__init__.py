@@ -1,0 +1,1 @@
+"""What every operation is made of: formats, views and plans. It imports nothing of cuflash's."""

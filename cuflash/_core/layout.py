@@ -1,0 +1,65 @@
+"""Folds the axes of strided views into the few that a kernel or a tensor map has."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Self
+
+from cuflash._core.plan import VECTOR_BYTES, Pointer, TensorMap, View
+
+MAX_PLANES = 2**31
+
+
+def merge_axes(shape: Sequence[int], views: Collection[View]) -> tuple[list[int], list[int]]:
+    """Joins those neighbours among the leading axes, `shape`, that every view steps through evenly.
+
+    Returns the sizes of the joined axes, and for each the original axis whose stride it has.
+    """
+    sizes: list[int] = []
+    axes: list[int] = []
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        if axes and all(v.strides[axes[-1]] == size * v.strides[axis] for v in views):
+            sizes[-1] *= size
+            axes[-1] = axis
+        else:
+            sizes.append(size)
+            axes.append(axis)
+    return sizes or [1], axes
+
+
+class Planes(NamedTuple):
+    """Any axes of a view as one, which steps by the greatest common divisor of their strides."""
+
+    stride: int
+    lowest: int  # bytes from the view's first element to its lowest plane
+    total: int
+
+    @classmethod
+    def of(cls, view: View, axes: Iterable[int]) -> Self:
+        kept = [axis for axis in axes if view.shape[axis] > 1]
+        planes = view._replace(
+            shape=tuple(view.shape[axis] for axis in kept),
+            strides=tuple(view.strides[axis] for axis in kept),
+        )
+        stride = math.gcd(*planes.strides) or VECTOR_BYTES
+        low, high = planes.bounds
+        return cls(stride, low, (high - view.itemsize - low) // stride + 1)
+
+    @property
+    def origin(self) -> int:
+        """The plane of the view's first element."""
+        return -self.lowest // self.stride
+
+    def tensor_map(self, view: View, row_axis: int, box_rows: int, box_columns: int) -> TensorMap:
+        """A map with the axes (column, row, plane), swizzled across the width of its box."""
+        rows = view.shape[row_axis]
+        return TensorMap(
+            start=Pointer(view.start.buffer, view.start.offset + self.lowest),
+            itemsize=view.itemsize,
+            shape=(view.shape[-1], rows, self.total),
+            strides=(view.strides[row_axis] if rows > 1 else VECTOR_BYTES, self.stride),
+            box=(box_columns, box_rows, 1),
+            swizzle_bytes=box_columns * view.itemsize,
+            extent=view.bounds[1] - self.lowest,
+        )

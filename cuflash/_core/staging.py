@@ -1,0 +1,121 @@
+"""Copies arrays that the kernels cannot use as they lie, through scratch memory."""
+
+import math
+from collections.abc import Mapping
+
+from cuflash._core.layout import merge_axes
+from cuflash._core.plan import VECTOR_BYTES, Kernel, PlanBuilder, Value, View, ceil_div, round_up
+
+_THREADS = 256
+_LINE_BYTES = 128
+_LONG_ROW_BYTES = 1024
+
+
+def has_aligned_rows(view: View) -> bool:
+    """Whether the last axis is contiguous and every row starts on a vector's boundary."""
+    outer = zip(view.shape[:-1], view.strides, strict=False)
+    return (
+        view.aligned
+        and view.strides[-1] == view.itemsize
+        and all(stride % VECTOR_BYTES == 0 for size, stride in outer if size > 1)
+    )
+
+
+def has_vector_rows(view: View) -> bool:
+    """Whether the last axis is contiguous and every row is a whole number of aligned vectors."""
+    return has_aligned_rows(view) and view.shape[-1] * view.itemsize % VECTOR_BYTES == 0
+
+
+def padded_columns(columns: int, itemsize: int) -> int:
+    return round_up(columns, VECTOR_BYTES // itemsize)
+
+
+def scratch_like(builder: PlanBuilder, view: View) -> View:
+    """An array of the same shape, but with vector rows. Long rows start on a cache line."""
+    columns = padded_columns(view.shape[-1], view.itemsize)
+    is_long = columns * view.itemsize > _LONG_ROW_BYTES
+    stored = (*view.shape[:-1], round_up(columns, _LINE_BYTES // view.itemsize if is_long else 1))
+    start = builder.scratch(math.prod(stored) * view.itemsize)
+    return View.contiguous(start, stored, view.itemsize)._replace(shape=(*stored[:-1], columns))
+
+
+def without_repeats(view: View, broadcast_axes: int) -> View:
+    """The view with those of its first `broadcast_axes` that only repeat cut to one element."""
+    axes = enumerate(zip(view.shape, view.strides, strict=True))
+    return view._replace(
+        shape=tuple(1 if i < broadcast_axes and not stride else size for i, (size, stride) in axes)
+    )
+
+
+def repeated(view: View, shape: tuple[int, ...]) -> View:
+    """The view broadcast to `shape`, which has as many axes."""
+    axes = zip(view.shape, view.strides, shape, strict=True)
+    strides = tuple(stride if size == full else 0 for size, stride, full in axes)
+    return view._replace(shape=shape, strides=strides)
+
+
+def stage(builder: PlanBuilder, view: View, broadcast_axes: int) -> View:
+    """A copy with vector rows, padded with zeros. The first `broadcast_axes` may stay broadcast."""
+    source = without_repeats(view, broadcast_axes)
+    target = scratch_like(builder, source)
+    copy(builder, source, target)
+    return repeated(target, (*view.shape[:-1], target.shape[-1]))
+
+
+def fill(builder: PlanBuilder, target: View, bits: int = 0) -> None:
+    copy(builder, target._replace(shape=(*target.shape[:-1], 0)), target, bits)
+
+
+def copy(builder: PlanBuilder, source: View, target: View, fill_bits: int = 0) -> None:
+    """Copies between views that differ at most in their strides and the length of their rows."""
+    run, columns = VECTOR_BYTES // target.itemsize, target.shape[-1]
+    if columns and target.strides[-1] == target.itemsize and not has_aligned_rows(target):
+        columns += run - 1  # a row's first vector starts before the row does
+    constants = {"Word": f"u{8 * target.itemsize}"}
+    pieces = ceil_div(columns, run)
+    launch_by_rows(builder, "copy.cu", constants, source, target, pieces, fill=fill_bits)
+
+
+def launch_by_rows(
+    builder: PlanBuilder,
+    file: str,
+    constants: Mapping[str, int | str],
+    source: View,
+    target: View,
+    pieces: int,
+    **params: Value,
+) -> None:
+    """Plans a kernel built on tile/row_pairs.cuh, with a thread for each piece of each row."""
+    threads = math.prod(target.shape[:-1]) * pieces
+    row_constants, rows = row_pairs(source, target, pieces, round_up(threads, _THREADS))
+    kernel = Kernel(
+        file,
+        tuple({**constants, **row_constants}.items()),
+        f"sm_{builder.device.arch}",
+        _THREADS,
+        starts_early=True,
+    )
+    builder.launch(kernel, ceil_div(threads, _THREADS), rows=rows, **params)
+
+
+def row_pairs(
+    source: View, target: View, pieces: int, highest_number: int
+) -> tuple[dict[str, int | str], Value]:
+    """The constants that tile/row_pairs.cuh needs, and the values of its `struct RowPairs`."""
+    sizes, axes = merge_axes(target.shape[:-1], (source, target))
+    rank = 1 if len(sizes) == 1 else round_up(len(sizes), 4)  # few variants serve every rank
+
+    def strided(view: View) -> Value:
+        return {
+            "data": view.start,
+            "strides": [0] * (rank - len(axes)) + [view.strides[axis] for axis in axes],
+            "step": view.strides[-1],
+            "columns": view.shape[-1],
+        }
+
+    return {"kOuterAxes": rank, "Index": "u32" if highest_number < 2**32 else "u64"}, {
+        "source": strided(source),
+        "target": strided(target),
+        "shape": [1] * (rank - len(sizes)) + sizes,
+        "pieces": pieces,
+    }

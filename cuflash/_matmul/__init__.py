@@ -1,0 +1,1 @@
+"""Matmul: its arguments, the NumPy path, and the planners of its kernels."""

@@ -1,0 +1,207 @@
+"""One matmul call as its kernels see it: three stacks of matrices, and how they are tiled."""
+
+import math
+from typing import NamedTuple
+
+from cuflash._core import staging
+from cuflash._core.layout import merge_axes
+from cuflash._core.plan import Device, Kernel, PlanBuilder, Value, View, ceil_div
+
+MAX_SIZE = 2**31 - 2**16  # of an axis, or a count of tiles: a ragged end must still fit an int
+
+_BAND_SHARE_OF_L2 = 0.125
+
+
+def transposed(view: View) -> View:
+    shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (view.shape, view.strides))
+    return view._replace(shape=shape, strides=strides)
+
+
+def is_row_major(view: View) -> bool:
+    """Whether a matrix is better walked along its rows than down its columns."""
+    (rows, columns), (row, column) = view.shape[-2:], view.strides[-2:]
+    if 1 in (rows, columns):
+        return rows == 1
+    return column == view.itemsize or abs(column) <= abs(row)
+
+
+class Matrices(NamedTuple):
+    """Non-empty views with the same batch axes, of which there is at least one."""
+
+    a: View
+    b: View
+    out: View
+
+    @property
+    def examples(self) -> int:
+        return math.prod(self.out.shape[:-2])
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """(rows, columns, depth)"""
+        return self.out.shape[-2], self.out.shape[-1], self.a.shape[-1]
+
+    def merged(self) -> "Matrices":
+        """With as few batch axes as can be."""
+        sizes, axes = merge_axes(self.out.shape[:-2], self)
+        a, b, out = (
+            view._replace(
+                shape=(*sizes, *view.shape[-2:]),
+                strides=(*([view.strides[axis] for axis in axes] or [0]), *view.strides[-2:]),
+            )
+            for view in self
+        )
+        return Matrices(a, b, out)
+
+    def folded(self) -> "Matrices":
+        """With the last batch axis as more rows, if b only repeats along it and strides allow."""
+        examples, rows = self.out.shape[-3:-1]
+        evenly = all(v.strides[-3] == rows * v.strides[-2] for v in (self.a, self.out))
+        if examples == 1 or self.b.strides[-3] or examples * rows > MAX_SIZE:
+            return self
+        if rows > 1 and not evenly:
+            return self
+        a, out = (
+            v._replace(
+                shape=(*v.shape[:-3], 1, examples * rows, v.shape[-1]),
+                strides=(*v.strides[:-2], v.strides[-3] // rows, v.strides[-1]),
+            )
+            for v in (self.a, self.out)
+        )
+        b = self.b._replace(shape=(*self.b.shape[:-3], 1, *self.b.shape[-2:]))
+        return Matrices(a, b, out)
+
+    def transposed(self) -> "Matrices":
+        """The same product, as out^T = b^T a^T."""
+        return Matrices(*map(transposed, (self.b, self.a, self.out)))
+
+    def problem_values(self) -> Value:
+        rows, columns, depth = self.sizes
+        batch_shape = self.out.shape[:-2]
+        return {"batch_shape": batch_shape, "rows": rows, "columns": columns, "depth": depth}
+
+
+def matrix_values(view: View, layer: int = 0) -> Value:
+    """The values of `struct Matrix`."""
+    *batch, row, column = view.strides
+    return {"data": view.start, "batch": batch, "row": row, "column": column, "layer": layer}
+
+
+class Operand(NamedTuple):
+    """a or b in 16 bits, as the fast kernels load it."""
+
+    stored: View  # (parts, batch axes..., lines, the contiguous axis)
+    row_major: bool
+
+
+class Tiling(NamedTuple):
+    """What a cluster of blocks takes at a time."""
+
+    rows: int
+    columns: int
+    step: int  # of the depth
+    splits: int  # of the depth, each summed apart
+
+    def works(self, matrices: Matrices) -> int:
+        rows, columns, _ = matrices.sizes
+        tiles = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
+        return matrices.examples * tiles * self.splits
+
+    def steps(self, matrices: Matrices) -> int:
+        return ceil_div(matrices.sizes[2], self.step * self.splits)
+
+    def schedule(self, matrices: Matrices, parts: int, device: Device) -> Value:
+        """The values of `struct Schedule`.
+
+        A band is as high as keeps its rows of a in L2, and at least makes a wave of tiles square.
+        """
+        rows, columns, _ = matrices.sizes
+        works, steps = check_count(self.works(matrices)), self.steps(matrices)
+        row_tiles = ceil_div(rows, self.rows)
+        strip_bytes = self.rows * steps * self.step * 2 * parts
+        height = max(int(device.l2_bytes * _BAND_SHARE_OF_L2) // strip_bytes, 2048 // self.rows)
+        return {
+            "works": works,
+            "row_tiles": row_tiles,
+            "column_tiles": ceil_div(columns, self.columns),
+            "band": ceil_div(row_tiles, ceil_div(row_tiles, height)),
+            "splits": self.splits,
+            "steps": steps,
+        }
+
+
+def check_count(tiles: int) -> int:
+    if tiles > MAX_SIZE:
+        raise ValueError(f"the result has {tiles} tiles; on a GPU it must have at most {MAX_SIZE}")
+    return tiles
+
+
+def split_counts(call: "Call", step: int, most: int) -> list[int]:
+    """Ways to split the depth, up to `most` times, that give every split a few steps."""
+    if call.builder.device.frugal:
+        return [1]
+    steps = ceil_div(call.matrices.sizes[2], step)
+    counts = range(1, max(min(most, steps // 4), 1) + 1)
+    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})
+
+
+class Call(NamedTuple):
+    """A product that the fast kernels can run. The rows of `matrices.out` are contiguous."""
+
+    builder: PlanBuilder
+    matrices: Matrices
+    a: Operand
+    b: Operand
+    element: str
+    result: str
+
+    @property
+    def parts(self) -> int:
+        return self.a.stored.shape[0]
+
+    def result_bytes(self, splits: int) -> int:
+        """The size of an element that the kernel writes."""
+        return 4 if splits > 1 else self.matrices.out.itemsize
+
+    def constants(self, splits: int) -> dict[str, int | str]:
+        return {
+            "Element": self.element,
+            "Result": "float" if splits > 1 else self.result,
+            "kParts": self.parts,
+            "kBatchAxes": len(self.matrices.out.shape) - 2,
+            "kRowMajorA": self.a.row_major,
+            "kRowMajorB": self.b.row_major,
+        }
+
+    def launch(self, kernel: Kernel, blocks: int, tiling: Tiling, **operands: Value) -> None:
+        """Plans the kernel and, if it splits the depth, the sum over the splits."""
+        builder, out = self.builder, self.matrices.out
+        target, layer = out, 0
+        if tiling.splits > 1:
+            shape = (tiling.splits, *out.shape)
+            target, layer = first_layer(
+                staging.scratch_like(builder, out._replace(shape=shape, itemsize=4))
+            )
+        builder.launch(
+            kernel,
+            blocks,
+            **operands,
+            out=matrix_values(target, layer),
+            problem=self.matrices.problem_values(),
+            schedule=tiling.schedule(self.matrices, self.parts, builder.device),
+        )
+        builder.reasons.append(
+            f"The result is cut into tiles of {tiling.rows} x {tiling.columns}, "
+            f"and the depth into {tiling.splits}."
+        )
+        if tiling.splits > 1:
+            constants, pieces = {"Result": self.result}, ceil_div(out.shape[-1], 4)
+            params = {"split_bytes": layer, "splits": tiling.splits}
+            staging.launch_by_rows(
+                builder, "matmul/reduce.cu", constants, target, out, pieces, **params
+            )
+
+
+def first_layer(view: View) -> tuple[View, int]:
+    """view[0], and the bytes from there to view[1]."""
+    return view._replace(shape=view.shape[1:], strides=view.strides[1:]), view.strides[0]

@@ -1,0 +1,160 @@
+"""Plans matmul: chooses the kernel, and repacks the matrices that it cannot load."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from cuflash._core import staging
+from cuflash._core.formats import ELEMENTS, check_element
+from cuflash._core.plan import Device, Kernel, Plan, PlanBuilder, View, ceil_div
+from cuflash._matmul import hopper, portable
+from cuflash._matmul.call import (
+    MAX_SIZE,
+    Call,
+    Matrices,
+    Operand,
+    check_count,
+    first_layer,
+    is_row_major,
+    matrix_values,
+    transposed,
+)
+from cuflash._matmul.problem import Problem
+
+
+class _Family(NamedTuple):
+    refusal: Callable[[Device], str | None]
+    can_load: Callable[[View], bool]
+    plan: Callable[[Call], None]
+
+
+_FAMILIES = {  # fastest first
+    "hopper": _Family(hopper.refusal, hopper.can_load, hopper.plan),
+    "portable": _Family(portable.refusal, portable.can_load, portable.plan),
+}
+
+_RUNGS = {  # the side of a block's tile, its threads, and its shared memory
+    "uncoalesced": (32, 1024, 0),
+    "coalesced": (32, 1024, 0),
+    "shared": (32, 1024, 2 * 32 * 32 * 4),
+    "registers": (128, 256, 2 * 128 * 16 * 4),
+    "tensor_core": (128, 256, (128 * 24 + 16 * 136) * 2),
+}
+
+
+def plan_matmul(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
+    """Reads a and b, and writes out."""
+    builder = PlanBuilder(device)
+    name = _choose_kernel(problem, device)
+    matrices = _as_matrices(problem, views)
+    if not math.prod(matrices.out.shape):
+        return builder.finish(name)
+    if problem.depth == 0:
+        staging.fill(builder, matrices.out)
+    elif name in _RUNGS:
+        _plan_rung(builder, name, problem, matrices.merged())
+    else:
+        _plan_family(builder, _FAMILIES[name], problem, matrices.merged().folded())
+    return builder.finish(name)
+
+
+def _choose_kernel(problem: Problem, device: Device) -> str:
+    for name, dtype in (("a", problem.dtype), ("the result", problem.out_dtype)):
+        check_element(name, dtype)
+    sizes = (problem.rows, problem.columns, problem.depth)
+    if max(sizes) > MAX_SIZE:
+        raise ValueError(f"(M, N, K) is {sizes}; on a GPU each must be at most {MAX_SIZE}")
+    kernel = problem.options.kernel
+    if kernel == "auto":
+        return next(name for name, family in _FAMILIES.items() if not family.refusal(device))
+    refusal = _FAMILIES[kernel].refusal(device) if kernel in _FAMILIES else None
+    if kernel == "tensor_core" and problem.dtype.itemsize != 2:
+        refusal = f"it takes float16 and bfloat16, not {problem.dtype}"
+    if refusal:
+        raise ValueError(f"kernel is {kernel!r}, which cannot run this call: {refusal}")
+    return kernel
+
+
+def _as_matrices(problem: Problem, views: Mapping[str, View]) -> Matrices:
+    """Gives vectors their missing axes, and broadcasts the batch."""
+    a, b, out = views["a"], views["b"], views["out"]
+    if problem.b_is_vector:
+        b, out = (_with_axis(view, len(view.shape)) for view in (b, out))
+    if problem.a_is_vector:
+        a, out = (_with_axis(view, len(view.shape) - 1) for view in (a, out))
+
+    def broadcast(view: View) -> View:
+        while len(view.shape) < len(out.shape):
+            view = _with_axis(view, 0)
+        return staging.repeated(view, (*problem.batch_shape, *view.shape[-2:]))
+
+    return Matrices(broadcast(a), broadcast(b), out)
+
+
+def _with_axis(view: View, axis: int) -> View:
+    return view._replace(
+        shape=(*view.shape[:axis], 1, *view.shape[axis:]),
+        strides=(*view.strides[:axis], view.itemsize, *view.strides[axis:]),
+    )
+
+
+def _plan_rung(builder: PlanBuilder, name: str, problem: Problem, matrices: Matrices) -> None:
+    side, threads, shared_bytes = _RUNGS[name]
+    constants: dict[str, int | str] = {
+        "Element": ELEMENTS[problem.dtype.name],
+        "Result": ELEMENTS[problem.out_dtype.name],
+        "kBatchAxes": len(matrices.out.shape) - 2,
+        "kTile": side,
+    }
+    arch = f"sm_{builder.device.arch}"
+    tiles = ceil_div(problem.rows, side) * ceil_div(problem.columns, side)
+    builder.launch(
+        Kernel(f"matmul/ladder/{name}.cu", tuple(constants.items()), arch, threads, shared_bytes),
+        check_count(matrices.examples * tiles),
+        problem=matrices.problem_values(),
+        **{field: matrix_values(view) for field, view in matrices._asdict().items()},
+    )
+
+
+def _plan_family(
+    builder: PlanBuilder, family: _Family, problem: Problem, matrices: Matrices
+) -> None:
+    if matrices.out.shape[-1] > 1 and not is_row_major(matrices.out):
+        matrices = matrices.transposed()
+    out = matrices.out
+    has_gaps = out.shape[-1] > 1 and out.strides[-1] != out.itemsize
+    if has_gaps:
+        matrices = matrices._replace(
+            out=staging.scratch_like(builder, out)._replace(shape=out.shape)
+        )
+    parts = 1 if problem.dtype.itemsize == 2 else 2 if problem.options.precision == "fast" else 3
+    a, b = (_operand(builder, family, view, parts) for view in (matrices.a, matrices.b))
+    element = ELEMENTS[problem.dtype.name] if parts == 1 else "bf16"
+    family.plan(Call(builder, matrices, a, b, element, ELEMENTS[problem.out_dtype.name]))
+    if has_gaps:
+        staging.copy(builder, matrices.out, out)
+
+
+def _operand(builder: PlanBuilder, family: _Family, view: View, parts: int) -> Operand:
+    """The matrix in its own order in memory: as it lies if possible, else repacked or split."""
+    row_major = is_row_major(view)
+    stored = view if row_major else transposed(view)
+    batch_axes = len(view.shape) - 2
+    if parts > 1:
+        return Operand(_split(builder, stored, parts), row_major)
+    if not family.can_load(stored):
+        builder.reasons.append(f"{view.start.buffer} is repacked into aligned, ascending rows.")
+        stored = staging.stage(builder, stored, batch_axes)
+    return Operand(_with_axis(stored, 0), row_major)
+
+
+def _split(builder: PlanBuilder, view: View, parts: int) -> View:
+    """Plans matmul/split.cu. Returns the bfloat16 parts, along a new first axis."""
+    source = staging.without_repeats(view, len(view.shape) - 2)
+    stack = staging.scratch_like(builder, source._replace(shape=(parts, *source.shape), itemsize=2))
+    target, part_bytes = first_layer(stack)
+    constants, pieces = {"kParts": parts}, target.shape[-1] // 8
+    staging.launch_by_rows(
+        builder, "matmul/split.cu", constants, source, target, pieces, part_bytes=part_bytes
+    )
+    return staging.repeated(stack, (parts, *view.shape[:-1], stack.shape[-1]))

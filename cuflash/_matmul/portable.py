@@ -1,0 +1,40 @@
+"""Plans the mma.sync matmul, which runs on every supported GPU."""
+
+from cuflash._core import staging
+from cuflash._core.plan import Device, Kernel, Value
+from cuflash._matmul.call import Call, Operand, Tiling, first_layer, matrix_values, split_counts
+
+_TILE = 128
+_MAX_STAGES = 3
+_BLOCKS_A_MULTIPROCESSOR = 2
+
+can_load = staging.has_vector_rows
+
+
+def refusal(device: Device) -> None:
+    """It runs anywhere."""
+
+
+def plan(call: Call) -> None:
+    device, matrices = call.builder.device, call.matrices
+    # In parts, a stage is larger and the sums take twice the registers.
+    step, threads = (64, 128) if call.parts == 1 else (32, 256)
+    stage_bytes = call.parts * 2 * _TILE * step * 2
+    stages = min(device.shared_bytes // stage_bytes, _MAX_STAGES)
+    tiles = Tiling(_TILE, _TILE, step, 1).works(matrices)
+    room = _BLOCKS_A_MULTIPROCESSOR * device.multiprocessors // tiles
+    tiling = Tiling(_TILE, _TILE, step, split_counts(call, 2 * step, room)[-1])
+    constants = call.constants(tiling.splits) | {"kTile": _TILE, "kTileK": step, "kStages": stages}
+    kernel = Kernel(
+        "matmul/portable.cu",
+        (*constants.items(), ("kSplitFloats", False)),
+        f"sm_{device.arch}",
+        threads,
+        shared_bytes=stages * stage_bytes,
+        starts_early=True,
+    )
+    call.launch(kernel, tiling.works(matrices), tiling, a=_matrix(call.a), b=_matrix(call.b))
+
+
+def _matrix(operand: Operand) -> Value:
+    return matrix_values(*first_layer(operand.stored))

@@ -1,0 +1,85 @@
+"""What a matmul call asks for, checked once and apart from any array library."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import numpy as np
+
+from cuflash._core.arrays import ArraySpec, DType, Shape
+from cuflash._core.checks import check_choice
+from cuflash._core.formats import DTYPES, Precision
+
+Rung: TypeAlias = Literal["uncoalesced", "coalesced", "shared", "registers", "tensor_core"]
+KernelName: TypeAlias = Literal["auto", "hopper", "portable"] | Rung
+
+LADDER: tuple[Rung, ...] = get_args(Rung)
+"""The teaching kernels, slowest first. Each adds one idea to the one before."""
+
+_KERNELS = ("auto", "hopper", "portable", *LADDER)
+_DTYPE_NAMES = "float16, bfloat16, float32 or, on the CPU, float64"
+
+
+class Options(NamedTuple):
+    """The keyword arguments that shape the computation. `check_options` makes them."""
+
+    out_dtype: str | None = None
+    precision: Precision = "default"
+    kernel: KernelName = "auto"
+
+
+class Problem(NamedTuple):
+    """A valid call. Each example is (rows, depth) times (depth, columns). `describe` makes it."""
+
+    batch_shape: Shape
+    rows: int
+    columns: int
+    depth: int
+    a_is_vector: bool  # and so one row, which the result has no axis for
+    b_is_vector: bool  # likewise one column
+    dtype: DType
+    out_dtype: DType
+    options: Options
+
+    def spec(self, name: Literal["out"]) -> ArraySpec:
+        rows = () if self.a_is_vector else (self.rows,)
+        columns = () if self.b_is_vector else (self.columns,)
+        return ArraySpec((*self.batch_shape, *rows, *columns), self.out_dtype)
+
+
+def check_options(*, out_dtype: Any, precision: Any, kernel: Any) -> Options:
+    check_choice("precision", precision, get_args(Precision))
+    check_choice("kernel", kernel, _KERNELS)
+    if out_dtype is None:
+        return Options(None, precision, kernel)
+    try:
+        index = DTYPES.index(np.dtype(out_dtype))
+    except (TypeError, ValueError):
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {_DTYPE_NAMES}") from None
+    return Options(DTYPES[index].name, precision, kernel)
+
+
+def describe(a: ArraySpec, b: ArraySpec, options: Options, out: ArraySpec | None = None) -> Problem:
+    """Checks that the arrays fit together, by the rules of `numpy.matmul`."""
+    for name, array in (("a", a), ("b", b), ("out", out)):
+        if array is not None and array.dtype not in DTYPES:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must be {_DTYPE_NAMES}")
+    if b.dtype != a.dtype:
+        raise TypeError(f"b has dtype {b.dtype}; it must match a's {a.dtype}")
+    if not a.shape or not b.shape:
+        raise ValueError(f"{'b' if a.shape else 'a'} has shape (); it must have at least one axis")
+    rows, depth = (1, *a.shape)[-2:]
+    b_depth, columns = b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1)
+    shapes = f"a has shape {a.shape} and b has shape {b.shape}"
+    if b_depth != depth:
+        raise ValueError(f"{shapes}; a's {depth} columns must match b's {b_depth} rows")
+    try:
+        batch_shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ValueError(f"{shapes}; their batch axes must broadcast together") from None
+    out_dtype = np.dtype(options.out_dtype or (out or a).dtype)
+    vectors = len(a.shape) == 1, len(b.shape) == 1
+    problem = Problem(batch_shape, rows, columns, depth, *vectors, a.dtype, out_dtype, options)
+    if out is not None and out.shape != problem.spec("out").shape:
+        raise ValueError(f"out has shape {out.shape}; it must be {problem.spec('out').shape}")
+    if out is not None and out.dtype != out_dtype:
+        raise TypeError(f"out has dtype {out.dtype}; it must match out_dtype, {out_dtype}")
+    return problem

@@ -1,0 +1,214 @@
+"""`ScoreMod` and `MaskMod`: one line of CUDA C, its named arguments, and its NumPy twin."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from cuflash._core.arrays import Array
+from cuflash._mods.check import Fact, Kind, check
+from cuflash._mods.syntax import POSITIONS, ModError
+
+_MATH = r"(exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|floor|f?abs|f?min|f?max|pow)f?|INFINITY"
+_KEYWORDS = (
+    "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char(8_t|16_t|32_t)?|"
+    "class|co_(await|return|yield)|compl|concept|const(eval|expr|init)?|continue|decltype|default|"
+    "(const|dynamic|reinterpret|static)_cast|delete|do|double|else|enum|explicit|export|extern|"
+    "false|float|for|friend|goto|if|inline|int|long|mutable|namespace|new|noexcept|not|not_eq|"
+    "nullptr|operator|or|or_eq|private|protected|public|register|requires|return|short|signed|"
+    "sizeof|static|static_assert|struct|switch|template|this|thread_local|throw|true|try|typedef|"
+    "typeid|typename|union|unsigned|using|virtual|void|volatile|wchar_t|while|xor|xor_eq"
+)
+_TAKEN = {
+    "a built-in variable": re.compile("|".join(("score", *POSITIONS))),
+    "a math function or constant": re.compile(_MATH),
+    "a C++ keyword": re.compile(_KEYWORDS),
+}
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+_NOT_IN_AN_EXPRESSION = re.compile(r"//|/\*|[;{}#\\]|[^\t -~]")
+_KINDS: dict[str, Kind] = {"b": "truth", "i": "flag", "u": "flag", "f": "real"}
+
+
+class ModSpec(NamedTuple):
+    """A `ScoreMod` or a `MaskMod` without its arrays, which travel as "score_mod.NAME"."""
+
+    expression: str
+    scalars: tuple[tuple[str, int | float], ...] = ()
+    floats: tuple[str, ...] = ()  # which scalars are floats: as cache keys, 1 and 1.0 are equal
+    arrays: tuple[tuple[str, int], ...] = ()  # (name, rank)
+    twin: Callable[..., Any] | None = None
+
+
+class _Mod:
+    _VARIABLES: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self, expression: str, /, *, numpy: Callable[..., Any] | None = None, **arguments: Any
+    ) -> None:
+        kind = type(self).__name__
+        expression = _check_expression(kind, expression)
+        scalars: dict[str, int | float] = {}
+        self._arrays: dict[str, Array] = {}
+        for name, value in arguments.items():
+            _check_name(kind, name)
+            if getattr(value, "ndim", 0):
+                self._arrays[name] = value
+            else:
+                scalars[name] = _check_scalar(f"{kind}'s {name}", value)
+        if numpy is not None:
+            _check_twin(kind, numpy, (*self._VARIABLES, *arguments))
+        variables = [("score", Fact("dual"))] if "score" in self._VARIABLES else []
+        variables += [(name, _fact(x)) for name, x in (scalars | self._arrays).items()]
+        try:
+            check(expression, tuple(variables))
+        except ModError as error:
+            raise ValueError(f"{kind}'s expression {expression!r} {error}") from None
+        self._spec = ModSpec(
+            expression,
+            scalars=tuple(scalars.items()),
+            floats=tuple(name for name, value in scalars.items() if isinstance(value, float)),
+            arrays=tuple((name, array.ndim) for name, array in self._arrays.items()),
+            twin=numpy,
+        )
+
+    def __repr__(self) -> str:
+        scalars = (f"{name}={value}" for name, value in self._spec.scalars)
+        arrays = (f"{name}=<{x.dtype} {x.shape}>" for name, x in self._arrays.items())
+        return (
+            f"{type(self).__name__}({', '.join([repr(self._spec.expression), *scalars, *arrays])})"
+        )
+
+
+class ScoreMod(_Mod):
+    """Replaces each logit by a CUDA C expression, fused into the forward and backward kernels.
+
+        ScoreMod("score + gain * table[head][abs(q_pos - kv_pos)]", table=table, gain=0.5)
+
+    The derivative with respect to `score` is automatic. The arguments get no gradient. Signed
+    integers act as 64-bit ones. A mistake in the expression raises a `ValueError`.
+
+    Args:
+        expression: One expression over the arguments and `score` (after scale, soft cap, bias and
+            ALiBi), `example`, `head`, `q_pos` and `kv_pos`.
+        numpy: The same function in NumPy, for NumPy arrays. It is passed whichever of those names
+            its signature has, the positions as index arrays that broadcast together.
+        **arguments: Numbers, and arrays that lie where q does. An array is indexed as `a[i][j]`,
+            and each index is clamped into its axis. New values compile nothing, unless they
+            are the first to need 64-bit arithmetic.
+    """
+
+    _VARIABLES = ("score", *POSITIONS)
+
+
+class MaskMod(_Mod):
+    """Hides the keys where a CUDA C expression is false. Tiles that it empties are skipped.
+
+        MaskMod("kv_pos < prefix[example] || kv_pos <= q_pos", prefix=prefix)
+
+    The arguments are those of `ScoreMod`, but there is no `score`.
+    """
+
+    _VARIABLES = POSITIONS
+
+
+def split_mod(mod: _Mod) -> tuple[ModSpec, dict[str, Array]]:
+    """What can be part of a cache key, and the arrays by their names in the expression."""
+    return mod._spec, mod._arrays
+
+
+def bind_twin(
+    spec: ModSpec, arrays: Mapping[str, Array], real: type = np.float32
+) -> Callable[..., Array]:
+    """A mod's twin as a function of the built-in variables alone. It reads floats as `real`."""
+    twin = spec.twin
+    assert twin is not None
+    arguments = dict(spec.scalars) | {name: _widened(array, real) for name, array in arrays.items()}
+    names = _twin_names(twin, ("score", *POSITIONS, *arguments))
+
+    def call(**variables: Array) -> Array:
+        result = twin(**{name: x for name, x in (variables | arguments).items() if name in names})
+        if result is None:  # which NumPy would read as NaN, or as False
+            raise TypeError(
+                f"the numpy= of {spec.expression!r} returned None; it must return an array"
+            )
+        return result
+
+    return call
+
+
+def _widened(array: Array, real: type) -> Array:
+    """The expression reads a narrow element as an int64 or a float, so its twin does too."""
+    wide = np.dtype(np.int64 if array.dtype.kind in "biu" else real)
+    return array if array.itemsize >= wide.itemsize else array.astype(wide)
+
+
+def _fact(argument: Any) -> Fact:
+    if isinstance(argument, int | float):
+        return Fact("real" if isinstance(argument, float) else "flag")
+    letter = getattr(getattr(argument, "dtype", None), "kind", "")  # not every library's has one
+    return Fact(_KINDS.get(letter, "unknown"), argument.ndim)
+
+
+def _twin_names(twin: Callable[..., Any], offered: Iterable[str]) -> list[str]:
+    """Those of the `offered` names that a twin takes."""
+    parameters = inspect.signature(twin).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return [name for name in offered if takes_all or name in parameters]
+
+
+def _check_expression(kind: str, expression: object) -> str:
+    if not isinstance(expression, str):
+        raise TypeError(
+            f"{kind}'s expression is of type {type(expression).__name__}; it must be a string of "
+            "CUDA C, with any Python function passed as numpy="
+        )
+    line = expression.strip()
+    if not line:
+        raise ValueError(f"{kind}'s expression is empty; it must be one C expression")
+    if found := _NOT_IN_AN_EXPRESSION.search(line):
+        raise ValueError(
+            f"{kind}'s expression {line!r} contains {found[0]!r}; it must be one C expression "
+            "on one line of ASCII, with no statement or comment"
+            + (", and / divides integers" if found[0] == "//" else "")
+        )
+    return line
+
+
+def _check_name(kind: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{kind} has an argument named {name!r}; a name must be an ASCII letter, "
+            "then letters, digits and underscores"
+        )
+    for owner, pattern in _TAKEN.items():
+        if pattern.fullmatch(name):
+            raise ValueError(f"{kind} has an argument named {name!r}, which is {owner}; rename it")
+
+
+def _check_scalar(label: str, value: Any) -> int | float:
+    if isinstance(value, np.ndarray):
+        value = value[()]
+    if isinstance(value, float | np.floating | ml_dtypes.bfloat16):
+        return float(value)
+    if not isinstance(value, int | np.integer | np.bool_):
+        raise TypeError(
+            f"{label} is of type {type(value).__name__}; it must be an int, float or bool on the "
+            "host, or an array with at least one axis"
+        )
+    if not -(2**31) <= int(value) < 2**31:
+        raise ValueError(f"{label} is {value}; an integer must fit in 32 bits, or lie in an array")
+    return int(value)
+
+
+def _check_twin(kind: str, twin: Any, offered: tuple[str, ...]) -> None:
+    try:
+        inspect.signature(twin).bind(**dict.fromkeys(_twin_names(twin, offered)))
+        hash(twin)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{kind}'s numpy= cannot be used ({error}); it must be a function whose parameters "
+            f"are among {', '.join(offered)}"
+        ) from None

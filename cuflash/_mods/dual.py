@@ -1,0 +1,101 @@
+"""Dual numbers for NumPy: running a score mod's twin on them gives its derivative too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from cuflash._core.arrays import Array
+
+_LN2 = float(np.log(2))
+
+# For each input of a function, the partial derivative from the result and the inputs.
+_PARTIALS: dict[Any, tuple[Callable[..., Array], ...]] = {
+    np.add: (lambda y, a, b: 1, lambda y, a, b: 1),
+    np.subtract: (lambda y, a, b: 1, lambda y, a, b: -1),
+    np.multiply: (lambda y, a, b: b, lambda y, a, b: a),
+    np.divide: (lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
+    np.power: (lambda y, a, b: _times(a ** (b - 1), b), lambda y, a, b: _times(np.log(a), y)),
+    **dict.fromkeys(
+        (np.minimum, np.maximum, np.fmin, np.fmax),
+        (lambda y, a, b: y == a, lambda y, a, b: y != a),
+    ),
+    np.positive: (lambda y, a: 1,),
+    np.negative: (lambda y, a: -1,),
+    np.absolute: (lambda y, a: np.sign(a),),
+    np.fabs: (lambda y, a: np.sign(a),),
+    np.square: (lambda y, a: 2 * a,),
+    np.reciprocal: (lambda y, a: -y * y,),
+    np.sqrt: (lambda y, a: 0.5 / y,),
+    np.exp: (lambda y, a: y,),
+    np.exp2: (lambda y, a: y * _LN2,),
+    np.expm1: (lambda y, a: y + 1,),
+    np.log: (lambda y, a: 1 / a,),
+    np.log2: (lambda y, a: 1 / (a * _LN2),),
+    np.log1p: (lambda y, a: 1 / (1 + a),),
+    np.tanh: (lambda y, a: 1 - y * y,),
+    np.sin: (lambda y, a: np.cos(a),),
+    np.cos: (lambda y, a: -np.sin(a),),
+}
+_FLAT = (np.sign, np.floor, np.ceil, np.rint, np.trunc, np.zeros_like, np.ones_like, np.full_like)
+
+
+class Dual(NDArrayOperatorsMixin):
+    """Values, and their derivatives with respect to the score."""
+
+    def __init__(self, value: Array, slope: Array) -> None:
+        self.value, self.slope = value, slope
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if isinstance(keywords.get("out", (None,))[0], Dual):
+            del keywords["out"]  # `score += x` binds the name to a new number instead
+        if method != "__call__" or keywords:
+            raise _unknown(f"{ufunc.__name__}.{method} with keywords {list(keywords)}")
+        values = [parts(each)[0] for each in inputs]
+        result = ufunc(*values)
+        if ufunc in _PARTIALS:
+            terms = zip(_PARTIALS[ufunc], inputs, strict=True)
+            slopes = (_times(f(result, *values), x.slope) for f, x in terms if isinstance(x, Dual))
+            return Dual(result, sum(slopes))
+        if ufunc in _FLAT or getattr(result, "dtype", None) == np.bool_:
+            return result
+        raise _unknown(ufunc.__name__)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        if function is np.where:
+            (condition, _), chosen, other = map(parts, args)
+            return Dual(*(np.where(condition, a, b) for a, b in zip(chosen, other, strict=True)))
+        if function is np.clip:
+            return Dual.clip(*args, **keywords)
+        if function in _FLAT:
+            return function(self.value, *args[1:], **keywords)
+        raise _unknown(function.__name__)
+
+    def __array__(self, *args: Any, **keywords: Any) -> Any:
+        raise _unknown("asarray")
+
+    def __bool__(self) -> bool:
+        raise TypeError("score is an array; choose with numpy.where instead of if")
+
+    def clip(self, a_min: Any = None, a_max: Any = None) -> Any:
+        raised = self if a_min is None else np.maximum(self, a_min)
+        return raised if a_max is None else np.minimum(raised, a_max)
+
+
+def parts(number: Any) -> tuple[Array, Array]:
+    """The value and slope of a `Dual`, or of a constant."""
+    return (number.value, number.slope) if isinstance(number, Dual) else (number, 0)
+
+
+def _times(partial: Array, slope: Array) -> Array:
+    """A product that is 0 where `slope` is, so that sqrt(max(score, 0)) has no NaN in its slope."""
+    return np.where(slope == 0, 0, partial * slope)
+
+
+def _unknown(name: str) -> TypeError:
+    known = ", ".join(["where", "clip", *(function.__name__ for function in _PARTIALS)])
+    return TypeError(
+        f"score_mod's twin passes the score to numpy.{name}, whose derivative is not known here; "
+        f"it may use comparisons, {known}"
+    )

@@ -1,0 +1,1 @@
+"""Softmax: its arguments, the NumPy path, and the planner of its kernels."""

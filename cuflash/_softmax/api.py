@@ -1,0 +1,72 @@
+"""`softmax`: checks the call, then hands it to the GPU or runs the online normaliser in NumPy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cuflash._core.arrays import Array
+from cuflash._core.formats import DTYPES
+from cuflash._cuda import run as gpu
+from cuflash._cuda.arrays import as_array
+from cuflash._softmax.planner import Problem, plan_softmax
+
+_TILE = 4096
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    """exp(x) / sum(exp(x)) along an axis, summed in float32, for finite values of any size.
+
+    -inf gives 0, also where the whole row is -inf. A row with NaN or +inf gives NaN.
+
+    Args:
+        x: A GPU array, which gives a CuPy array, or a NumPy array.
+        axis: Any axis of x, of any length.
+
+    Returns:
+        An array of x's shape and dtype, with its axes in the same order in memory.
+
+    Raises:
+        ValueError, TypeError: For a wrong dtype or axis, before any launch.
+    """
+    x = as_array("x", x)
+    if x.dtype not in DTYPES:
+        raise TypeError(
+            f"x has dtype {x.dtype}; it must be float16, bfloat16, float32 or, on the CPU, float64"
+        )
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(f"axis is {axis!r}; it must be an integer")
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis is {axis}; it must be one of the {x.ndim} axes of shape {x.shape}")
+    axis = int(axis) % x.ndim
+    if x.flags.c_contiguous:
+        return _run(Problem(axis, x.dtype), x)
+    order = sorted(range(x.ndim), key=lambda i: -abs(x.strides[i]) or -np.inf)  # repeats first
+    out = _run(Problem(order.index(axis), x.dtype), x.transpose(order))
+    return out.transpose([order.index(i) for i in range(x.ndim)])
+
+
+def _run(problem: Problem, x: Array) -> Array:
+    if not isinstance(x, np.ndarray):
+        return gpu.run(plan_softmax, problem, {"x": x}, {"out": (x.shape, x.dtype)})["out"]
+    out = np.empty(x.shape, x.dtype)
+    _on_cpu(problem, {"x": np.asarray(x), "out": out})
+    return out
+
+
+@np.errstate(all="ignore")  # like the kernel: infinities and NaN show in the result instead
+def _on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
+    x, out = (np.moveaxis(arrays[name], problem.axis, -1) for name in ("x", "out"))
+    wide: Any = np.float64 if x.dtype == np.float64 else np.float32
+    tiles = [slice(first, first + _TILE) for first in range(0, x.shape[-1], _TILE)]
+    # `total` sums exp(x - peak) so far, and shrinks whenever the peak grows. A finite start keeps
+    # -inf - -inf out.
+    peak = np.full((*x.shape[:-1], 1), np.finfo(wide).min)
+    total = np.zeros_like(peak)
+    for tile in tiles:
+        values = x[..., tile].astype(wide, order="C")
+        previous, peak = peak, np.maximum(peak, values.max(axis=-1, keepdims=True))
+        total = total * np.exp(previous - peak) + np.exp(values - peak).sum(axis=-1, keepdims=True)
+    divisor = np.maximum(total, 1)  # the peak itself adds 1, so this changes only rows of -inf
+    for tile in tiles:
+        out[..., tile] = np.exp(x[..., tile].astype(wide) - peak) / divisor

@@ -1,0 +1,195 @@
+"""Plans softmax: how many threads and blocks share an axis, and whether they can hold it."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cuflash._core import staging
+from cuflash._core.arrays import DType
+from cuflash._core.formats import ELEMENTS, check_element
+from cuflash._core.layout import merge_axes
+from cuflash._core.plan import (
+    VECTOR_BYTES,
+    Device,
+    Kernel,
+    Plan,
+    PlanBuilder,
+    Value,
+    View,
+    ceil_div,
+)
+
+_MINUS_INFINITY_BITS = {"float16": 0xFC00, "bfloat16": 0xFF80, "float32": -0x800000}
+_MAX_VECTORS = 8  # that a thread holds
+_MAX_CLUSTER = 8
+_NORMALISER_BYTES, _TICKET_BYTES, _LINE_BYTES = 8, 4, 128
+# (threads in a block, the most in a team, the most blocks in a cluster), best first. Across the
+# axis, the rest of the block reads neighbouring vectors.
+_BLOCKS_ALONG = ((256, 256, 8), (512, 512, 8))
+_BLOCKS_ACROSS = ((256, 32, 1), (256, 64, 1), (256, 32, 8), (512, 64, 8))
+# For an axis that is streamed:
+_CHUNKS_A_THREAD = 4  # whose normalisers a writer merges, unless the GPU needs more blocks
+_BLOCKS_A_MULTIPROCESSOR = 4
+_SLACK_SHARE_OF_L2 = 1 / 16  # read between a group and its writing, so that writers seldom wait
+
+
+class Problem(NamedTuple):
+    axis: int  # not negative
+    dtype: DType
+
+
+class _Shares(NamedTuple):
+    """An axis as chunks x rounds x vectors x team positions."""
+
+    threads: int
+    team: int
+    vectors: int
+    chunks: int
+    rounds: int
+    held: bool
+
+
+def plan_softmax(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
+    """Reads x, and writes out."""
+    check_element("x", problem.dtype)
+    builder = PlanBuilder(device)
+    if math.prod(views["x"].shape):
+        _plan(builder, problem, views["x"], views["out"])
+    return builder.finish("softmax")
+
+
+class _Rows(NamedTuple):
+    """The arrays as rows that run along the axis or, without it, across it."""
+
+    source: View
+    target: View
+    across: bool
+    aligned: bool  # whether all of both is whole aligned vectors
+
+    @classmethod
+    def of(cls, x: View, out: View, axis: int) -> "_Rows":
+        across = math.prod(x.shape[axis + 1 :]) > 1
+        others = [other for other in range(len(x.shape)) if other != axis]
+        views = [_with_axes(view, others if across else [*others, axis]) for view in (x, out)]
+        if across:
+            sizes, axes = merge_axes(views[0].shape, views)
+            views = [_with_axes(view, axes)._replace(shape=tuple(sizes)) for view in views]
+        aligned = all(map(staging.has_vector_rows, views))
+        aligned &= not across or not (x.strides[axis] | out.strides[axis]) % VECTOR_BYTES
+        return cls(views[0], views[1], across, aligned)
+
+    @property
+    def contiguous(self) -> bool:
+        return self.source.strides[-1] == self.target.strides[-1] == self.source.itemsize
+
+
+def _plan(builder: PlanBuilder, problem: Problem, x: View, out: View) -> None:
+    rows = _Rows.of(x, out, problem.axis)
+    length, run = x.shape[problem.axis], VECTOR_BYTES // x.itemsize
+    if rows.across:
+        pieces, positions = ceil_div(rows.target.shape[-1], run), length
+    else:
+        pieces, positions = 1, ceil_div(length + (0 if rows.aligned else run - 1), run)
+    all_pieces = math.prod(rows.target.shape[:-1]) * pieces
+    shares = _held(builder.device, rows, positions) or _streamed(
+        builder.device, rows, positions, all_pieces
+    )
+
+    teams = shares.threads // shares.team
+    groups, softmaxes = ceil_div(all_pieces, teams), teams * (run if rows.across else 1)
+    blocks = groups * shares.chunks
+    chunked = shares.chunks > 1 or not shares.held
+    of_chunks = builder.scratch(chunked * blocks * softmaxes * _NORMALISER_BYTES)
+    constants, row_pairs = staging.row_pairs(rows.source, rows.target, pieces, groups * teams)
+    constants |= {
+        "Element": ELEMENTS[problem.dtype.name],
+        "Word": f"u{8 * x.itemsize}",
+        "kMinusInfinityBits": _MINUS_INFINITY_BITS[problem.dtype.name],
+        "kAcross": rows.across,
+        "kAligned": rows.aligned,
+        "kContiguous": rows.contiguous,
+        "kTeam": shares.team,
+        "kVectors": shares.vectors,
+        "kChunked": chunked,
+        "kMaxCluster": _MAX_CLUSTER,
+        "kBlocks": _resident_threads(builder.device, rows, shares) // shares.threads,
+    }
+    of_warps = min(shares.team, shares.threads // 32) * softmaxes * _NORMALISER_BYTES
+    kernel = Kernel(
+        "softmax/held.cu" if shares.held else "softmax/streamed.cu",
+        tuple(constants.items()),
+        f"sm_{builder.device.arch}",
+        shares.threads,
+        shared_bytes=of_warps + _TICKET_BYTES,
+        cluster=shares.chunks if shares.held else 1,
+        starts_early=shares.held,
+    )
+    axis: Value = {
+        "rows": row_pairs,
+        "length": length,
+        "source_step": x.strides[problem.axis],
+        "target_step": out.strides[problem.axis],
+        "chunks": shares.chunks,
+        "rounds": shares.rounds,
+    }
+    if shares.held:
+        builder.launch(kernel, blocks, axis=axis, of_chunks=of_chunks)
+        return
+    chunk_bytes = shares.threads * shares.rounds * shares.vectors * VECTOR_BYTES
+    slack = int(builder.device.l2_bytes * _SLACK_SHARE_OF_L2) // chunk_bytes
+    lag = min(shares.chunks + slack, blocks)
+    tickets = builder.zeros(_LINE_BYTES + 4 * groups)
+    builder.launch(
+        kernel,
+        blocks + lag,
+        axis=axis,
+        of_chunks=of_chunks,
+        tickets=tickets,
+        measured=tickets._replace(offset=tickets.offset + _LINE_BYTES),
+        all_chunks=blocks,
+        lag=lag,
+    )
+
+
+def _resident_threads(device: Device, rows: _Rows, shares: _Shares) -> int:
+    """On one multiprocessor. More keep more bytes in flight, but get fewer registers each."""
+    packed, full = rows.source.itemsize == 2, shares.vectors == _MAX_VECTORS
+    burdens = [not rows.contiguous, device.arch > 90]
+    if rows.across:
+        burdens.append(packed or not rows.aligned or not shares.held)
+        burdens.append(packed and not rows.aligned and device.arch < 90)
+    elif packed and full:
+        burdens += [not rows.aligned, shares.held and shares.chunks == 1]
+    return max(1024 - 256 * sum(burdens), 512)
+
+
+def _held(device: Device, rows: _Rows, positions: int) -> _Shares | None:
+    """The smallest block, or cluster of blocks, that holds the axis."""
+    # Four vectors a thread, but along the axis a team should cover a cache line.
+    wanted = max(ceil_div(positions, 4), 1 if rows.across else min(positions, 8))
+    for threads, largest_team, largest_cluster in _BLOCKS_ACROSS if rows.across else _BLOCKS_ALONG:
+        team = min(1 << (wanted - 1).bit_length(), largest_team)
+        chunks = ceil_div(positions, team * _MAX_VECTORS)
+        shares = _Shares(threads, team, ceil_div(positions, team * chunks), chunks, 1, True)
+        # Across the axis, a block that is alone on its multiprocessor is slower than streaming.
+        alone = rows.across and _resident_threads(device, rows, shares) < 2 * threads
+        most = min(largest_cluster, device.multiprocessors) if device.arch == 90 else 1
+        if chunks <= most and not alone:
+            return shares
+    return None
+
+
+def _streamed(device: Device, rows: _Rows, positions: int, pieces: int) -> _Shares:
+    """Chunks as short as they can be, so that few bytes are read between their two uses."""
+    threads, team, _ = (_BLOCKS_ACROSS if rows.across else _BLOCKS_ALONG)[0]
+    vectors = _MAX_VECTORS if rows.aligned else _MAX_VECTORS // 2
+    groups = ceil_div(pieces * team, threads)
+    most = max(_CHUNKS_A_THREAD * team, _BLOCKS_A_MULTIPROCESSOR * device.multiprocessors // groups)
+    rounds = ceil_div(positions, team * vectors * most)
+    chunks = ceil_div(positions, team * vectors * rounds)
+    return _Shares(threads, team, vectors, chunks, rounds, False)
+
+
+def _with_axes(view: View, axes: list[int]) -> View:
+    shape, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
+    return view._replace(shape=shape, strides=strides)

@@ -1,0 +1,104 @@
+// What every backward kernel shares: P and dS from recomputed scores.
+//
+//   P = softmax(S)     dV = P^T dO          dP = dO V^T
+//   dS = P * (dP - delta),  where delta = rowsum(dO * O) - dlse
+//   dQ = scale * dS K                       dK = scale * dS^T Q
+#pragma once
+#include "attention/features/bias_gradient.cuh"
+#include "attention/common/softmax.cuh"
+#include "attention/common/workspace.cuh"
+
+// The statistics of a fragment's queries, which are its columns with kKeyRows, or else its rows.
+template <bool kKeyRows, int kValues>
+struct FragmentStats {
+  const SlabStats* slabs;
+
+  // Of value i.
+  DEVICE Real shift(int i) const { return read(slab_of(i).shift, i); }
+  DEVICE Real log_sum(int i) const { return read(slab_of(i).log_sum, i); }
+  DEVICE Real delta(int i) const { return read(slab_of(i).delta, i); }
+
+  // Whether any query is extreme (see softmax.cuh).
+  DEVICE bool any_shifted() const {
+    constexpr int kSlabs = kKeyRows ? kValues / 8 : 1;
+    constexpr int kLanes = sizeof(SlabStats::shift) / sizeof(uint4);  // for each slab
+    static_assert(kSlabs * kLanes <= 32);
+    const uint4 shifts = reinterpret_cast<const uint4*>(
+        slabs[lane_index() / kLanes % kSlabs].shift)[lane_index() % kLanes];
+    return __any_sync(kAllLanes, shifts.x | shifts.y | shifts.z | shifts.w);
+  }
+
+  // Takes an extreme query's maximum off its score. Rounding must not leave that positive.
+  DEVICE Real shifted(Real score, int i) const {
+    const Real difference = sub_rn(score, shift(i));
+    return shift(i) != 0 && difference > 0 ? 0 : difference;
+  }
+
+ private:
+  DEVICE const SlabStats& slab_of(int i) const { return slabs[kKeyRows ? i / 8 : 0]; }
+
+  // The compiler shares one load among the values that need it.
+  static DEVICE Real read(const Real (&field)[kSlabRows], int i) {
+    if constexpr (!kKeyRows) return field[SlabStats::place(slab_row(half_of(i)))];
+    const Four<Real> four = reinterpret_cast<const Four<Real>*>(field)[lane_index() % 4];
+    return i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
+  }
+};
+
+// Turns the products S into the P that multiplies dO, and dP into dS, in place. kCrowded keeps
+// each slab's statistics from being loaded ahead, into registers that are not there. Without
+// kThroughFeatures, dS is the gradient of the final logits.
+template <bool kKeyRows, bool kThroughFeatures, bool kCrowded = false, int kValues>
+DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const SlabStats* slab_stats,
+                             const Problem& problem, const Slab& slab) {
+  const FragmentStats<kKeyRows, kValues> stats = {slab_stats};
+  const Position corner = slab.corner<kKeyRows>(problem);
+  const Dropout dropout(problem, corner);
+  const auto keeps = [&](int i) {
+    return !kDropout || dropout.keeps(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
+  };
+  const auto dropped_out = [&](Real x, bool kept) {
+    return !kDropout ? x : kept ? x * problem.keep_scale : 0;
+  };
+
+  // No register is free to hold a logit's derivatives until P is known, so they go into dP at once.
+  // Only dbias, which `cap_slope` does not reach, makes that one wait.
+  constexpr bool kHasSlopes = kThroughFeatures && (kScales || kSoftcap || kScoreMod),
+                 kCapWaits = (kScales || kSoftcap) && kBiasGradient != kNoBiasGradient;
+  Real cap_slopes[kValues];
+  u64 kept_bits = 0;
+  make_scores<kKeyRows>(s, problem, slab, [&](int i, const Logit& logit) {
+    if constexpr (!kHasSlopes) return;
+    kept_bits |= u64(keeps(i)) << i;
+    cap_slopes[i] = logit.cap_slope;
+    dp[i] = (dropped_out(dp[i], keeps(i)) - stats.delta(i)) *
+            (logit.mod_slope * (kCapWaits ? 1 : logit.cap_slope));
+  });
+  if (stats.any_shifted()) {
+    UNROLL for (int i = 0; i < kValues; ++i) s[i] = stats.shifted(s[i], i);
+  }
+  const BiasGradient dbias(problem, corner);
+  UNROLL for (int i = 0; i < kValues; ++i) {
+    if (kCrowded && i % 8 == 0) __syncwarp();
+    const bool visible = s[i] != minus_infinity(),
+               kept = kHasSlopes ? kept_bits >> i & 1 : keeps(i);
+    const Real p = exp2_approx(fma(s[i], problem.exponent_scale, -stats.log_sum(i)));
+    dp[i] = p * (kHasSlopes ? dp[i] : dropped_out(dp[i], kept) - stats.delta(i));
+    if (kScoreMod && p == 0) dp[i] = 0;  // a mod may be singular where nothing is visible
+    dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible);
+    if constexpr (kCapWaits) dp[i] *= cap_slopes[i];
+    s[i] = dropped_out(p, kept);
+  }
+}
+
+// Writes a slab of dQ, dK or dV, whose first row is `slab_offset` after the work's.
+template <int kValues>
+DEVICE void store_gradient(const Tensor& tensor, int columns, const Real (&values)[kValues],
+                           const Problem& problem, const Work& work, int slab_offset) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int row = work.row + slab_offset + slab_row(half);
+    Element* target = tensor.at<Element>(problem, work.example, work.head, work.row_start + row);
+    store_row(target, row < (kRagged ? work.band.rows : work.room) ? columns : 0, values, half);
+    if (kRagged && row >= work.band.rows && row < work.room) clear_row(target, columns);
+  }
+}

@@ -1,0 +1,123 @@
+// From products to scores: where the band and the features meet a warp's fragment. Every kernel
+// goes through here, and none names a feature.
+#pragma once
+#include "attention/features/logits.cuh"
+#include "attention/features/visibility.cuh"
+#include "attention/common/walk.cuh"
+
+// Where a warp's fragment lies in the score matrix.
+struct Slab {
+  const Work& work;
+  Visit visit;
+  int row;  // relative to the work's first
+
+  DEVICE HeadAndRow own_row(const Problem& problem, int half) const {
+    return unpack_row(problem, work.row + row + slab_row(half));
+  }
+
+  // The position of this lane's first value in one of its rows.
+  template <bool kKeyRows>
+  DEVICE Position corner(const Problem& problem, int half = 0) const {
+    const HeadAndRow own = own_row(problem, half);
+    return work.position<kKeyRows>(problem, visit.head + own.head, own.row,
+                                   visit.column + slab_column(0));
+  }
+};
+
+// The corner that value i is counted from: a lane's second row needs its own only if heads are
+// packed.
+DEVICE constexpr int corner_of(int i) { return kPacksHeads ? half_of(i) : 0; }
+
+// How many queries and keys value i lies from that corner.
+template <bool kKeyRows>
+DEVICE constexpr int queries_on(int i) {
+  return kKeyRows ? i / 4 * 8 + i % 2 : 8 * (half_of(i) - corner_of(i));
+}
+template <bool kKeyRows>
+DEVICE constexpr int keys_on(int i) {
+  return queries_on<!kKeyRows>(i);
+}
+
+// Which of a lane's kValues are visible, as a bit for each value of each of its two rows.
+template <bool kKeyRows, int kValues>
+class Visibility {
+  static_assert(kValues < 128);
+
+ public:
+  DEVICE Visibility(const Problem& problem, const Slab& slab) {
+    if (!slab.visit.masked) return;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Range seen = slab.work.band.seen_by_any(slab.own_row(problem, half).row, 1);
+      bits[half] = below(seen.end - slab.visit.column) & ~below(seen.begin - slab.visit.column);
+    }
+    if constexpr (kSparse) {
+      if (slab.visit.masked & Visit::kByRules)
+        for_each_rule(problem, [&](auto rule) { apply(rule, problem, slab); });
+    }
+  }
+
+  DEVICE bool operator[](int i) const {
+    const int bit = i / 4 * 2 + i % 2;
+    return u32(bits[half_of(i)] >> bit / 32 * 32) & 1u << bit % 32;
+  }
+
+  DEVICE void hide(Real (&scores)[kValues]) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL for (int i = 0; i < kValues; ++i) {
+        if (half_of(i) == half && !(*this)[i]) scores[i] = minus_infinity();
+      }
+    }
+  }
+
+ private:
+  // The values whose column is below `limit`.
+  static DEVICE u64 below(int limit) {
+    const int reach = clamp(limit - slab_column(0), 0, 2 * kValues);
+    return (1ull << (reach / 8 * 2 + min(reach % 8, 2))) - 1;
+  }
+
+  // Few tiles come here, so the loop stays rolled. Rules are asked about real positions only.
+  template <class Rule>
+  DEVICE void apply(const Rule& rule, const Problem& problem, const Slab& slab) {
+    const Work work = slab.work;
+    NO_UNROLL for (int first = 0; first < kValues / 2; first += 4) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const HeadAndRow own = unpack_row(problem, work.row + slab.row + slab_row(half));
+        const int row = min(own.row, work.band.rows - 1);
+        u32 hidden = 0;
+        UNROLL for (int bit = 0; bit < 4; ++bit) {
+          const int column = min(slab.visit.column + 4 * first + slab_column(bit / 2 * 4 + bit % 2),
+                                 work.band.columns - 1);
+          hidden |= !rule.allows(
+                        work.position<kKeyRows>(problem, slab.visit.head + own.head, row, column))
+                    << bit;
+        }
+        bits[half] &= ~(u64(hidden) << first);
+      }
+    }
+  }
+
+  u64 bits[2] = {~0ull, ~0ull};
+};
+
+// Turns products into scores, whose weights are exp2(score * exponent_scale). If features change
+// them, `observe(i, logit)` sees each one with its derivatives.
+template <bool kKeyRows, int kValues, class Observe>
+DEVICE void make_scores(Real (&scores)[kValues], const Problem& problem, const Slab& slab,
+                        Observe observe) {
+  if constexpr (kChangesScores) {
+    const Visibility<kKeyRows, kValues> visible(problem, slab);
+    const Logits logits[2] = {{problem, slab.corner<kKeyRows>(problem)},
+                              {problem, slab.corner<kKeyRows>(problem, 1)}};
+    UNROLL for (int i = 0; i < kValues; ++i) {
+      const Logit logit = logits[corner_of(i)].at(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i),
+                                                  scores[i], visible[i]);
+      scores[i] = logit.value;
+      observe(i, logit);
+    }
+    if (slab.visit.masked) visible.hide(scores);
+  } else {
+    if (problem.sign != 1) scale_rows(scores, problem.sign, problem.sign);
+    if (slab.visit.masked) Visibility<kKeyRows, kValues>(problem, slab).hide(scores);
+  }
+}

@@ -1,0 +1,125 @@
+// The forward pass for few queries, or through a page table, on any GPU from Ampere on.
+//
+// Algorithm. Such a call waits on memory, so the aim is to read K and V once and keep many bytes
+// on their way. The rows of a tile are the queries of all the heads that share a key head. A block
+// takes kTileQ of those rows and one piece of the keys (split.cuh), and runs the online softmax
+// over it. The only piece of a tile writes the results; others leave parts for combine.cu.
+// Neighbouring blocks take the other key heads of the same keys, which lie beside them in memory.
+//
+// Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of
+// rows. Warps with the same slab share out each tile's keys, and merge their sums at the end.
+//
+// Barriers. One a step, which hands over the oldest stage and frees the one before it. Two more
+// surround the merge, which reuses the stages' memory.
+//
+// The constants that no file here defines come from the plan, in
+// cuflash/_attention/pipelines/decode.py.
+#include "attention/sources/pages.cuh"
+#include "attention/common/results.cuh"
+#include "attention/common/split.cuh"
+#include "portable/product.cuh"
+#include "ptx/grid.cuh"
+
+struct Params {
+  Tensor q;
+  Cache k, v;
+  PageTable pages;
+  Problem problem;
+  Split split;
+  Results results;
+};
+
+constexpr int kSlabs = kTileQ / kSlabRows, kWarpKeys = kTileK / (kWarps / kSlabs);
+
+// Each warp's keys are the rows of a tile of their own, so that they are a whole operand.
+struct Stage {
+  SharedTile<kWarpKeys, kHeadDim> k[kTileK / kWarpKeys];
+  SharedTile<kWarpKeys, kValueDim> v[kTileK / kWarpKeys];
+};
+
+struct Shared {
+  SharedTile<kTileQ, kHeadDim> q;
+  union {
+    Stage stages[kStages];
+    WarpParts<kSlabs, kValueDim / 2> parts;
+  };
+  // Read from here once the loop starts, to spare registers.
+  Work work;
+  int slot;  // where the block leaves its part, or -1 if it writes the results
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+DEVICE int slab_offset() { return warp_index() % kSlabs * kSlabRows; }
+
+// The keys that any of a work's rows sees.
+DEVICE Range keys_seen(const Problem& problem, const Work& work) {
+  const int first = unpack_row(problem, work.row).row,
+            last = unpack_row(problem, work.row + kTileQ - 1).row;
+  return work.band.seen_by_any(first, last + 1 - first);
+}
+
+DEVICE void load_queries(Shared& shared, const Params& params, const Work& work) {
+  const Problem& problem = params.problem;
+  const auto source = [&](int row) {
+    const HeadAndRow own = unpack_row(problem, work.row + row);
+    return params.q.at<Element>(problem, work.example, work.head + own.head,
+                                work.row_start + own.row);
+  };
+  shared.q.load(source, work.band.rows * problem.group - work.row, problem.head_dim);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_decode(const __grid_constant__ Params params) {
+  Shared& shared = shared_memory<Shared>();
+  const Problem& problem = params.problem;
+  const u32 key_heads = problem.heads / problem.group, slot = blockIdx.x / key_heads;
+  follow_previous_kernel();
+  const int unit = params.split.owner(slot);
+  if (unit < 0) return;
+  const Work work = params.split.work(problem, unit, blockIdx.x % key_heads);
+  const Pieces pieces = params.split.of(problem, unit, work);
+  const int piece = slot - pieces.first_slot;
+  if (piece >= pieces.count) return;
+
+  const Range seen = keys_seen(problem, work);
+  const Range tiles = seen.in_tiles(kTileK).piece(piece, pieces.count);
+  CacheReader<kTileK> cache(params.k, params.v, params.pages, problem, work, seen);
+  const auto look_up = [&](int tile) {
+    if (tile < tiles.end) cache.look_up(tile * kTileK);
+  };
+  const auto load_stage = [&](int tile) {
+    if (tile < tiles.end) cache.load(shared.stages[u32(tile) % kStages], problem, tile * kTileK);
+    look_up(tile + 1);
+    copy_async_commit();
+  };
+  if (threadIdx.x == 0) shared.work = work, shared.slot = pieces.count > 1 ? slot : -1;
+  look_up(tiles.begin);
+  load_queries(shared, params, work);
+  NO_UNROLL for (int ahead = 0; ahead < kStages - 1; ++ahead) load_stage(tiles.begin + ahead);
+
+  const int share = warp_index() / kSlabs;
+  OnlineSoftmax softmax;
+  Real s[1][kWarpKeys / 2], o[1][kValueDim / 2];
+  clear(o);
+  NO_UNROLL for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    copy_async_wait<kStages - 2>();
+    __syncthreads();
+    load_stage(tile + kStages - 1);
+    const Stage& stage = shared.stages[u32(tile) % kStages];
+    const Visit visit = {shared.work.head, tile * kTileK + share * kWarpKeys,
+                         Visit::kByBand | Visit::kByRules};
+    multiply(s, shared.q.rows<kLeft>(slab_offset()), stage.k[share].rows<kRight>());
+    softmax.update(s[0], problem, Slab{shared.work, visit, slab_offset()}).apply(o[0]);
+    accumulate<kWeightParts>(o, s, stage.v[share].columns<kRight>());
+  }
+  copy_async_wait<0>();
+  __syncthreads();
+
+  if (!shared.parts.merge(softmax, o[0], problem)) return;
+  if (shared.slot < 0) {
+    params.results.store<Element>(o[0], softmax, problem, shared.work, slab_offset());
+  } else {
+    params.results.partials.store_states(softmax, problem, shared.work, slab_offset(), shared.slot);
+    params.results.partials.store_values(o[0], problem, shared.work, slab_offset(), shared.slot);
+  }
+}

@@ -1,0 +1,405 @@
+// The backward pass on Hopper. The formulas are in gradients.cuh.
+//
+// Algorithm. Persistent blocks take works: kTileK keys of one key head. The block keeps its K and
+// V, and streams Q and dO past them, kTileQ queries at a time. It does so for every head of the
+// group or, with kSplitGroup, for one of them (group_sums.cuh):
+//
+//   S^T = K Q^T     dP^T = V dO^T     dV += P^T dO     dK += dS^T Q     dQ sums += dS K
+//
+// A pass may compute only some of these, and pass.cuh explains the names that it then needs.
+//
+// Tiles. Each math warpgroup owns 64 rows, with their S, dP and gradients in registers. Where dQ is
+// fused in, they also write dS to shared memory, and each multiplies half of it by K and adds that
+// to the sums in global memory. They do so a step late, so neither waits for the other's dS, and
+// one's exponentials can run under the other's products.
+//
+// Barriers. One producer thread fills all rings but the last, and every math warp reads them all:
+//
+//   ring            holds                       released
+//   work            the work, and its length    after its results are stored
+//   score_rows      K (Q and its stats)         after the work's last product
+//   value_rows      V (dO)                      after the work's last dP
+//   score_columns   Q and its stats (K), Visit  after dK (dQ)
+//   value_columns   dO (V)                      after dV, or else after dP
+//   ds              dS^T, from the math warps   after dS K, in the next step
+//
+// The constants that no file here defines come from the plan, in
+// cuflash/_attention/pipelines/hopper.py.
+#include "attention/common/pass.cuh"
+#include "attention/common/schedule.cuh"
+#include "attention/sources/tma_tensor.cuh"
+#include "hopper/ring.cuh"
+#include "hopper/roles.cuh"
+
+struct Params {
+  TmaTensor score_rows, value_rows, score_columns, value_columns;
+  Problem problem;
+  Schedule schedule;
+  Workspace workspace;
+  Tensor score_gradient, dv;  // the first is dK, or dQ in a pass for dQ alone
+};
+
+constexpr int kMathGroups = kRows / kGroupRows, kMathWarps = kMathGroups * kGroupWarps;
+constexpr bool kCrowded = kTransposedDq;  // its fragments leave a thread only 32 other registers
+constexpr int kWorkStages = 2, kDsStages = 2;
+static_assert(!kFusedDq || (kDk && kDv && kMathGroups == 2 && kRowStages > 1), "see FusedDq");
+
+// Like T[kCount], but kCount may be zero.
+template <class T, int kCount>
+struct Stages {
+  alignas(kCount ? alignof(T) : 1) u8 bytes[kCount ? kCount * sizeof(T) : 1];
+
+  DEVICE T& operator[](int stage) { return reinterpret_cast<T*>(bytes)[stage]; }
+};
+
+// Where a step's dS K belongs.
+struct alignas(8) Destination {
+  static constexpr u32 kNowhere = ~0u;
+
+  u32 slab;  // of the workspace
+  int ends_work;
+};
+
+struct Shared {
+  SharedTile<Element, kRows, kHeadDim> score_rows[kRowStages];
+  SharedTile<Element, kColumns, kHeadDim> score_columns[kScoreStages];
+  SharedTile<Element, kColumns, kValueDim> value_columns[kValueStages];
+  Stages<SharedTile<Element, kRows, kValueDim>, kNeedsDs> value_rows;
+  Stages<SharedTile<Element, kRows, (kColumns + 31) / 32 * 32>, kFusedDq * kDsStages> ds;
+  SlabStats stats[kKeyRows ? kScoreStages : kRowStages][kTileQ / kSlabRows];  // travel with Q
+  Visit visits[kScoreStages];
+  Destination destinations[kScoreStages], ds_destinations[kDsStages];
+  Walk<kKeyRows, kRows, kColumns> walk;  // the producer's, which has too few registers for it
+  Work works[kWorkStages];
+  int steps[kWorkStages];  // of each work; negative ends the kernel
+  Ring<kWorkStages> work_ring;
+  Ring<kRowStages> score_row_ring;
+  Ring<1> value_row_ring;
+  Ring<kScoreStages> score_column_ring;
+  Ring<kValueStages> value_column_ring;
+  Ring<kDsStages> ds_ring;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// Where a role stands in each ring.
+struct Cursors {
+  Cursor<kWorkStages> work;
+  Cursor<kRowStages> score_row;
+  Cursor<1> value_row;
+  Cursor<kScoreStages> score_column;
+  Cursor<kValueStages> value_column;
+};
+
+class Producer {
+ public:
+  DEVICE Producer(const Params& params, Shared& shared) : params(params), shared(shared) {}
+
+  DEVICE void run() {
+    for (int ticket = blockIdx.x; ticket < params.schedule.works;
+         ticket = params.schedule.draw_ticket()) {
+      Work& work = shared.works[shared.work_ring.claim(at.work)];
+      work = params.schedule.work<kKeyRows, kRows>(params.problem, ticket);
+      if (kRagged && work.row >= work.room) continue;
+      auto& walk = shared.walk = {params.problem, work};
+      shared.steps[at.work.stage()] = walk.remaining;
+      shared.work_ring.publish(at.work, 0);
+      if (walk.remaining == 0) continue;
+      load_score_rows(work);
+      for (bool first = true; walk.remaining; first = false) {
+        load_columns(work, walk.next());
+        if (kNeedsDs && first) load_value_rows(work);  // last, since its only stage frees up last
+      }
+    }
+    shared.steps[shared.work_ring.claim(at.work)] = -1;
+    shared.work_ring.publish(at.work, 0);
+  }
+
+ private:
+  DEVICE void load_score_rows(const Work& work) {
+    if constexpr (kNeedsDs)
+      rows_of(params.value_rows, work).prefetch(shared.value_rows[0], work.row);
+    const int stage = shared.score_row_ring.claim(at.score_row);
+    auto& tile = shared.score_rows[stage];
+    Mbarrier& full = shared.score_row_ring.publish(
+        at.score_row, sizeof(tile) + !kKeyRows * sizeof(shared.stats[0]));
+    rows_of(params.score_rows, work).load(tile, work.row, full);
+    if constexpr (!kKeyRows) load_stats(stage, work, work.head, work.row, full);
+  }
+
+  DEVICE void load_value_rows(const Work& work) {
+    auto& tile = shared.value_rows[shared.value_row_ring.claim(at.value_row)];
+    Mbarrier& full = shared.value_row_ring.publish(at.value_row, sizeof(tile));
+    rows_of(params.value_rows, work).load(tile, work.row, full);
+  }
+
+  DEVICE void load_columns(const Work& work, const Visit& visit) {
+    const int head = kKeyRows ? visit.head : u32(visit.head) / params.problem.group;
+    const int stage = shared.score_column_ring.claim(at.score_column);
+    shared.visits[stage] = visit;
+    if constexpr (kFusedDq)
+      shared.destinations[stage] = {slab(work, head, visit.column), shared.walk.remaining == 0};
+    auto& scores = shared.score_columns[stage];
+    Mbarrier& full = shared.score_column_ring.publish(
+        at.score_column, sizeof(scores) + kKeyRows * sizeof(shared.stats[0]));
+    columns_of(params.score_columns, work, head).load(scores, visit.column, full);
+    if constexpr (kKeyRows) load_stats(stage, work, head, visit.column, full);
+
+    auto& values = shared.value_columns[shared.value_column_ring.claim(at.value_column)];
+    columns_of(params.value_columns, work, head)
+        .load(values, visit.column,
+              shared.value_column_ring.publish(at.value_column, sizeof(values)));
+  }
+
+  DEVICE void load_stats(int stage, const Work& work, int head, int query, Mbarrier& full) {
+    bulk_load(shared.stats[stage], params.workspace.stats + slab(work, head, query),
+              sizeof(shared.stats[0]), full);
+  }
+
+  DEVICE u32 slab(const Work& work, int head, int query) const {
+    return params.workspace.slab<kKeyRows>(params.problem, work, head, query);
+  }
+
+  DEVICE TmaRows rows_of(const TmaTensor& tensor, const Work& work) const {
+    return {tensor,         params.problem, work.example, kept_head(params.problem, work),
+            work.row_start, work.band.rows};
+  }
+
+  DEVICE TmaRows columns_of(const TmaTensor& tensor, const Work& work, int head) const {
+    return {tensor, params.problem, work.example, head, work.column_start, work.band.columns};
+  }
+
+  const Params& params;
+  Shared& shared;
+  Cursors at;
+};
+
+// A math warpgroup's half of dQ += dS K. Each step shares its dS, and multiplies the step's before,
+// which may belong to the previous work. The halves are of the queries if there are 128, or else of
+// the columns, where the two products overlap if they must to start on a panel's edge.
+// wgmma's height is always 64, so other numbers of queries take dQ^T += K^T dS^T (kTransposedDq).
+class FusedDq {
+  static constexpr bool kSplitsQueries = kTileQ == 2 * kGroupRows;
+  static constexpr int kWidth = kSplitsQueries || kHeadDim < 64 ? kHeadDim : 64;
+  static constexpr int kShare = kSplitsQueries ? kHeadDim : kHeadDim / 2;
+  static_assert(!kTransposedDq || kHeadDim == 2 * kGroupRows);
+
+ public:
+  using Product = float[kTransposedDq ? kTileQ / 2 : kWidth / 2];
+
+  // The first step multiplies whatever the stages hold, and its result goes nowhere.
+  DEVICE FusedDq(const Params& params, Shared& shared, int group)
+      : params(params), shared(shared), group(group) {
+    if constexpr (kFusedDq) publish({Destination::kNowhere, false});
+  }
+
+  DEVICE void claim() { shared.ds_ring.claim(writing); }
+
+  template <int kPairs>
+  DEVICE void write(const u32 (&ds)[kPairs], int slab_offset) {
+    shared.ds[writing.stage()].store(slab_offset, ds);
+  }
+
+  DEVICE void publish(const Destination& destination) {
+    if (threadIdx.x == kGroupThreads) shared.ds_destinations[writing.stage()] = destination;
+    fence_async_proxy();
+    shared.ds_ring.publish_warp(writing);
+  }
+
+  DEVICE void start(Product& dq) {
+    const auto ds = shared.ds[shared.ds_ring.acquire(reading)].columns(first_query());
+    const auto k = shared.score_rows[keys.stage()].columns(first_column());
+    if constexpr (kTransposedDq) {
+      start_product(dq, k, ds);
+    } else {
+      start_product(dq, ds, k);
+    }
+  }
+
+  DEVICE void add(const Product& dq) {
+    const Destination destination = shared.ds_destinations[reading.stage()];
+    shared.ds_ring.release(reading);
+    if (destination.slab == Destination::kNowhere) return;
+    if (warp_uniform(destination.ends_work)) shared.score_row_ring.release(keys);
+    if constexpr (kTransposedDq)
+      return params.workspace.add_transposed_dq(destination.slab, first_column(), dq);
+    const u32 own_slab =
+        destination.slab + first_query() / kSlabRows + threadIdx.x / 32 % kGroupWarps;
+    float4* sums = params.workspace.dq_sum(own_slab, first_column());
+    UNROLL for (int column = 0; column < kWidth; column += 8) {
+      const int i = column / 2;
+      if (group == 0 ? column < kShare : column >= kWidth - kShare) {
+        reduce_add(sums + column / 8 * 32, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
+      }
+    }
+  }
+
+  DEVICE void flush() {
+    Product dq;
+    start(dq);
+    finish_products<0>(dq);
+    add(dq);
+  }
+
+ private:
+  DEVICE int first_query() const { return kSplitsQueries ? group * kGroupRows : 0; }
+  DEVICE int first_column() const { return group * (kHeadDim - kWidth); }
+
+  const Params& params;
+  Shared& shared;
+  const int group;
+  Cursor<kDsStages> writing, reading;
+  Cursor<kRowStages> keys;
+};
+
+class MathGroup {
+ public:
+  DEVICE MathGroup(const Params& params, Shared& shared, int group)
+      : params(params), shared(shared), group(group), fused(params, shared, group) {}
+
+  DEVICE void run() {
+    for (int steps; (steps = warp_uniform(shared.steps[shared.work_ring.acquire(at.work)])) >= 0;) {
+      clear(score_gradient);
+      clear(dv);
+      p_gains = ds_gains = {};
+      delta_errors = {};
+      if (steps) {
+        shared.score_row_ring.acquire(at.score_row);
+        if constexpr (kNeedsDs) shared.value_row_ring.acquire(at.value_row);
+        while (steps) step(--steps == 0);
+        if constexpr (kFusedDq) {
+          at.score_row.advance();  // FusedDq releases it
+        } else {
+          shared.score_row_ring.release(at.score_row);
+        }
+      }
+      const Problem& problem = params.problem;
+      if constexpr (kDv) {
+        p_gains.remove(dv);
+        deliver_gradient(params.dv, problem.value_dim, dv, problem, work(), slab_offset());
+      }
+      if constexpr (kRefinesDelta)
+        delta_errors.store(params.workspace, problem, work(), slab_offset());
+      if constexpr (kMultipliesDs) {
+        ds_gains.remove(score_gradient);
+        scale_rows(score_gradient, problem.scale, problem.scale);
+        deliver_gradient(params.score_gradient, problem.head_dim, score_gradient, problem, work(),
+                         slab_offset());
+      }
+      shared.work_ring.release(at.work);
+    }
+    if constexpr (kFusedDq) fused.flush();
+  }
+
+ private:
+  DEVICE void step(bool last) {
+    float s[kColumns / 2], dp[kColumns / 2];
+    const int stage = shared.score_column_ring.acquire(at.score_column);
+    if (kColumns < kRows && !kCrowded && sees_nothing(shared.visits[stage]))
+      return pass_over(stage, last);
+    const auto& scores = shared.score_columns[stage];
+    const auto& values = shared.value_columns[at.value_column.stage()];
+    start_product(s, shared.score_rows[at.score_row.stage()].rows(group * kGroupRows),
+                  scores.rows());
+    shared.value_column_ring.acquire(at.value_column);
+    if constexpr (kNeedsDs) {
+      start_product(dp, shared.value_rows[0].rows(group * kGroupRows), values.rows());
+      finish_products<0>(s, dp);
+      if (last) shared.value_row_ring.release(at.value_row);
+      if constexpr (!kDv) shared.value_column_ring.release(at.value_column);
+    } else {
+      finish_products<0>(s);
+      clear(dp);
+    }
+
+    if constexpr (kFusedDq && !kCrowded) fused.claim();
+    const SlabStats* stats = kKeyRows
+                                 ? shared.stats[stage]
+                                 : shared.stats[at.score_row.stage()] + slab_offset() / kSlabRows;
+    softmax_gradient<kKeyRows, !kRefinesDelta, kCrowded>(
+        s, dp, stats, params.problem, Slab{work(), shared.visits[stage], slab_offset()});
+    if constexpr (kRefinesDelta) {
+      delta_errors.add(dp);
+      return shared.score_column_ring.release(at.score_column);
+    }
+    if constexpr (kCrowded) pin(s), pin(dp), fused.claim();  // so that no packing starts early
+    if constexpr (kDv) p_gains.apply(s, dv);
+    if constexpr (kNeedsDs) ds_gains.apply(dp, score_gradient);
+    u32 p[kWeightParts * kColumns / 4], ds[kWeightParts * kColumns / 4];
+    pack_fragment<Element>(p, s);
+    pack_fragment<Element>(ds, dp);
+
+    FusedDq::Product dq;
+    if constexpr (kFusedDq) fused.write(ds, slab_offset());
+    if constexpr (kDv) start_accumulating(dv, p, values.columns());
+    if constexpr (kFusedDq) {
+      fused.publish(shared.destinations[stage]);
+      fused.start(dq);
+    }
+    if constexpr (kNeedsDs) start_accumulating(score_gradient, ds, scores.columns());
+    if constexpr (kDv) {
+      finish_products<kNeedsDs>(dv, p);
+      shared.value_column_ring.release(at.value_column);
+    }
+    if constexpr (kFusedDq) {
+      pin(dq);
+      fused.add(dq);
+    }
+    if constexpr (kNeedsDs) finish_products<0>(score_gradient, ds);
+    shared.score_column_ring.release(at.score_column);
+  }
+
+  // At the band's edge, a narrow tile can lie wholly outside it for this warpgroup's rows.
+  DEVICE bool sees_nothing(const Visit& visit) const {
+    if (!warp_uniform(visit.masked)) return false;
+    const Range seen = work().band.seen_by_any(work().row + group * kGroupRows, kGroupRows);
+    return warp_uniform(seen.end <= visit.column || seen.begin >= visit.column + kColumns);
+  }
+
+  // A step whose P and dS are zero.
+  DEVICE void pass_over(int stage, bool last) {
+    if (kNeedsDs && last) shared.value_row_ring.release(at.value_row);
+    shared.value_column_ring.acquire(at.value_column);
+    shared.value_column_ring.release(at.value_column);
+    if constexpr (kFusedDq) {
+      const u32 zeros[kColumns / 4] = {};
+      fused.claim();
+      fused.write(zeros, slab_offset());
+      fused.publish(shared.destinations[stage]);
+    }
+    shared.score_column_ring.release(at.score_column);
+    if constexpr (kFusedDq) fused.flush();
+  }
+
+  DEVICE const Work& work() const { return shared.works[at.work.stage()]; }
+  DEVICE int slab_offset() const { return (threadIdx.x / 32 - kGroupWarps) * kSlabRows; }
+
+  const Params& params;
+  Shared& shared;
+  const int group;
+  Cursors at;
+  FusedDq fused;
+  float score_gradient[kHeadDim / 2], dv[kValueDim / 2];
+  RowGains p_gains, ds_gains;
+  DeltaErrors delta_errors;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_hopper_backward(const __grid_constant__ Params params) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.work_ring.init(1, kMathWarps);
+    shared.score_row_ring.init(1, kMathWarps);
+    shared.value_row_ring.init(1, kMathWarps);
+    shared.score_column_ring.init(1, kMathWarps);
+    shared.value_column_ring.init(1, kMathWarps);
+    shared.ds_ring.init(kMathWarps, kMathWarps);
+    fence_async_proxy();
+  }
+  __syncthreads();
+  // The producer gets by on 24 registers, but only just, so it has more when the math can spare
+  // them.
+  constexpr int kFragments = (kNeedsDs * kHeadDim + kDv * kValueDim) / 2 + kColumns;
+  specialise<kMathGroups, (kFragments < 192 ? 40 : 24)>(
+      [&] { Producer(params, shared).run(); },
+      [&](int group) { MathGroup(params, shared, group).run(); });
+}

@@ -1,0 +1,199 @@
+// The forward pass on Hopper.
+//
+// Algorithm. Persistent blocks take works: kTileQ queries of one head. For each tile of kTileK
+// keys,
+//
+//   S = Q K^T       P = exp(S - running maximum)       O = O * correction + P V
+//
+// and at the end O is divided by the row sums. A step starts this tile's Q K^T together with the
+// previous tile's P V, and does its softmax while the second runs. The steps run on from one work
+// into the next, so the tensor cores do not drain in between. To make every step alike, the
+// producer opens with a value tile that is never loaded, and closes with a work in which nothing is
+// visible.
+//
+// Tiles. Q, K and V are swizzled tiles in shared memory. Each math warpgroup owns 64 queries and
+// keeps their S, P and O in registers. O goes from there straight to global memory.
+//
+// Barriers. One producer thread fills four rings, and every math warp reads them all:
+//
+//   ring   holds                      released
+//   work   the work, and its length   after its results are stored
+//   q      the queries                after the work's last Q K^T
+//   k      a key tile and its Visit   after its Q K^T
+//   v      a value tile               after its P V, one step later
+//
+// With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
+//
+// The constants that no file here defines come from the plan, in
+// cuflash/_attention/pipelines/hopper.py.
+#include "attention/common/results.cuh"
+#include "attention/common/schedule.cuh"
+#include "attention/sources/tma_tensor.cuh"
+#include "hopper/ring.cuh"
+#include "hopper/roles.cuh"
+
+struct Params {
+  TmaTensor q, k, v;
+  Problem problem;
+  Schedule schedule;
+  Results results;
+};
+
+constexpr int kMathGroups = kTileQ / kGroupRows;
+constexpr int kWorkStages = 4;
+
+struct Shared {
+  SharedTile<Element, kTileQ, kHeadDim> q[kQStages];
+  SharedTile<Element, kTileK, kHeadDim> k[kKvStages];
+  SharedTile<Element, kTileK, kValueDim> v[kKvStages];
+  Visit visits[kKvStages];
+  Work works[kWorkStages];
+  int steps[kWorkStages];  // of each work; 0 for the closing one, which also takes one
+  Ring<kWorkStages> work_ring;
+  Ring<kQStages> q_ring;
+  Ring<kKvStages> k_ring, v_ring;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+DEVICE void produce(const Params& params, Shared& shared) {
+  const Problem& problem = params.problem;
+  Cursor<kWorkStages> work_at;
+  Cursor<kQStages> q_at;
+  Cursor<kKvStages> k_at, v_at;
+  shared.v_ring.publish(v_at, 0);
+  for (int ticket = blockIdx.x; ticket < params.schedule.works;) {
+    const Work work = params.schedule.work<false, kTileQ>(problem, ticket);
+    if (kRagged && work.row >= work.room) {
+      ticket = params.schedule.draw_ticket();
+      continue;
+    }
+    Walk<false, kTileQ, kTileK> walk(problem, work);
+    walk.visit_at_least_one(work);
+    const int slot = shared.work_ring.claim(work_at);
+    shared.works[slot] = work;
+    shared.steps[slot] = walk.remaining;
+    shared.work_ring.publish(work_at, 0);
+
+    const int kv_head = u32(work.head) / problem.group;
+    const TmaRows queries(params.q, problem, work.example, work.head, work.row_start,
+                          work.band.rows);
+    const TmaRows keys(params.k, problem, work.example, kv_head, work.column_start,
+                       work.band.columns);
+    const TmaRows values(params.v, problem, work.example, kv_head, work.column_start,
+                         work.band.columns);
+    if constexpr (kQStages == 1) queries.prefetch(shared.q[0], work.row);
+    for (bool first = true; walk.remaining; first = false) {
+      const Visit visit = walk.next();
+      // As late as hides its latency, so that the next work goes to the block that is free first.
+      if (walk.remaining == 0) ticket = params.schedule.draw_ticket();
+      const int stage = shared.k_ring.claim(k_at);
+      shared.visits[stage] = visit;
+      keys.load(shared.k[stage], visit.column, shared.k_ring.publish(k_at, sizeof(shared.k[0])));
+      if (first) {
+        auto& q = shared.q[shared.q_ring.claim(q_at)];
+        queries.load(q, work.row, shared.q_ring.publish(q_at, sizeof(q)));
+      }
+      auto& v = shared.v[shared.v_ring.claim(v_at)];
+      values.load(v, visit.column, shared.v_ring.publish(v_at, sizeof(v)));
+    }
+  }
+  const int slot = shared.work_ring.claim(work_at);
+  shared.works[slot] = {};
+  shared.steps[slot] = 0;
+  shared.work_ring.publish(work_at, 0);
+  shared.visits[shared.k_ring.claim(k_at)] = {0, 0, Visit::kByBand};
+  shared.k_ring.publish(k_at, 0);
+}
+
+class MathGroup {
+ public:
+  DEVICE MathGroup(const Params& params, Shared& shared, int group)
+      : params(params), shared(shared), group(group), turns(group) {}
+
+  DEVICE void run() {
+    Cursor<kWorkStages> previous;  // the work whose last P V is still to come
+    Rescale normalise = {};
+    for (bool opening = true, restart = true;; opening = false) {
+      const int steps = warp_uniform(shared.steps[shared.work_ring.acquire(work_at)]);
+      if (steps) shared.q_ring.acquire(q_at);
+      softmax = {};
+      NO_UNROLL for (int done = 0;;) {
+        // After a work's first step, o is the previous work's finished sum.
+        Rescale rescale = step(restart, done + 1 == steps);
+        restart = done == 0;
+        if (restart) rescale = normalise;
+        // A few multiplications hide among the exponentials; a branch round them would cost more.
+        if constexpr (kValueDim <= 128) {
+          scale_rows(o, rescale.factors[0], rescale.factors[1]);
+        } else {
+          rescale.apply(o);
+        }
+        if (restart && !opening) {
+          params.results.store_output<Element>(o, normalise, params.problem,
+                                               shared.works[previous.stage()], slab_offset());
+          shared.work_ring.release(previous);
+        }
+        if (++done >= steps) break;
+      }
+      if (steps == 0) return;
+      normalise = params.results.store_statistics(softmax, params.problem,
+                                                  shared.works[work_at.stage()], slab_offset());
+      work_at.advance();
+    }
+  }
+
+ private:
+  // Adds the previous tile's P V to o, and leaves the next tile's weights in p.
+  DEVICE Rescale step(bool restart, bool ends_work) {
+    float s[kTileK / 2];
+    const int stage = has_keys ? k_at.stage() : shared.k_ring.acquire(k_at);
+    const Visit visit = shared.visits[stage];
+    turns.take();
+    start_product(s, shared.q[q_at.stage()].rows(group * kGroupRows), shared.k[stage].rows());
+    shared.v_ring.acquire(v_at);
+    start_accumulating(o, p, shared.v[v_at.stage()].columns(), restart);
+    turns.pass();
+
+    finish_products<1>(s);
+    shared.k_ring.release(k_at);
+    if (ends_work) shared.q_ring.release(q_at);
+    const Rescale rescale = softmax.update(
+        s, params.problem, Slab{shared.works[work_at.stage()], visit, slab_offset()});
+
+    finish_products<0>(o, p);
+    shared.v_ring.release(v_at);
+    has_keys = shared.k_ring.peek(k_at);  // its latency hides among the exponentials
+    pack_fragment<Element>(p, s);
+    return rescale;
+  }
+
+  DEVICE int slab_offset() const { return (threadIdx.x / 32 - kGroupWarps) * kSlabRows; }
+
+  const Params& params;
+  Shared& shared;
+  const int group;
+  const Turns<kMathGroups, kTakeTurns> turns;
+  Cursor<kWorkStages> work_at;
+  Cursor<kQStages> q_at;
+  Cursor<kKvStages> k_at, v_at;
+  bool has_keys = false;  // whether the next key tile is known to have arrived
+  OnlineSoftmax softmax;
+  float o[kValueDim / 2];
+  u32 p[kWeightParts * kTileK / 4];  // the opening step multiplies whatever these hold
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_hopper_forward(const __grid_constant__ Params params) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    constexpr int kMathWarps = kMathGroups * kGroupWarps;
+    shared.work_ring.init(1, kMathWarps);
+    shared.q_ring.init(1, kMathWarps);
+    shared.k_ring.init(1, kMathWarps);
+    shared.v_ring.init(1, kMathWarps);
+    fence_async_proxy();
+  }
+  __syncthreads();
+  specialise<kMathGroups, kMathGroups == 2 ? 24 : 32>(
+      [&] { produce(params, shared); }, [&](int group) { MathGroup(params, shared, group).run(); });
+}

@@ -1,0 +1,90 @@
+// The forward pass on any GPU from Ampere on.
+//
+// Algorithm. A block takes one work: kTileQ queries of one head. For each tile of kTileK keys,
+//
+//   S = Q K^T       P = exp(S - running maximum)       O = O * correction + P V
+//
+// and at the end O is divided by the row sums. Blocks are small, so that several share a
+// multiprocessor and one's softmax runs under another's products.
+//
+// Tiles. Q, K and V are swizzled tiles in shared memory, one of each. Each warp owns kSlabs slabs
+// of queries and keeps their S, P and O in registers.
+//
+// Barriers. Two a step. V loads during Q K^T, and the next K during P V, so each barrier both
+// hands over one tile and frees the other.
+//
+// The constants that no file here defines come from the plan, in
+// cuflash/_attention/pipelines/portable.py.
+#include "attention/common/results.cuh"
+#include "attention/common/schedule.cuh"
+#include "attention/sources/plane.cuh"
+#include "portable/product.cuh"
+
+struct Params {
+  Tensor q, k, v;
+  Problem problem;
+  Schedule schedule;
+  Results results;
+};
+
+constexpr int kSlabs = kTileQ / kWarps / kSlabRows;
+
+struct Shared {
+  SharedTile<kTileQ, kHeadDim> q;
+  SharedTile<kTileK, kHeadDim> k;
+  SharedTile<kTileK, kValueDim> v;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_portable_forward(const __grid_constant__ Params params) {
+  Shared& shared = shared_memory<Shared>();
+  const Problem& problem = params.problem;
+  const Work work = params.schedule.work<false, kTileQ>(problem, blockIdx.x);
+  const int key_head = u32(work.head) / problem.group,
+            first_row = threadIdx.x / 32 * kSlabs * kSlabRows;
+  const Plane q = {params.q,       work.example,   work.head,
+                   work.row_start, work.band.rows, problem.head_dim};
+  const Plane k = {params.k,          work.example,      key_head,
+                   work.column_start, work.band.columns, problem.head_dim};
+  const Plane v = {params.v,          work.example,      key_head,
+                   work.column_start, work.band.columns, problem.value_dim};
+
+  Walk<false, kTileQ, kTileK> walk(problem, work);
+  Visit upcoming;
+  const auto load_keys = [&] {
+    upcoming = walk.next();
+    k.load(shared.k, problem, upcoming.column);
+  };
+  bool more = walk.remaining;
+  if (more) {
+    load_keys();
+    q.load(shared.q, problem, work.row);
+  }
+
+  OnlineSoftmax softmax[kSlabs];
+  Real s[kSlabs][kTileK / 2], o[kSlabs][kValueDim / 2];
+  clear(o);
+  while (more) {
+    const Visit visit = upcoming;
+    finish_loads();
+    v.load(shared.v, problem, visit.column);
+    multiply(s, shared.q.rows<kLeft>(first_row), shared.k.rows<kRight>());
+
+    finish_loads();
+    more = walk.remaining;
+    if (more) load_keys();
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      softmax[slab]
+          .update(s[slab], problem, Slab{work, visit, first_row + slab * kSlabRows})
+          .apply(o[slab]);
+    }
+    accumulate<kWeightParts>(o, s, shared.v.columns<kRight>());
+  }
+  // Worked out anew, so that it takes no registers in the loop.
+  const Work again = params.schedule.work<false, kTileQ>(problem, warp_uniform(blockIdx.x));
+  UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+    params.results.store<Element>(o[slab], softmax[slab], problem, again,
+                                  first_row + slab * kSlabRows);
+  }
+}
