@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib import resources
 
 from cuflash._core.plan import Kernel
+from cuflash._cuda.structs import assertions, read_type
 
 _INCLUDE = re.compile(r'#include "(.+)"')
 _WGMMA_HEADER = "ptx/wgmma.cuh"
@@ -46,7 +47,9 @@ def assemble(kernel: Kernel, read: Callable[[str], str] = read_source) -> str:
         ("kSharedBytes", kernel.shared_bytes),
     )
     declarations = ['#line 1 "plan"', *(_declare(name, value) for name, value in constants)]
-    return "\n".join([*expand("ptx/base.cuh"), *declarations, *expand(kernel.file), ""])
+    text = "\n".join([*expand("ptx/base.cuh"), *declarations, *expand(kernel.file)])
+    checks = dict.fromkeys(assertions(read_type("Params", text)))
+    return "\n".join([text, '#line 1 "layout"', *checks, ""])
 
 
 def _declare(name: str, value: int | str) -> str:

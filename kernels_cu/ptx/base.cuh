@@ -8,6 +8,10 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
+// Confirms what cuflash/_cuda/structs.py has read. NVRTC has no offsetof.
+#define ASSERT_FIELD(T, field, offset, size) \
+  static_assert(__INTADDR__(&((T*)0)->field) == offset && sizeof(T::field) == size, #T "::" #field)
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;

@@ -5,6 +5,8 @@
 #define DEVICE inline
 #define UNROLL
 #define NO_UNROLL
+#define ASSERT_FIELD(T, field, offset, size) \
+  static_assert(__builtin_offsetof(T, field) == offset && sizeof(T::field) == size, #T "::" #field)
 
 using u8 = unsigned char;
 using u16 = unsigned short;
