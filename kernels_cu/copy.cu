@@ -4,10 +4,10 @@
 // vectors of the source that hold it. Only the ends of rows, and rows with gaps, move an element at
 // a time. Where the target's rows are longer than the source's, it writes `fill`; with no source
 // columns at all, the kernel fills the target. There is no shared memory and there are no barriers.
-//
-// From the plan: Word, an unsigned integer as wide as an element.
 #include "ptx/grid.cuh"
 #include "tile/row_pairs.cuh"
+
+using Word = PLANNED;  // an unsigned integer as wide as an element
 
 struct Params {
   RowPairs rows;

@@ -14,12 +14,17 @@
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
 //
-// The constants that no file here defines come from the plan, in cuflash/_matmul/hopper.py.
+// Planner. cuflash/_matmul/hopper.py.
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
 #include "matmul/late_writer.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
+
+constexpr int kTileN = PLANNED;     // the columns of a block's tile
+constexpr int kStages = PLANNED;    // the tiles of a, and of b, in shared memory
+constexpr int kClusterM = PLANNED;  // a cluster's blocks down the result
+constexpr int kClusterN = PLANNED;  // and across it
 
 // The map's axes are (contiguous, strided, plane), with a plane for each example and part.
 struct TmaMatrix {
@@ -179,7 +184,7 @@ class MathGroup {
     const Stage& stage = shared.stages[shared.ring.acquire(started)];
     started.advance();
     wgmma_fence();
-    for_part_products<kParts>([&](int a_part, int b_part) {
+    for_part_products([&](int a_part, int b_part) {
       const auto a = stage.a.operand(a_part, group * kGroupRows);
       const auto b = stage.b.operand(b_part, 0);
       UNROLL for (int k = 0; k < kTileK; k += 16, accumulate = true) {

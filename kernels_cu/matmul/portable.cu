@@ -12,10 +12,14 @@
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
 //
-// The constants that no file here defines come from the plan, in cuflash/_matmul/portable.py.
+// Planner. cuflash/_matmul/portable.py.
 #include "matmul/slab.cuh"
 #include "portable/product.cuh"
 #include "ptx/grid.cuh"
+
+constexpr int kTile = PLANNED;    // the rows, and the columns, of a block's tile
+constexpr int kTileK = PLANNED;   // the depth of a step
+constexpr int kStages = PLANNED;  // the tiles of a, and of b, in shared memory
 
 struct Params {
   Matrix a, b, out;
@@ -82,7 +86,7 @@ DEVICE void add_stage(Sums& sums, const Stage& stage, int row, int column) {
     add_product(sums, stage.a.operand(0, row), stage.b.operand(0, column));
   } else {
     Sums products = {};
-    for_part_products<kParts>([&](int a, int b) {
+    for_part_products([&](int a, int b) {
       add_product(products, stage.a.operand(a, row), stage.b.operand(b, column));
     });
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {

@@ -1,6 +1,14 @@
 // What the matmul kernels share: the sizes, strided matrices, and the order of the tiles.
 #pragma once
+#include "tile/element.cuh"
 #include "tile/vector.cuh"
+
+using Result = PLANNED;                    // the type that it writes: float for a split's sums
+constexpr int kBatchAxes = PLANNED_OR(1);  // once those that the strides allow are merged
+// The ladder does without these.
+constexpr int kParts = PLANNED_OR(1);           // the Elements that add up to a value (split.cu)
+constexpr bool kRowMajorA = PLANNED_OR(false);  // whether a's rows are contiguous, or its columns
+constexpr bool kRowMajorB = PLANNED_OR(false);  // the same for b
 
 // Each example is out = a b, with a of rows x depth and b of depth x columns.
 struct Problem {
@@ -53,7 +61,7 @@ struct Schedule {
 
 // Calls multiply(part of a, part of b) for the products that matter, smallest first: one for
 // 16-bit operands, and three or six for float32 in two or three parts (matmul/split.cu).
-template <int kParts, class Multiply>
+template <class Multiply>
 DEVICE void for_part_products(Multiply multiply) {
   UNROLL for (int order = kParts - 1; order >= 0; --order) {
     UNROLL for (int a = 0; a <= order; ++a) multiply(a, order - a);

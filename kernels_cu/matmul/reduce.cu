@@ -5,6 +5,8 @@
 #include "ptx/grid.cuh"
 #include "tile/row_pairs.cuh"
 
+using Result = PLANNED;  // the type that it writes
+
 struct Params {
   RowPairs rows;
   i64 split_bytes;  // from one split's sums to the next

@@ -9,6 +9,8 @@
 #include "ptx/grid.cuh"
 #include "tile/row_pairs.cuh"
 
+constexpr int kParts = PLANNED;  // 2 or 3
+
 struct Params {
   RowPairs rows;
   i64 part_bytes;  // from one part of the target to the next

@@ -13,6 +13,8 @@
 #pragma once
 #include "portable/tile.cuh"
 
+constexpr bool kSplitFloats = PLANNED_OR(false);  // whether floats take two instructions, as above
+
 // A block of an operand, ready for the tensor cores.
 template <Side kSide>
 struct Factor {

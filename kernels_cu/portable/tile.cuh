@@ -5,6 +5,7 @@
 // so that reading along either axis meets no bank conflicts.
 #pragma once
 #include "ptx/sm80.cuh"
+#include "tile/element.cuh"
 #include "tile/fragment.cuh"
 
 constexpr int kWarps = kThreads / 32;

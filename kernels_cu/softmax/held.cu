@@ -9,7 +9,7 @@
 // Barriers. If a team spans warps or blocks, the warps hand their normalisers to one thread for
 // each softmax and take back the result: a block-wide barrier each way, and the cluster's between.
 //
-// The constants that no file here defines come from the plan, in cuflash/_softmax/planner.py.
+// Planner. cuflash/_softmax/planner.py.
 #include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
 #include "softmax/share.cuh"

@@ -6,8 +6,14 @@
 // A thread takes kVectors 16-byte vectors at a time. They lie along the axis or, with kAcross,
 // across it, and then each of a vector's elements belongs to a softmax of its own.
 #pragma once
+#include "tile/element.cuh"
 #include "tile/fragment.cuh"
 #include "tile/vector.cuh"
+
+using Word = PLANNED;                        // an unsigned integer as wide as an element
+constexpr int kTeam = PLANNED;               // the threads of a block that share a softmax
+constexpr int kVectors = PLANNED;            // how many a thread holds at a time
+constexpr bool kAcross = PLANNED_OR(false);  // whether vectors lie across the axis
 
 struct Normaliser {
   float maximum, sum;

@@ -6,6 +6,13 @@
 #include "softmax/normaliser.cuh"
 #include "tile/row_pairs.cuh"
 
+constexpr int kMinusInfinityBits = PLANNED;      // as an Element, for what lies past the axis
+constexpr int kBlocks = PLANNED;                 // how many must fit on a multiprocessor
+constexpr int kMaxCluster = PLANNED;             // the most chunks that held.cu can have
+constexpr bool kChunked = PLANNED_OR(false);     // whether there may be more than one
+constexpr bool kAligned = PLANNED_OR(false);     // whether rows are whole aligned vectors
+constexpr bool kContiguous = PLANNED_OR(false);  // whether a row's elements are neighbours
+
 struct Axis {
   RowPairs rows;  // a piece is a whole row or, with kAcross, one vector of it
   i64 length, source_step, target_step;  // with kAcross

@@ -11,7 +11,7 @@
 // its writers wait for. They wait only for earlier tickets, and a block draws its ticket once it
 // runs, so it does not matter how many blocks run at once or in which order they start.
 //
-// The constants that no file here defines come from the plan, in cuflash/_softmax/planner.py.
+// Planner. cuflash/_softmax/planner.py.
 #include "ptx/grid.cuh"
 #include "softmax/share.cuh"
 

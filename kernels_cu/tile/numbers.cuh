@@ -1,9 +1,11 @@
 // Small helpers on single numbers.
-//
-// From the plan: Real, the type of sums and of all that lies between products. It is float, except
-// in float32 attention with precision="high", where it is double.
 #pragma once
+#include "plan.cuh"
 #include "ptx/base.cuh"
+
+// The type of sums, and of all that lies between products. It is float, except in float32 attention
+// with precision="high", where it is double.
+using Real = PLANNED;
 
 constexpr bool kDoubles = sizeof(Real) == 8;
 constexpr Real kLn2 = 0.6931471805599453, kLog2E = 1.4426950408889634;

@@ -1,8 +1,9 @@
 // Walks two strided arrays row by row, for kernels that read one and write the other.
-//
-// From the plan: kOuterAxes, and Index, an unsigned integer that can count the grid's threads.
 #pragma once
 #include "tile/vector.cuh"
+
+constexpr int kOuterAxes = PLANNED;  // before the last, once those that can be are merged
+using Index = PLANNED;               // an unsigned integer that can count the grid's threads
 
 struct Strided {
   u8* data;

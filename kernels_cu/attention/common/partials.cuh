@@ -3,6 +3,7 @@
 // A part is the online softmax's own state and its output before normalising, as Real. So huge
 // logits lose nothing on the way, and sinks enter once, when the merged state is finished.
 #pragma once
+#include "attention/common/query_tile.cuh"
 #include "attention/common/softmax.cuh"
 
 // A lane's share of one part.

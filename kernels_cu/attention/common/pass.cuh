@@ -10,6 +10,13 @@
 #pragma once
 #include "attention/common/gradients.cuh"
 #include "attention/common/group_sums.cuh"
+#include "attention/common/query_tile.cuh"
+
+constexpr int kTileK = PLANNED;  // the keys in a tile
+// The gradients that this pass computes.
+constexpr bool kDq = PLANNED_OR(false);
+constexpr bool kDk = PLANNED_OR(false);
+constexpr bool kDv = PLANNED_OR(false);
 
 constexpr bool kKeyRows = kDk || kDv;
 constexpr bool kFusedDq = kDq && kKeyRows;

@@ -1,10 +1,36 @@
 // The run-time description of an attention call, and how its arrays are addressed.
-//
-// From the plan: Element; kHeadDim and kValueDim, the head dims rounded up to a multiple of 32;
-// kBatchAxes, the number of batch axes that the arrays' strides do not allow to be merged; and a
-// flag for each feature, so that the code of an unused one is never compiled.
 #pragma once
+#include "attention/common/constants.cuh"
 #include "tile/fragment.cuh"
+
+// The options' flags, so that the code of an unused one is never compiled. They are grouped by the
+// file that acts on them, as the fields of Problem are.
+// sequence.cuh
+constexpr bool kRagged = PLANNED_OR(false);        // lengths, offsets or a window are on the device
+constexpr bool kDeviceWindow = PLANNED_OR(false);  // the window is
+constexpr bool kPackedPages = PLANNED_OR(false);   // queries are packed, and keys lie in pages
+// features/visibility.cuh
+constexpr bool kSparse = PLANNED_OR(false);  // a rule hides scores, so walks follow a TileMap
+// features/logits.cuh and features/bias_gradient.cuh
+constexpr bool kScales = PLANNED_OR(false);            // the scale is an array
+constexpr bool kScalesVary = PLANNED_OR(false);        // within a head
+constexpr bool kSoftcap = PLANNED_OR(false);           // logits are capped by a tanh
+constexpr bool kBias = PLANNED_OR(false);              // an array is added to the logits
+constexpr bool kBiasIsContiguous = PLANNED_OR(false);  // along the keys
+using BiasElement = PLANNED_OR(float);                 // its type, and dbias's
+constexpr int kBiasGradient = PLANNED_OR(0);           // this pass's BiasGradientStep
+constexpr bool kAlibi = PLANNED_OR(false);             // logits fall with distance
+constexpr bool kSinks = PLANNED_OR(false);             // each head has one more logit
+using SinkElement = PLANNED_OR(float);                 // its type, and dsinks's
+// work.cuh
+constexpr bool kOrigin = PLANNED_OR(false);  // the call is part of a larger problem
+// features/dropout.cuh
+constexpr bool kDropout = PLANNED_OR(false);  // some weights are dropped at random
+// features/mods.cuh
+constexpr bool kScoreMod = PLANNED_OR(false);  // the user's expression changes logits
+constexpr bool kMaskMod = PLANNED_OR(false);   // the user's expression hides scores
+constexpr int kModArguments = PLANNED_OR(1);   // of both together, and at least 1
+constexpr int kModRank = PLANNED_OR(1);        // the most axes of any, and at least 1
 
 // An option's array, with up to three axes beside the batch. `data` is null if it is not given.
 struct Array {

@@ -3,6 +3,7 @@
 // A unit is the queries whose keys are cut alike, over all heads. With kPacksHeads it is one tile
 // of kTileQ rows, and otherwise a whole example.
 #pragma once
+#include "attention/common/query_tile.cuh"
 #include "attention/common/work.cuh"
 
 struct Pieces {

@@ -2,6 +2,9 @@
 #pragma once
 #include "attention/common/work.cuh"
 
+constexpr bool kVectorSums = PLANNED_OR(false);    // whether one atomic adds four floats
+constexpr bool kTransposedDq = PLANNED_OR(false);  // whether the sums are of dQ^T
+
 // The RowStats and delta of 16 queries, in the order that a transposed fragment reads them.
 struct alignas(16) SlabStats {
   Real shift[kSlabRows], log_sum[kSlabRows], delta[kSlabRows];

@@ -6,7 +6,7 @@
 #pragma once
 #include "attention/common/work.cuh"
 
-// The values of the plan's kBiasGradient.
+// The values of kBiasGradient.
 enum BiasGradientStep { kNoBiasGradient, kAddFloats, kFindPeaks, kAddIntegers };
 
 // The biased exponent of a sum's unit: 2^-28 of its largest term, so that 2^34 terms fit.

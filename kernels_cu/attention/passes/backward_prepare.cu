@@ -6,6 +6,9 @@
 #include "attention/common/gradients.cuh"
 #include "attention/common/residual.cuh"
 
+constexpr bool kHasResidual = PLANNED_OR(false);  // whether the forward pass saved one
+constexpr bool kRefines = PLANNED_OR(false);      // whether this is the second run
+
 struct Params {
   Problem problem;
   Workspace workspace;

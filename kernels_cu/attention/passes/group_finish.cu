@@ -1,6 +1,9 @@
 // Rounds the sums of group_sums.cuh into dK or dV. Both arrays are contiguous, and a row of sums
 // has kWidth columns. A warp takes 16 rows. There are no barriers.
 #include "attention/common/group_sums.cuh"
+#include "attention/common/problem.cuh"
+
+constexpr int kWidth = PLANNED;  // kHeadDim for dK, or kValueDim for dV
 
 struct Params {
   const float4* sums;

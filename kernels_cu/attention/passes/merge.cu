@@ -4,10 +4,13 @@
 // a part in place of a key and its lse in place of the logit. A launch reads up to kParts parts;
 // where there are more, each thread hands its sums to itself in the next launch, through `carry`.
 // There is no shared memory and there are no barriers.
-//
-// From the plan: Element; Word, an unsigned integer as wide; Index, which holds a thread's number;
-// kOuterAxes; kParts.
+#include "tile/element.cuh"
 #include "tile/vector.cuh"
+
+using Word = PLANNED;                // an unsigned integer as wide as an element
+constexpr int kOuterAxes = PLANNED;  // before the last, once those that can be are merged
+using Index = PLANNED;               // an unsigned integer that can count the grid's threads
+constexpr int kParts = PLANNED;      // the most that one launch reads
 
 constexpr int kRun = Row<Word>::kRun;
 constexpr float kLowest = -3.4028234664e38f;  // a finite peak keeps -inf - -inf out

@@ -6,6 +6,11 @@
 #include "attention/features/visibility.cuh"
 #include "attention/common/walk.cuh"
 
+// The tiles of the pipeline that the map is for.
+constexpr int kRows = PLANNED;
+constexpr int kColumns = PLANNED;
+constexpr bool kKeyRows = PLANNED_OR(false);  // whether the rows are keys, and the columns queries
+
 struct Params {
   Problem problem;
   int heads, tiles;  // of the map, whose line has problem.tile_map.tile words

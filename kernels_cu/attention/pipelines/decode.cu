@@ -12,13 +12,15 @@
 // Barriers. One a step, which hands over the oldest stage and frees the one before it. Two more
 // surround the merge, which reuses the stages' memory.
 //
-// The constants that no file here defines come from the plan, in
-// cuflash/_attention/pipelines/decode.py.
+// Planner. cuflash/_attention/pipelines/decode.py.
 #include "attention/sources/pages.cuh"
 #include "attention/common/results.cuh"
 #include "attention/common/split.cuh"
 #include "portable/product.cuh"
 #include "ptx/grid.cuh"
+
+constexpr int kTileK = PLANNED;   // the keys in a tile
+constexpr int kStages = PLANNED;  // the tiles of K, and of V, in shared memory
 
 struct Params {
   Tensor q;

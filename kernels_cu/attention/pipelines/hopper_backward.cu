@@ -23,13 +23,16 @@
 //   value_columns   dO (V)                      after dV, or else after dP
 //   ds              dS^T, from the math warps   after dS K, in the next step
 //
-// The constants that no file here defines come from the plan, in
-// cuflash/_attention/pipelines/hopper.py.
+// Planner. cuflash/_attention/pipelines/hopper_backward.py.
 #include "attention/common/pass.cuh"
 #include "attention/common/schedule.cuh"
 #include "attention/sources/tma_tensor.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
+
+constexpr int kRowStages = PLANNED;    // of the score_rows ring
+constexpr int kScoreStages = PLANNED;  // of the score_columns ring
+constexpr int kValueStages = PLANNED;  // of the value_columns ring
 
 struct Params {
   TmaTensor score_rows, value_rows, score_columns, value_columns;

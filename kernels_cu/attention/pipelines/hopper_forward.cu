@@ -24,13 +24,17 @@
 //
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
 //
-// The constants that no file here defines come from the plan, in
-// cuflash/_attention/pipelines/hopper.py.
+// Planner. cuflash/_attention/pipelines/hopper_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"
 #include "attention/sources/tma_tensor.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
+
+constexpr int kTileK = PLANNED;                 // the keys in a tile
+constexpr int kQStages = PLANNED;               // of the q ring
+constexpr int kKvStages = PLANNED;              // of the k ring, and of the v ring
+constexpr bool kTakeTurns = PLANNED_OR(false);  // whether products start in rotation
 
 struct Params {
   TmaTensor q, k, v;

@@ -18,12 +18,15 @@
 // kStaggered, half of the warps put their dS K off until just before the next barrier. The two
 // warps that share a tensor core then take their exponentials at different times.
 //
-// The constants that no file here defines come from the plan, in
-// cuflash/_attention/pipelines/portable.py.
+// Planner. cuflash/_attention/pipelines/portable_backward.py.
 #include "attention/common/pass.cuh"
 #include "attention/common/schedule.cuh"
 #include "attention/sources/plane.cuh"
 #include "portable/product.cuh"
+
+constexpr int kStages = PLANNED;           // the tiles of each streamed array in shared memory
+constexpr int kSpanStart = PLANNED_OR(0);  // the first of the gradients' columns that it sums
+constexpr int kSpanWidth = PLANNED_OR(0);  // how many, or 0 for all
 
 struct Params {
   Tensor score_rows, value_rows, score_columns, value_columns;

@@ -13,12 +13,13 @@
 // Barriers. Two a step. V loads during Q K^T, and the next K during P V, so each barrier both
 // hands over one tile and frees the other.
 //
-// The constants that no file here defines come from the plan, in
-// cuflash/_attention/pipelines/portable.py.
+// Planner. cuflash/_attention/pipelines/portable_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"
 #include "attention/sources/plane.cuh"
 #include "portable/product.cuh"
+
+constexpr int kTileK = PLANNED;  // the keys in a tile
 
 struct Params {
   Tensor q, k, v;

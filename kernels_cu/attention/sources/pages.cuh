@@ -4,6 +4,8 @@
 #include "attention/common/work.cuh"
 #include "portable/tile.cuh"
 
+constexpr bool kPaged = PLANNED_OR(false);  // whether there is a page table
+
 struct PageTable {
   Array ids;  // (pages), or with kPackedPages (sequence, pages)
   int page_size, pool_pages;

@@ -2,6 +2,8 @@
 #pragma once
 #include "matmul/problem.cuh"
 
+constexpr int kTile = PLANNED;  // the rows, and the columns, of a block's tile
+
 struct Params {
   Matrix a, b, out;
   Problem problem;

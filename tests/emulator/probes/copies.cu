@@ -1,5 +1,6 @@
 // A producer warpgroup fills shared memory by TMA, a bulk load and stmatrix. Two others write it
 // out.
+#include "plan.cuh"
 #include "ptx/sm90.cuh"
 
 struct Params {

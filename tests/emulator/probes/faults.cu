@@ -1,4 +1,5 @@
 // Small protocols, each of which is right unless `faulty` is set.
+#include "plan.cuh"
 #include "ptx/sm80.cuh"
 #include "ptx/sm90.cuh"
 

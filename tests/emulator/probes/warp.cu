@@ -1,4 +1,5 @@
 // One warp tries the built-ins and the instructions of ptx/base.cuh and ptx/sm80.cuh.
+#include "plan.cuh"
 #include "ptx/sm80.cuh"
 
 struct Params {

@@ -1,5 +1,7 @@
 // A warpgroup loads a 256 x 256 tile by TMA, and multiplies parts of it in every form of wgmma.
+#include "plan.cuh"
 #include "ptx/sm90.cuh"
+#include "tile/element.cuh"
 
 // Descriptors for four steps along K, with addresses relative to the tile.
 struct Steps {

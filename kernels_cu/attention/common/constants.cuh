@@ -1,0 +1,23 @@
+// The constants that all attention kernels share (plan.cuh). The options' flags are in problem.cuh.
+// They come from cuflash/_attention/planning/.
+#pragma once
+#include "tile/element.cuh"
+
+// The head dims of Q and K, and of V, rounded up to a multiple of 32.
+constexpr int kHeadDim = PLANNED;
+constexpr int kValueDim = PLANNED;
+
+// How many batch axes are left, once those that the arrays' strides allow are merged.
+constexpr int kBatchAxes = PLANNED_OR(1);
+
+// precision="high" (precision.cuh).
+constexpr bool kHighPrecision = PLANNED_OR(false);
+
+// Whether a tile's rows are the queries of all the heads that share a key head (work.cuh).
+constexpr bool kPacksHeads = PLANNED_OR(false);
+
+// Whether a forward work visits only one piece of its keys, and leaves a part (partials.cuh).
+constexpr bool kSplitKeys = PLANNED_OR(false);
+
+// Whether each query head of a group is a backward work of its own (group_sums.cuh).
+constexpr bool kSplitGroup = PLANNED_OR(false);
