@@ -15,12 +15,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import cuflash
+from cuflash._attention import operations
 from cuflash._attention.explain import modelled_traffic
-from cuflash._attention.planner import plan_forward
 from cuflash._attention.problem import Options, Problem, describe
 from cuflash._core.arrays import ArraySpec
-from cuflash._core.plan import Device, Launch, Plan, View
-from cuflash._cuda import run as gpu
+from cuflash._core.operation import Operation
+from cuflash._core.plan import Launch, PlanBuilder, View
+from cuflash._cuda import executor
 from cuflash.bench._attention import BACKWARD, FORWARD, Attention, Shape
 from cuflash.bench._cases import Case, Run, normal
 from cuflash.bench._check import Array
@@ -90,13 +91,16 @@ def _variants(xp: Any) -> tuple[Attention, _Variants]:
     model = modelled_traffic(explanation)
     scores = batch * heads * length**2 * q.itemsize
 
-    def forward(planner: gpu.Planner) -> Callable[[Array], Mapping[str, Array]]:
-        return lambda _: gpu.run(planner, problem, {"q": q, "k": k, "v": v}, {"out": spec})
+    def forward(operation: Operation) -> Callable[[Array], Mapping[str, Array]]:
+        return lambda _: executor.run(operation, problem, {"q": q, "k": k, "v": v}, ("out",))
 
     # Like `explain`, the unfused models count each array once for each kernel that touches it.
     variants: _Variants = {
-        "forward": (forward(plan_forward), model["forward"]),
-        "forward, one stage": (forward(_plan_one_stage), model["forward"]),
+        "forward": (forward(operations.FORWARD), model["forward"]),
+        "forward, one stage": (
+            forward(operations.FORWARD._replace(planner=_plan_one_stage)),
+            model["forward"],
+        ),
         "forward, no fusion": (
             lambda _: {"out": _unfused_forward(q, k, v)[0]},
             4 * q.nbytes + 4 * scores,
@@ -112,9 +116,9 @@ def _variants(xp: Any) -> tuple[Attention, _Variants]:
     return attention, variants
 
 
-def _plan_one_stage(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
+def _plan_one_stage(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """The forward pass with room for one tile of keys and one of values."""
-    plan = plan_forward(problem, views, device)
+    operations.FORWARD.planner(builder, problem, views)
 
     def cut(step: Launch) -> Launch:
         constants = tuple((n, 1 if n == "kKvStages" else x) for n, x in step.kernel.constants)
@@ -122,8 +126,7 @@ def _plan_one_stage(problem: Problem, views: Mapping[str, View], device: Device)
             step, kernel=dataclasses.replace(step.kernel, constants=constants)
         )
 
-    steps = tuple(cut(step) if isinstance(step, Launch) else step for step in plan.steps)
-    return dataclasses.replace(plan, steps=steps)
+    builder.steps = [cut(step) if isinstance(step, Launch) else step for step in builder.steps]
 
 
 def _unfused_forward(*inputs: Array) -> tuple[Array, Array]:

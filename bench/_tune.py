@@ -17,15 +17,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.pipelines import hopper, hopper_tiles, tile_table
 from cuflash._attention.pipelines.tile_table import Choice
-from cuflash._attention.planner import plan_backward, plan_forward
 from cuflash._attention.planning.call import Call
 from cuflash._attention.problem import Options, Problem, describe
 from cuflash._core.arrays import ArraySpec
-from cuflash._core.plan import Device, Kernel, Plan, PlanBuilder, Pointer, View
+from cuflash._core.operation import Operation
+from cuflash._core.plan import Device, Kernel, PlanBuilder, Policy, View
 from cuflash._cuda import compile as compiler
-from cuflash._cuda import run as gpu
+from cuflash._cuda import executor
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
 from cuflash.bench._cases import normal
 from cuflash.bench._check import Array, Sample, WrongResultError, sum_limit, verify
@@ -71,13 +72,17 @@ def candidates(direction: str, problem: Problem, device: Device) -> list[Choice]
     return list(dict.fromkeys(found))
 
 
-def plan_with(
-    direction: str, choice: Choice, problem: Problem, views: Mapping[str, View], device: Device
-) -> Plan:
-    """The plan under a table that has only this choice."""
-    table = tile_table.dump({_entry(direction, problem): {choice: 1}}, device.name)
-    planner = plan_forward if direction == "forward" else plan_backward
-    return planner(problem, views, device._replace(tile_table=table))
+@functools.cache
+def operation_with(direction: str, choice: Choice) -> Operation:
+    """A pass that is planned under a table with only this choice."""
+    usual = FORWARD if direction == "forward" else BACKWARD
+
+    def planner(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
+        table = tile_table.dump({_entry(direction, problem): {choice: 1}}, builder.device.name)
+        builder.policy = Policy(tile_table=table)
+        usual.planner(builder, problem, views)
+
+    return usual._replace(planner=planner)
 
 
 def select(problems: Sequence[Problem], times: Times) -> dict[Choice, float]:
@@ -118,12 +123,8 @@ def _arrays(direction: str, problem: Problem) -> tuple[tuple[str, ...], tuple[st
 
 
 def kernels(direction: str, choice: Choice, problem: Problem, device: Device) -> set[Kernel]:
-    specs = {name: problem.spec(name) for name in itertools.chain(*_arrays(direction, problem))}
-    views = {
-        name: View.contiguous(Pointer(name), shape, dtype.itemsize)
-        for name, (shape, dtype) in specs.items()
-    }
-    plan = plan_with(direction, choice, problem, views, device)
+    arrays = itertools.chain(*_arrays(direction, problem))
+    plan = operation_with(direction, choice).plan(problem, {}, device, arrays)
     return {*plan.kernels, *plan.spares}
 
 
@@ -148,16 +149,13 @@ def _measure(direction: str, problem: Problem, choices: Sequence[Choice]) -> lis
         for seed, name in enumerate(("q", "k", "v", "dout"))
     }
 
-    def prepared(planner: gpu.Planner, direction: str) -> Callable[[], dict[str, Array]]:
+    def prepared(operation: Operation, direction: str) -> Callable[[], dict[str, Array]]:
         read, written = _arrays(direction, problem)
-        given, wanted = {n: inputs[n] for n in read}, {n: problem.spec(n) for n in written}
-        return functools.partial(gpu.run, planner, problem, given, wanted)
+        given = {name: inputs[name] for name in read}
+        return functools.partial(executor.run, operation, problem, given, written)
 
-    inputs |= prepared(plan_forward, "forward")()
-    calls = {
-        str(choice): prepared(functools.partial(plan_with, direction, choice), direction)
-        for choice in choices
-    }
+    inputs |= prepared(FORWARD, "forward")()
+    calls = {str(each): prepared(operation_with(direction, each), direction) for each in choices}
     usual, at = calls[str(choices[0])](), np.s_[-1, :, -1]
     names = ("out",) if direction == "forward" else problem.gradients
     samples = [Sample(name, at, usual[name][at].get().astype(np.float64)) for name in names]

@@ -5,6 +5,8 @@ NaN, and check that the call wrote to none of the caller's memory but `out`. On 
 arrays and the scratch also lie between guard zones.
 """
 
+import contextlib
+import copy
 import functools
 import zlib
 from unittest import mock
@@ -14,12 +16,12 @@ import pytest
 from hypothesis import example, given, seed, settings
 
 import cuflash
-from cuflash._attention import api as _attention
 from cuflash._attention import arguments as _operands
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
-from cuflash.testing._cases import arguments, poisoned, unpaged
+from cuflash.testing._cases import arguments, unpaged
 from cuflash.testing._guards import guarded_memory
+from tests import emulator, executors
 
 _HALVES = ("float16", "bfloat16")
 _CONSUMER_SHARED_BYTES = 101376
@@ -31,11 +33,19 @@ class Backend:
     longest = 400  # the longest sequence that property tests draw
     effort = 1.0  # their share of the profile's examples
 
+    around = contextlib.nullcontext  # entered around each call, once the executor is in place
+
     def __init__(self, name, dtypes, marks=()):
         self.name, self.dtypes, self.marks = name, dtypes, marks
 
     def __repr__(self):
         return self.name
+
+    def within(self, around):
+        """This backend, with calls made in the context that `around()` gives."""
+        other = copy.copy(self)
+        other.around = around
+        return other
 
     def param(self, *values):
         """This backend, with its marks, as a row for `pytest.mark.parametrize`."""
@@ -67,7 +77,7 @@ class Backend:
         return results
 
     def _call(self, arrays, options):
-        with mock.patch.object(_attention, "np", mock.Mock(ndarray=np.ndarray, empty=poisoned)):
+        with executors.with_results_of_nan(), self.around():
             return call(cuflash, arrays, **options)
 
 
@@ -82,29 +92,22 @@ class Emulated(Backend):
         self.family = family
 
     def _call(self, arrays, options):
-        passes = {
-            direction: (functools.partial(self._emulate, planner), planner)
-            for direction, (_, planner) in _attention._PASSES.items()
-        }
+        device = emulator.HOPPER if self.family == "hopper" else emulator.CONSUMER
         # These NumPy arrays stand for arrays on a device, whose values the host does not check.
         unchecked = mock.patch.multiple(
             _operands, check_bounds=mock.DEFAULT, _check_range=mock.DEFAULT
         )
-        with mock.patch.dict(_attention._PASSES, passes), unchecked:
-            return super()._call(arrays, options)
+        with executors.emulating(device), unchecked, self.around():
+            return call(cuflash, arrays, backend=self.family, **options)
 
-    def _emulate(self, planner, problem, arrays):
-        from tests import emulator
 
-        device = emulator.HOPPER if self.family == "hopper" else emulator.CONSUMER
-        problem = problem._replace(options=problem.options._replace(backend=self.family))
-        arrays, words = dict(arrays), {}
-        if (
-            "seed" in arrays
-        ):  # the NumPy path gets a seed from the host as an array, and plans do not
-            low, high = map(int, arrays.pop("seed"))
-            words["host_seed"] = high << 32 | low
-        emulator.run(planner(problem, emulator.views(arrays), device), arrays, words=words)
+@functools.cache  # or each call would be planned anew
+def _planned_for(device, operation):
+    def planner(builder, problem, views):
+        builder.device = device(builder.device)
+        operation.planner(builder, problem, views)
+
+    return operation._replace(planner=planner)
 
 
 class Gpu(Backend):
@@ -114,18 +117,14 @@ class Gpu(Backend):
         marker = pytest.mark.gpu(arch=90) if family == "hopper" else pytest.mark.gpu
         super().__init__(name, dtypes, [marker])
         self.family, self.shared_bytes = family, shared_bytes
-        self._passes = {
-            direction: (on_cpu, functools.partial(self._plan, planner))
-            for direction, (on_cpu, planner) in _attention._PASSES.items()
-        }
 
-    def _plan(self, planner, problem, views, device):
-        limit = min(device.shared_bytes, self.shared_bytes or device.shared_bytes)
-        return planner(problem, views, device._replace(shared_bytes=limit))
+    def device(self, real):
+        return real._replace(shared_bytes=min(real.shared_bytes, self.shared_bytes or 2**31))
 
     def call(self, arrays, **options):
         """Like `call`, on CuPy arrays."""
-        with mock.patch.dict(_attention._PASSES, self._passes), guarded_memory():
+        retarget = executors.changed(lambda each, *rest: (_planned_for(self.device, each), *rest))
+        with retarget, self.around(), guarded_memory():
             return call(cuflash, arrays, backend=self.family, **options)
 
     def _call(self, arrays, options):

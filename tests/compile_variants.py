@@ -13,18 +13,16 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import cuflash
-from cuflash._attention import api as _attention
-from cuflash._core.arrays import ArraySpec
 from cuflash._core.datasheets import named_device
 from cuflash._cuda import compile as compiler
 from cuflash.testing import _mods as mods
-from tests.launch_every_kernel import plans_of
+from tests import executors
+from tests.executors import plans_of
 
 BFLOAT16 = ml_dtypes.bfloat16
 DEVICES = {
@@ -82,14 +80,12 @@ def placed(call):
 
 def with_operands(call, **arrays):
     """`call` with operands that only cuflash.jax passes."""
-    check = _attention.check_arguments
 
-    def with_more(given):
-        problem, inputs, seed = check(given)
-        more = ((name, ArraySpec(x.shape, x.dtype)) for name, x in arrays.items())
-        return problem._replace(operands=(*problem.operands, *more)), inputs | arrays, seed
+    def changed():
+        with executors.with_operands(**arrays):
+            call()
 
-    return mock.patch.object(_attention, "check_arguments", with_more)(call)
+    return changed
 
 
 def forward(dtype, dim, queries, group=1, page_size=None, **options):

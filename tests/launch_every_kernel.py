@@ -8,7 +8,6 @@ the calls whose label has all of them.
 """
 
 import argparse
-import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,23 +15,19 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 
 import cuflash
 from cuflash import testing
-from cuflash._attention import api as _attention
-from cuflash._attention import merge as _merge
 from cuflash._cuda.compile import load_all
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
-from cuflash._matmul import api as _matmul
-from cuflash._softmax import api as _softmax
 from cuflash.testing import _mods as mods
 from cuflash.testing._calls import call, to_gpu
 from cuflash.testing._cases import Case, Layout, arguments, poisoned
 from cuflash.testing._variants import Normal, Pattern, Segments
-from tests import emulator, test_merge, test_softmax
+from tests import test_merge, test_softmax
+from tests.executors import plans_of
 
 _SOURCES = Path(__file__).parents[1] / "kernels_cu"
 FILES = {path.relative_to(_SOURCES).as_posix() for path in _SOURCES.rglob("*.cu")}
@@ -203,44 +198,6 @@ CALLS = dict(_calls())
 
 def calls_for(device):
     return {label: x for label, x in CALLS.items() if device.arch == 90 or "hopper" not in label}
-
-
-@contextlib.contextmanager
-def planning(device, use):
-    """Calls on NumPy arrays do nothing but `use(plan, arrays, words)`, with the device's plan."""
-
-    def instead(planner):
-        def plan(problem, arrays):
-            arrays, words = dict(arrays), {}
-            if "seed" in arrays:
-                low, high = map(int, arrays.pop("seed"))
-                words["host_seed"] = high << 32 | low
-            use(planner(problem, emulator.views(arrays), device), arrays, words)
-
-        return plan
-
-    def plan_merge(outs, lses):
-        results = {"out": np.empty_like(outs[0]), "lse": np.empty_like(lses[0])}
-        parts = _merge.check_parts(outs, lses, lambda name, array: array)
-        instead(_merge.plan_merge)(_merge.Merge(len(outs), outs[0].dtype), parts | results)
-        return results["out"], results["lse"]
-
-    passes = {name: (instead(plan), plan) for name, (_, plan) in _attention._PASSES.items()}
-    with (
-        mock.patch.dict(_attention._PASSES, passes),
-        mock.patch.object(_attention, "check_for_cpu"),
-        mock.patch.object(_matmul, "on_cpu", instead(_matmul.plan_matmul)),
-        mock.patch.object(_softmax, "_on_cpu", instead(_softmax.plan_softmax)),
-        mock.patch.object(_merge, "_merge_on_cpu", plan_merge),
-    ):
-        yield
-
-
-def plans_of(function, device):
-    found = []
-    with planning(device, lambda plan, arrays, words: found.append(plan)):
-        function()
-    return found
 
 
 def plans(calls, device):

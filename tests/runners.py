@@ -4,18 +4,14 @@ All go through the public functions, with new arrays and scratch memory full of 
 the call wrote to none of the caller's memory but `out`.
 """
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import cuflash
-from cuflash._matmul import api as _matmul
-from cuflash._softmax import api as _softmax
 from cuflash.testing._calls import copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON
 from cuflash.testing._guards import guarded_memory
-from tests import emulator
+from tests import emulator, executors
 
 
 class Runner:
@@ -65,17 +61,9 @@ class Emulated(Runner):
         self.device = device
 
     def _call(self, function, arrays, options):
-        def emulate(planner):
-            def run(problem, arrays):
-                arrays["out"][..., None].view(np.uint8)[...] = POISON
-                emulator.run(planner(problem, emulator.views(arrays), self.device), arrays)
-
-            return run
-
-        with (
-            mock.patch.object(_matmul, "on_cpu", emulate(_matmul.plan_matmul)),
-            mock.patch.object(_softmax, "_on_cpu", emulate(_softmax.plan_softmax)),
-        ):
+        if "out" in arrays:
+            arrays["out"][..., None].view(np.uint8)[...] = POISON
+        with executors.emulating(self.device):
             return function(**arrays, **options)
 
 

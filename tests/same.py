@@ -22,13 +22,14 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
-from cuflash._core.plan import Launch
+from cuflash._core.plan import Launch, Policy
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.device import nvrtc_version
 from cuflash._cuda.params import pack
 from cuflash._cuda.source import assemble
 from tests import compile_variants as variants
-from tests.launch_every_kernel import CALLS, plans_of
+from tests.executors import plans_of
+from tests.launch_every_kernel import CALLS
 
 ROOT = Path(__file__).parents[1]
 CACHE = Path(os.environ.get("CUFLASH_SAME_CACHE", ROOT / ".same_cache"))
@@ -52,9 +53,9 @@ def step_text(step):
     return f"{step.blocks} blocks, parameters {params}, {kernel_text(step.kernel)}"
 
 
-def plan_lines(call, device):
+def plan_lines(call, device, policy):
     try:
-        plans = plans_of(call, device)
+        plans = plans_of(call, device, policy)
     except ValueError:
         return ["refused"]
     return [
@@ -85,7 +86,7 @@ def describe(arguments):
     for label, call in calls:
         for device in variants.DEVICES.values():
             for frugal in (False, True):
-                for line in plan_lines(call, device._replace(frugal=frugal)):
+                for line in plan_lines(call, device, Policy(frugal)):
                     yield f"{label}, sm_{device.arch}{', frugal' * frugal}: {line}"
     if not arguments.plans:
         labels = {

@@ -241,7 +241,9 @@ def test_the_one_stage_ring_is_another_kernel_with_the_same_result():
     for planner in (plan_forward, _ablation._plan_one_stage):
         results.append(np.zeros(*spec))
         call = arrays | {"out": results[-1]}
-        plans.append(planner(problem, emulator.views(call), emulator.HOPPER))
+        plans.append(
+            FORWARD._replace(planner=planner).plan(problem, emulator.views(call), emulator.HOPPER)
+        )
         emulator.run(plans[-1], call)
     assert plans[0].kernels != plans[1].kernels
     assert np.array_equal(*results)

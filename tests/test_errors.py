@@ -136,7 +136,7 @@ def test_bad_cotangent(place, inputs, cotangents, error, message):
 
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 def test_a_kernel_family_refuses_numpy_arrays(backend):
-    with pytest.raises(ValueError, match=f"backend is '{backend}', but q is a NumPy array"):
+    with pytest.raises(ValueError, match=f"backend is '{backend}', but the arrays are on the CPU"):
         cuflash.attention(ones(*Q), ones(*K), ones(*K), backend=backend)
 
 

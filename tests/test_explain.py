@@ -141,7 +141,7 @@ def test_names_are_taken_in_any_case_and_spacing():
     [
         ({"device": "V100"}, ValueError, "device is 'V100'.*'A100'"),
         ({"device": 0}, TypeError, "device is 0"),
-        ({"backend": "hopper"}, ValueError, "NumPy array"),
+        ({"backend": "hopper"}, ValueError, "on the CPU"),
         ({"backend": "hopper", "device": "A100"}, ValueError, "backend is 'hopper'"),
         ({"causal": "yes"}, TypeError, "causal"),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 import cuflash
 from cuflash._attention.planning import groups
-from cuflash._cuda import run as arrays
+from cuflash._cuda import executor
 from cuflash.testing._cases import Case, cases
 from cuflash.testing._variants import variants
 from tests.backends import EMULATED, HOPPER, PORTABLE, PORTABLE_99K, check_drawn, on
@@ -19,9 +19,9 @@ KERNELS = (HOPPER, PORTABLE, PORTABLE_99K, *EMULATED)
 def split(monkeypatch):
     """Every group is split. Plans made meanwhile are forgotten."""
     monkeypatch.setattr(groups, "split_pays", lambda *_: True)
-    arrays._program.cache_clear()
+    executor._program.cache_clear()
     yield
-    arrays._program.cache_clear()
+    executor._program.cache_clear()
 
 
 @on(*KERNELS)

@@ -229,7 +229,7 @@ def test_the_cpu_runs_beside_any_default_device():
 
 def test_a_gpu_family_is_refused_on_the_cpu():
     inputs = jax.device_put(draw()[:3], jax.devices("cpu")[0])
-    with pytest.raises(ValueError, match="backend is 'hopper', but the program is for the CPU"):
+    with pytest.raises(ValueError, match="backend is 'hopper', but the arrays are on the CPU"):
         attention(*inputs, backend="hopper")
 
 

@@ -15,6 +15,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from cuflash._core.operation import Operation
+
 jax = pytest.importorskip("jax")
 
 from cuflash import MaskMod
@@ -150,7 +152,7 @@ def test_a_program_in_format_1_still_runs():
 
 def forward_call(inputs, **fields):
     specs = {name: _call.ArraySpec(x.shape, x.dtype) for name, x in zip("qkv", inputs, strict=True)}
-    return _call.Call("attention_forward", {}, specs, ("out",), 0)._replace(**fields)
+    return _call.CustomCall("attention_forward", {}, specs, ("out",), 0)._replace(**fields)
 
 
 @pytest.fixture
@@ -162,8 +164,7 @@ def fake_gpu(monkeypatch):
     monkeypatch.setattr(_primitive, "find_device", gpu.find_device)
     monkeypatch.setattr(_handlers, "find_device", gpu.find_device)
     monkeypatch.setattr(_handlers, "Program", gpu.Program)
-    for name, operation in _call.OPERATIONS.items():
-        monkeypatch.setitem(_call.OPERATIONS, name, operation._replace(plan=gpu.plan))
+    monkeypatch.setattr(Operation, "plan", gpu.plan)
     _handlers._cuda_program.cache_clear()
     yield gpu
     _handlers._cuda_program.cache_clear()
@@ -183,7 +184,7 @@ def test_cuda_lowering_adds_scratch_and_repeats_an_unmapped_operand(fake_gpu):
     (call,) = specifications(lowered)
     assert call["scratch_bytes"] == 512
     assert "-> (tensor<3x24x4x64xbf16>, tensor<512xui8>)" in lowered.as_text()
-    problem, views, device = fake_gpu.plan.call_args.args
+    problem, views, device, *_ = fake_gpu.plan.call_args.args
     assert (problem.batch_shape, problem.options.causal, device) == ((3,), True, _H100)
     assert (views["k"].shape, views["k"].strides) == (k.shape, (0, *k.strides[1:]))
     assert (views["out"].shape, views["out"].strides) == (q.shape, q.strides)
@@ -201,7 +202,7 @@ def test_a_cuda_program_does_not_depend_on_a_mods_twin(fake_gpu):
         return attributes(lower_for(("cuda",), attend, *draw()[:3]))[0]
 
     assert text(lambda kv_pos, n: kv_pos < n) == text(None)
-    decoded = _call.Call.decode(text(None)).problem().options.mask_mod
+    decoded = _call.CustomCall.decode(text(None)).problem().options.mask_mod
     assert decoded == ("kv_pos < n", (("n", 3.0),), ("n",), (), None)
 
 
@@ -238,7 +239,7 @@ def test_the_cuda_program_runs_the_real_plans(mapped, monkeypatch):
     )
 
     for text in attributes(lower_for(("cuda",), step, *arrays.values())):
-        call = _call.Call.decode(text)
+        call = _call.CustomCall.decode(text)
         arrays |= {name: poisoned(*spec) for name, spec in call.result_specs().items()}
         buffers = {name: arrays[name].reshape(spec.shape) for name, spec in call.buffers().items()}
         plan = call.plan(emulator.HOPPER)
@@ -279,7 +280,7 @@ def test_a_stored_matmul_runs_without_scratch():
 def run_stored(operation, options, arrays, names, scratch_bytes):
     """Emulates a call with less scratch than it would like, or with None as much."""
     specs = {name: _call.ArraySpec(x.shape, x.dtype) for name, x in arrays.items()}
-    call = _call.Call(operation, options, specs, names, 0)
+    call = _call.CustomCall(operation, options, specs, names, 0)
     wanted = call.plan(_H100).scratch_bytes
     assert scratch_bytes is None or scratch_bytes < wanted
     call = call._replace(scratch_bytes=wanted if scratch_bytes is None else scratch_bytes)

@@ -87,7 +87,7 @@ def test_the_cuda_program_reads_transposed_buffers_as_they_lie(monkeypatch):
     monkeypatch.setattr(_primitive, "find_device", lambda: emulator.HOPPER)
     step = functools.partial(value_and_gradients, matmul)
     texts = attributes(lower_for(("cuda",), step, normal((16, 24)), normal((24, 40))))
-    calls = [*map(_call.Call.decode, texts)]
+    calls = [*map(_call.CustomCall.decode, texts)]
     assert {tuple(call.operands) for call in calls} == {("a", "b"), ("a", "b^T"), ("a^T", "b")}
     for call in calls:
         operands = {name: normal(*spec) for name, spec in call.operands.items()}
@@ -101,5 +101,5 @@ def test_bad_input_is_named():
     a = normal((3, 4))
     with pytest.raises(ValueError, match="a's 4 columns must match b's 3 rows"):
         matmul(a, a)
-    with pytest.raises(ValueError, match="kernel is 'hopper', but the program is for the CPU"):
+    with pytest.raises(ValueError, match="kernel is 'hopper', but the arrays are on the CPU"):
         matmul(*jax.device_put((a, a.T), jax.devices("cpu")[0]), kernel="hopper")

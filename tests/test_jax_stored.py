@@ -10,7 +10,7 @@ import pytest
 jax = pytest.importorskip("jax")
 
 from cuflash._core.plan import Device
-from cuflash.jax._call import Call
+from cuflash.jax._call import CustomCall
 from cuflash.testing import assert_attention_close, assert_matmul_close
 from cuflash.testing._cases import poisoned
 from tests import emulator
@@ -64,7 +64,7 @@ def test_exported_matmul():
 def test_a_gpu_call_plans_within_its_scratch(name, device):
     assert TEXTS[name]
     for text in TEXTS[name]:
-        plan = Call.decode(text).fitting_plan(device)
+        plan = CustomCall.decode(text).fitting_plan(device)
         assert plan.steps
         assert plan.scratch_bytes <= json.loads(text)["scratch_bytes"]
 
@@ -72,7 +72,7 @@ def test_a_gpu_call_plans_within_its_scratch(name, device):
 def in_the_emulator(text, operands):
     rows = json.loads(text)["results"]
     results = {name: poisoned(tuple(shape), np.dtype(dtype)) for name, dtype, shape in rows}
-    emulator.run(Call.decode(text).fitting_plan(H100), operands | results)
+    emulator.run(CustomCall.decode(text).fitting_plan(H100), operands | results)
     return results
 
 

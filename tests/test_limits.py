@@ -5,11 +5,12 @@ import pytest
 
 import cuflash
 from cuflash._attention.api import check_arguments
-from cuflash._attention.planner import plan_forward
+from cuflash._attention.operations import FORWARD
 from cuflash._core.datasheets import named_device
 from cuflash._core.plan import Pointer, View
 from cuflash._cuda.device import import_cupy
-from cuflash._softmax.planner import Problem, plan_softmax
+from cuflash._softmax.api import SOFTMAX
+from cuflash._softmax.planner import Problem
 
 
 def _explained(q_shape, k_shape, **options):
@@ -44,7 +45,7 @@ def test_the_limit_on_rows_is_the_stated_one():
     q = np.broadcast_to(np.empty(8, np.float16), (2**28, 1, 1, 8))
     problem = check_arguments({"q": q, "k": q, "v": q}).problem
     views = {n: View.contiguous(Pointer(n), q.shape, 2) for n in ("q", "k", "v", "out")}
-    assert plan_forward(problem, views, named_device("H100")).steps[-1].blocks == 2**28
+    assert FORWARD.plan(problem, views, named_device("H100")).steps[-1].blocks == 2**28
     with pytest.raises(ValueError, match=r"2,147,483,648 over all .* fewer than 2\^30 and 2\^31"):
         _explained((2**28, 8, 1, 8), (2**28, 1, 1, 8))
 
@@ -64,6 +65,6 @@ def test_a_batch_of_2_to_the_28_single_tokens():
 def test_a_softmax_cluster_fits_a_small_partition(multiprocessors, shape, axis):
     device = named_device("H100")._replace(multiprocessors=multiprocessors)
     views = {name: View.contiguous(Pointer(name), shape, 2) for name in ("x", "out")}
-    (kernel,) = plan_softmax(Problem(axis, np.dtype(np.float16)), views, device).kernels
+    (kernel,) = SOFTMAX.plan(Problem(axis, shape, np.dtype(np.float16)), views, device).kernels
     assert kernel.cluster <= multiprocessors
     assert kernel.cluster == 8 or multiprocessors < 8

@@ -19,6 +19,7 @@ from cuflash._matmul import hopper as matmul_hopper
 from cuflash._matmul.problem import LADDER
 from cuflash.testing._cases import Layout, layouts
 from tests import emulator
+from tests.executors import plans_of
 from tests.runners import EMULATED_HOPPER, EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
 
 HOPPER = (EMULATED_HOPPER, Gpu("hopper"))
@@ -197,14 +198,7 @@ def test_float32_keeps_infinities_nan_and_its_largest_values(runner, precision):
 
 def plan(a, b, device=emulator.HOPPER, **options):
     """The plan of a call, which is not run."""
-    plans = []
-
-    def record(problem, arrays):
-        plans.append(_matmul.plan_matmul(problem, emulator.views(arrays), device))
-
-    with mock.patch.object(_matmul, "on_cpu", record):
-        cuflash.matmul(a, b, **options)
-    return plans[0]
+    return plans_of(lambda: cuflash.matmul(a, b, **options), device)[0]
 
 
 @pytest.mark.parametrize("device", [emulator.HOPPER, emulator.CONSUMER])

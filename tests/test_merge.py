@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._attention.merge_planner import Merge, plan_merge
 from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Layout, poisoned
+from tests import emulator, executors
 
 SHAPE = (2, 9, 3, 40)
 LAYOUTS = [
@@ -23,15 +23,8 @@ LAYOUTS = [
 
 
 def in_emulator(outs, lses):
-    from tests import emulator
-
-    arrays = {f"outs[{i}]": x for i, x in enumerate(outs)}
-    arrays |= {f"lses[{i}]": x for i, x in enumerate(lses)}
-    arrays["out"] = poisoned(outs[0].shape, outs[0].dtype)
-    arrays["lse"] = poisoned(lses[0].shape, np.float32)
-    plan = plan_merge(Merge(len(outs), outs[0].dtype), emulator.views(arrays), emulator.CONSUMER)
-    emulator.run(plan, arrays)
-    return arrays["out"], arrays["lse"]
+    with executors.emulating(emulator.CONSUMER):
+        return cuflash.merge_attention(outs, lses)
 
 
 def on_gpu(outs, lses):

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._attention import planner as attention
+from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import Options, describe
 from cuflash._core.arrays import ArraySpec
-from cuflash._core.plan import Pointer, View
 from cuflash.testing._calls import call
 from cuflash.testing._cases import Case
 from tests import emulator
@@ -41,13 +40,9 @@ def test_every_head_dim_fits_the_shared_memory(device, dtype, precision):
     for head_dim, value_dim in itertools.product(range(32, 257, 32), repeat=2):
         q, v = (ArraySpec((500, 2, dim), np.dtype(dtype)) for dim in (head_dim, value_dim))
         problem = describe(q, q, v, Options(backend="portable", precision=precision))
-        views = {
-            name: View.contiguous(Pointer(name), spec.shape, spec.dtype.itemsize)
-            for name in ("q", "k", "v", "out", *problem.saved, "dout", "dq", "dk", "dv")
-            for spec in [problem.spec(name)]
-        }
-        for planner in (attention.plan_forward, attention.plan_backward):
-            kernels = planner(problem, views, device).kernels
+        arrays = ("q", "k", "v", "out", *problem.saved, "dout", "dq", "dk", "dv")
+        for operation in (FORWARD, BACKWARD):
+            kernels = operation.plan(problem, {}, device, arrays).kernels
             assert 0 < max(kernel.shared_bytes for kernel in kernels) <= device.shared_bytes
 
 
@@ -70,8 +65,8 @@ def test_plans_at_both_extremes(monkeypatch, device, dtype, head_dim):
 class ScalarAtomics(Gpu):
     """Plans as for a GPU before sm_90, whatever this one is."""
 
-    def _plan(self, planner, problem, views, device):
-        return super()._plan(planner, problem, views, device._replace(arch=80))
+    def device(self, real):
+        return real._replace(arch=80)
 
 
 @on(ScalarAtomics("portable-sm80", PORTABLE.dtypes, "portable"))

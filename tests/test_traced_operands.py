@@ -1,35 +1,21 @@
 """The "window" and "scale" operands: on each family of kernels, and through cuflash.jax."""
 
 import functools
-from unittest import mock
 
 import numpy as np
 import pytest
 
-from cuflash._attention import api as _attention
-from cuflash._core.arrays import ArraySpec
 from cuflash.testing._cases import Case
 from cuflash.testing._tolerance import assert_close, expect
 from tests.backends import BACKENDS, JAX, on
+from tests.executors import with_operands
 
 on_arrays = on(*(backend for backend in BACKENDS if backend is not JAX))
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
 
 def run_with(backend, arrays, operands, **options):
-    """No public function on NumPy or CuPy arrays takes these, so they go in after the checks."""
-    check = _attention.check_arguments
-
-    def with_operands(given):
-        problem, inputs, seed = call = check(given)
-        more = ((name, ArraySpec(x.shape, x.dtype)) for name, x in operands.items())
-        problem = problem._replace(operands=(*problem.operands, *more))
-        return call._make((problem, inputs | operands, seed))
-
-    with mock.patch.multiple(
-        _attention, check_arguments=with_operands, plain_problem=lambda _: None
-    ):
-        return backend.run(arrays, **options)
+    return backend.within(lambda: with_operands(**operands)).run(arrays, **options)
 
 
 def band(queries, keys, left, right):

@@ -1,19 +1,17 @@
 """The table of the Hopper kernels' tiles, and the sweep that writes it."""
 
-import functools
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import cuflash
-from cuflash._attention import api as _attention
+from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.pipelines import tile_table
 from cuflash._attention.pipelines.hopper_tiles import BackwardPass, ForwardTiles
 from cuflash._core.datasheets import named_device
 from cuflash.bench import _tune
 from cuflash.testing._cases import Case
-from tests.backends import EMULATED, HOPPER, Gpu, on
+from tests import executors
+from tests.backends import EMULATED, HOPPER, on
 
 H100 = named_device("H100")
 LOW, TALL = ForwardTiles(128, 128, 2, 3, False), ForwardTiles(192, 128, 2, 3, True)
@@ -65,13 +63,12 @@ def test_the_most_unusual_candidates_match_the_reference(backend):
     choices = {"forward": ForwardTiles(128, 176, 1, 2, True), "backward": TRANSPOSED_DQ}
     for direction, choice in choices.items():
         assert choice in _tune.candidates(direction, _tune.problems(128, 128)[0], H100)
-    passes = {
-        direction: (None, functools.partial(_tune.plan_with, direction, choice))
-        for direction, choice in choices.items()
+    tuned = {
+        usual: _tune.operation_with(direction, choices[direction])
+        for usual, direction in ((FORWARD, "forward"), (BACKWARD, "backward"))
     }
-    with mock.patch.dict(_attention._PASSES, passes):
-        backend = Gpu("tuned", HOPPER.dtypes, "hopper") if backend is HOPPER else backend
-        backend.check(Case("bfloat16", (2,), 250, 400, 2, 2, 128, 128, options={"causal": True}))
+    backend = backend.within(lambda: executors.changed(lambda usual, *rest: (tuned[usual], *rest)))
+    backend.check(Case("bfloat16", (2,), 250, 400, 2, 2, 128, 128, options={"causal": True}))
 
 
 def test_a_length_that_takes_other_passes_compiles_nothing(monkeypatch):

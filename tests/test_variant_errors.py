@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._attention import api as _attention
+from cuflash._cuda import executor
 from cuflash.testing._calls import to_gpu
 
 Q, K = np.ones((2, 5, 4, 8), np.float16), np.ones((2, 7, 2, 8), np.float16)
@@ -103,8 +103,9 @@ def fake_gpu(monkeypatch):
     """`attend(**options)` gives what a call on GPU arrays hands to the code that launches it."""
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=FakeGpuArray))
     monkeypatch.setattr("cuflash._cuda.driver.on_gpu", mock.MagicMock())
-    monkeypatch.setattr(_attention.gpu, "upload", upload := mock.Mock(wraps=FakeGpuArray))
-    monkeypatch.setattr(_attention.gpu, "run", run := mock.MagicMock())
+    monkeypatch.setattr("cuflash._attention.api.upload", upload := mock.Mock(wraps=FakeGpuArray))
+    monkeypatch.setattr("cuflash._block_mask.upload", upload)
+    monkeypatch.setattr(executor, "run", run := mock.MagicMock())
 
     def attend(inputs=BATCHED, **options):
         cuflash.attention(**{name: FakeGpuArray(x) for name, x in inputs.items()}, **options)
@@ -210,7 +211,7 @@ def test_a_seed_without_dropout_is_not_passed_on(fake_gpu):
     plain = fake_gpu.attend()
     for seed in (3, FakeGpuArray(ones(2, dtype="uint32"))):
         call = fake_gpu.attend(seed=seed)
-        assert (call.problem, list(call.arrays), call.words) == (plain.problem, [*"qkv"], None)
+        assert (call.problem, list(call.arrays), call.words) == (plain.problem, [*"qkv"], {})
 
 
 def test_device_index_data_is_checked_only_for_debugging(fake_gpu, monkeypatch):
@@ -226,7 +227,6 @@ def test_device_index_data_is_checked_only_for_debugging(fake_gpu, monkeypatch):
     ("bad", "error", "message"),
     [
         ({"q_lengths": FakeGpuArray(ones(2, dtype="int64"))}, TypeError, "dtype int64.*int32"),
-        ({"bias": FakeGpuArray(ones(7, dtype="float64"))}, TypeError, "bias has dtype float64"),
         ({"mask": ones(7, dtype=bool)}, ValueError, "mask is on the CPU.*GPU 0"),
         ({"mask_mod": cuflash.MaskMod("a[0]", a=ones(1))}, ValueError, r"mod\.a is on the CPU"),
     ],
@@ -234,3 +234,8 @@ def test_device_index_data_is_checked_only_for_debugging(fake_gpu, monkeypatch):
 def test_what_only_a_gpu_refuses(fake_gpu, bad, error, message):
     with pytest.raises(error, match=message):
         fake_gpu.attend(**bad)
+
+
+def test_a_gpu_refuses_an_operand_of_float64():
+    with pytest.raises(TypeError, match="bias has dtype float64"):
+        cuflash.explain(**BATCHED, bias=ones(7, dtype="float64"), device="H100")

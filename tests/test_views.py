@@ -3,7 +3,7 @@
 import pytest
 
 from cuflash._attention.api import check_arguments
-from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import Options
 from cuflash.testing._cases import Case, Layout
 from tests import emulator
@@ -20,28 +20,28 @@ IN_PLACE = {
 
 pytestmark = [
     pytest.mark.parametrize("family", ["hopper", "portable"]),
-    pytest.mark.parametrize("planner", [plan_forward, plan_backward]),
+    pytest.mark.parametrize("operation", [FORWARD, BACKWARD], ids=lambda each: each.name),
 ]
 
 
-def cost(planner, family, layout):
+def cost(operation, family, layout):
     """The scratch bytes and steps of a plan whose q, k, v and dout have this layout."""
     layouts = dict.fromkeys(("q", "k", "v", "dout"), layout)
-    given = ("dout",) if planner is plan_backward else ()
+    given = ("dout",) if operation is BACKWARD else ()
     case = Case(batch=(2,), queries=70, keys=90, kv_heads=2, given=given, layouts=layouts)
     arrays = case.arrays()
     problem = check_arguments(arrays).problem
     for name in ("out", *problem.saved, *(("dq", "dk", "dv") if given else ())):
         arrays[name] = Layout().empty(*problem.spec(name))
     problem = problem._replace(options=Options(backend=family))
-    plan = planner(problem, emulator.views(arrays), emulator.HOPPER)
+    plan = operation.plan(problem, emulator.views(arrays), emulator.HOPPER)
     return plan.scratch_bytes, len(plan.steps)
 
 
 @pytest.mark.parametrize("view", IN_PLACE)
-def test_aligned_rows_are_not_copied(planner, family, view):
-    assert cost(planner, family, IN_PLACE[view]) == cost(planner, family, Layout())
+def test_aligned_rows_are_not_copied(operation, family, view):
+    assert cost(operation, family, IN_PLACE[view]) == cost(operation, family, Layout())
 
 
-def test_a_copy_would_show(planner, family):
-    assert cost(planner, family, Layout(offset=1)) > cost(planner, family, Layout())
+def test_a_copy_would_show(operation, family):
+    assert cost(operation, family, Layout(offset=1)) > cost(operation, family, Layout())

@@ -1,6 +1,5 @@
 """`attention` and `attention_vjp`: check the call, then hand it to the CPU or the GPU."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,30 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from cuflash._attention import cpu
 from cuflash._attention.arguments import (
     BOUNDED,
     CheckedCall,
     check_bounds,
     check_call,
-    for_gpu,
     plain_problem,
-    seed_words,
     without_twins,
 )
-from cuflash._attention.planner import plan_backward, plan_forward
-from cuflash._attention.planning.features import HOST_SEED
-from cuflash._attention.problem import Backend, Problem, Reach, refuse_paged_gradients
+from cuflash._attention.operations import BACKWARD, FORWARD
+from cuflash._attention.problem import HOST_SEED, Backend, Problem, Reach, refuse_paged_gradients
 from cuflash._block_mask import BlockMask, blocks_beside
-from cuflash._core.arrays import Array, ArraySpec, Indices
+from cuflash._core.arrays import Array, Arrays, Indices
 from cuflash._core.checks import check_flag
 from cuflash._core.formats import Precision
-from cuflash._cuda import run as gpu
-from cuflash._cuda.arrays import as_array, as_array_beside, check_writable, is_cupy, to_host, upload
+from cuflash._cuda import executor
+from cuflash._cuda.arrays import (
+    as_array,
+    as_array_beside,
+    check_writable,
+    is_cupy,
+    stream_of,
+    to_host,
+    upload,
+)
+from cuflash._cuda.executor import NO_WORDS, Words
 from cuflash._cuda.lifetime import as_loan
 from cuflash._mods import MaskMod, ScoreMod
-
-_PASSES = {"forward": (cpu.forward, plan_forward), "backward": (cpu.backward, plan_backward)}
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ def attention(
     Raises:
         ValueError, TypeError: For a wrong shape, dtype, device or option, before any launch.
     """
-    problem, arrays, host_seed = _prepare(locals())
+    problem, arrays, words = _prepare(locals())
     wanted: tuple[str, ...] = ("lse",) if check_flag("return_lse", return_lse) else ()
     if out is None:
         wanted += ("out",)
@@ -135,7 +137,7 @@ def attention(
         target = _take(problem, "out", out, arrays["q"])
         check_writable(target, arrays)
         arrays["out"] = target
-    arrays = _run("forward", problem, arrays, host_seed, wanted)
+    arrays = executor.run(FORWARD, problem, arrays, wanted, words)
     return (arrays["out"], arrays["lse"]) if return_lse else arrays["out"]
 
 
@@ -175,22 +177,22 @@ def attention_vjp(
         can be called any number of times. It holds the inputs and the output by reference, so
         change none of them in place before its last call.
     """
-    problem, inputs, host_seed = _prepare(locals())
+    problem, inputs, words = _prepare(locals())
     refuse_paged_gradients(problem)
     results = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
-    saved = _run("forward", problem, inputs, host_seed, results + problem.saved)
+    saved = executor.run(FORWARD, problem, inputs, results + problem.saved, words)
     lse = saved.pop("lse", None)
-    stream = gpu.current_stream(saved["q"]) if is_cupy(saved["q"]) else None
+    stream = stream_of(saved["q"])
 
     def backward(dout: Array, dlse: Array | None = None) -> Gradients:
         arrays = {**saved, "dout": _take(problem, "dout", dout, saved["q"])}
         if dlse is not None:
             arrays["dlse"] = _take(problem, "dlse", dlse, saved["q"])
-        if stream is not None and stream != gpu.current_stream(saved["q"]):
+        if stream != stream_of(saved["q"]):
             for array in saved.values():  # the first stream would reuse them once they are freed
                 as_loan(array)
         names = problem.gradients
-        arrays = _run("backward", problem, arrays, host_seed, names)
+        arrays = executor.run(BACKWARD, problem, arrays, names, words)
         return Gradients(**{name: arrays[name] for name in names})
 
     return (saved["out"], lse) if return_lse else saved["out"], backward
@@ -204,16 +206,8 @@ def check_arguments(arguments: Mapping[str, Any]) -> CheckedCall:
     )
 
 
-def check_for_cpu(problem: Problem) -> None:
-    if problem.options.backend != "auto":
-        raise ValueError(
-            f"backend is {problem.options.backend!r}, but q is a NumPy array; "
-            "pass GPU arrays, or backend='auto' to run on the CPU"
-        )
-
-
-def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, dict[str, Array], int | None]:
-    """The fields of the `CheckedCall`, with every array where q is."""
+def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
+    """The checked call, with every array where q is."""
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     alike = type(q) is type(k) is type(v) and is_cupy(q)
     if (
@@ -221,13 +215,12 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, dict[str, Array], i
         and q.data.device_id == k.data.device_id == v.data.device_id
         and (plain := plain_problem(arguments))
     ):
-        return plain, {"q": q, "k": k, "v": v}, None
-    problem, arrays, host_seed = call = check_arguments(arguments)
+        return plain, {"q": q, "k": k, "v": v}, NO_WORDS
+    problem, arrays, seed = check_arguments(arguments)
+    words = NO_WORDS if seed is None else {HOST_SEED: seed}
     q = arrays["q"]
     if isinstance(q, np.ndarray):
-        check_for_cpu(problem)
-        return call
-    problem = for_gpu(problem)
+        return problem, arrays, words
     if os.environ.get("CUFLASH_DEBUG") == "1":
         check_bounds(problem, {name: to_host(arrays[name]) for name in arrays.keys() & BOUNDED})
     uploads: dict[int, Array] = {}  # the two of a pair may be one array
@@ -239,32 +232,10 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, dict[str, Array], i
                 uploads[id(array)] = upload(array, q)
     if uploads:
         arrays = {name: uploads.get(id(array), array) for name, array in arrays.items()}
-    return problem, arrays, host_seed
-
-
-@functools.lru_cache(maxsize=1024)
-def _specs(problem: Problem, names: tuple[str, ...]) -> dict[str, ArraySpec]:
-    return {name: problem.spec(name) for name in names}
+    return without_twins(problem), arrays, words
 
 
 def _take(problem: Problem, name: str, value: Any, q: Array) -> Array:
     array = as_array_beside(name, value, "q", q)
-    problem.check_array(name, array.shape, array.dtype)
+    problem.spec(name).check(name, array)
     return array
-
-
-def _run(
-    direction: str,
-    problem: Problem,
-    given: dict[str, Array],
-    host_seed: int | None,
-    wanted: tuple[str, ...],
-) -> dict[str, Array]:
-    on_cpu, planner = _PASSES[direction]
-    if not isinstance(given["q"], np.ndarray):
-        words = None if host_seed is None else {HOST_SEED: host_seed}
-        return gpu.run(planner, problem, given, _specs(problem, wanted), words)
-    specs = _specs(without_twins(problem), wanted)
-    arrays = given | {name: np.empty(*spec) for name, spec in specs.items()}
-    on_cpu(problem, arrays if host_seed is None else arrays | {"seed": seed_words(host_seed)})
-    return arrays

@@ -11,7 +11,7 @@ So another front end, such as `cuflash.jax` with its tracers, does this:
   `take`. They come back checked, as NumPy arrays, for the caller to put on the device.
 - `seed` is an int, which comes back as `host_seed`, or a uint32 array (2,), which becomes the
   "seed" operand. `seed_words` makes the second from the first.
-- Plan for a GPU with `for_gpu(problem)`. `_cpu_variants.check_twins` says if the CPU can run it.
+- Plan for a GPU with `without_twins(problem)`.
 """
 
 import functools
@@ -126,29 +126,12 @@ def _describe(
 _describe_again = functools.lru_cache(maxsize=1024, typed=True)(_describe)  # True is not 1
 
 
-def seed_words(seed: int) -> Array:
-    return np.array([seed & 0xFFFFFFFF, seed >> 32], np.uint32)
-
-
 def without_twins(problem: Problem) -> Problem:
     """The problem as a cache key: a twin there would keep all that it has captured alive."""
     for option in _MODS:
         if (spec := getattr(problem.options, option)) and spec.twin is not None:
             bare = {option: spec._replace(twin=None)}
             problem = problem._replace(options=problem.options._replace(**bare))
-    return problem
-
-
-def for_gpu(problem: Problem) -> Problem:
-    """Refuses operands that only the CPU reads, and drops the twins, which no plan depends on."""
-    return _check_for_gpu(without_twins(problem))
-
-
-@functools.lru_cache(maxsize=1024)
-def _check_for_gpu(problem: Problem) -> Problem:
-    for name, spec in problem.operands:
-        if spec.dtype == np.float64:
-            raise TypeError(f"{name} has dtype float64; on a GPU it must be float32 or narrower")
     return problem
 
 

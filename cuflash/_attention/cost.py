@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 
+from cuflash._attention.operations import FORWARD
 from cuflash._attention.problem import Problem, visible_pairs
+from cuflash._core.operation import Operation
 from cuflash._core.plan import Device, Plan, ceil_div
 
 
-def count_flops(problem: Problem, direction: str) -> int:
+def count_flops(problem: Problem, operation: Operation) -> int:
     """The multiplications and additions of the matrix products, over the band of scores only."""
     # Forward: q k^T and p v. Backward: q k^T again, dq and dk; dout v^T and dv.
-    by_head_dim, by_value_dim = {"forward": (1, 1), "backward": (3, 2)}[direction]
+    by_head_dim, by_value_dim = (1, 1) if operation is FORWARD else (3, 2)
     width = by_head_dim * problem.head_dim + by_value_dim * problem.value_dim
     return 2 * visible_pairs(problem) * width
 
@@ -22,7 +24,7 @@ def bytes_of(problem: Problem, names: Sequence[str]) -> int:
 
 
 def count_traffic(
-    problem: Problem, direction: str, arrays: Sequence[str], plan: Plan, device: Device
+    problem: Problem, operation: Operation, arrays: Sequence[str], plan: Plan, device: Device
 ) -> int:
     """Bytes to and from HBM. Each array moves once, and scratch is written and read back.
 
@@ -30,7 +32,7 @@ def count_traffic(
     repeats if that side fits; if not, each wave of blocks fetches the visible part again.
     """
     once = bytes_of(problem, arrays) + 2 * plan.scratch_bytes
-    if direction == "forward":
+    if operation is FORWARD:
         tile_name, kept, streamed = "kTileQ", problem.queries * problem.group, ("k", "v")
     else:
         tile_name, kept, streamed = "kTileK", problem.keys, ("q", "dout")

@@ -11,21 +11,31 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from cuflash._attention.cpu_variants import Sequence, check_twins, sequences, tile_of
+from cuflash._attention.cpu_variants import Sequence, sequences, tile_of
 from cuflash._attention.problem import Problem
 from cuflash._core.arrays import Array
+from cuflash._core.checks import check_automatic
 
 _RESIDUAL_STEPS = 127  # in the most that rounding can take from a number
 _ROW_FIRST = ("q", "k", "v", "out", "lse", "dq", "dk", "dv", "dout", "dlse")
+
+
+def check(problem: Problem) -> None:
+    check_automatic("backend", problem.options.backend)
+    for option in ("score_mod", "mask_mod"):
+        spec = getattr(problem.options, option)
+        if spec and not spec.twin:
+            raise ValueError(
+                f"{option} {spec.expression!r} has no NumPy twin; the CPU needs one, as numpy="
+            )
 
 
 @np.errstate(all="ignore")  # like the kernels: infinities and NaN show in the results instead
 def forward(problem: Problem, arrays: Mapping[str, Array]) -> None:
     """Writes out, and whichever of lse and `problem.saved` are in `arrays`.
 
-    Reads q, k, v, `problem.operands` and, with dropout, "seed".
+    Reads q, k, v, `problem.operands` and, with dropout, "seed" or HOST_SEED.
     """
-    check_twins(problem)
     views = _by_head(problem, arrays)
     for name in views.keys() & {"out", "lse", *problem.saved}:  # what a padded row keeps
         views[name][...] = -np.inf if name == "lse" else 0
@@ -82,7 +92,6 @@ def backward(problem: Problem, arrays: Mapping[str, Array]) -> None:
 
     Reads what `forward` reads, out, `problem.saved`, dout and, if it is there, dlse.
     """
-    check_twins(problem)
     summed = arrays.keys() & {"dk", "dv", "dbias", "dsinks"}
     sums = {name: np.zeros(arrays[name].shape, _wide(problem)) for name in summed}
     working = {**arrays, **sums}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuflash._attention.problem import MAX_Q_OFFSET, PER_SEQUENCE, Problem
+from cuflash._attention.problem import HOST_SEED, MAX_Q_OFFSET, PER_SEQUENCE, Problem, seed_words
 from cuflash._core.arrays import Array
 from cuflash._mods import bind_twin
 from cuflash._mods.dual import Dual, parts
@@ -178,18 +178,11 @@ class Sequence:
         return bind_twin(spec, arrays, np.float64 if self.problem.widens_floats else np.float32)
 
 
-def check_twins(problem: Problem) -> None:
-    for option in ("score_mod", "mask_mod"):
-        spec = getattr(problem.options, option)
-        if spec and not spec.twin:
-            raise ValueError(
-                f"{option} {spec.expression!r} has no NumPy twin; the CPU needs one, as numpy="
-            )
-
-
 def sequences(problem: Problem, arrays: Mapping[str, Array]) -> Iterator[Sequence]:
     """The parts of a call that are worked through one after another."""
     core_axes, rank = problem.core_axes, len(problem.batch_shape)
+    if HOST_SEED in arrays:
+        arrays = {**arrays, "seed": seed_words(arrays[HOST_SEED])}
     operands = {}
     for name in core_axes.keys() & arrays.keys():
         array = np.asarray(arrays[name])

@@ -3,24 +3,22 @@
 import functools
 import inspect
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import numpy as np
-
 from cuflash._attention import cpu, cpu_variants
-from cuflash._attention.api import check_arguments, check_for_cpu
-from cuflash._attention.arguments import for_gpu
+from cuflash._attention.api import check_arguments
 from cuflash._attention.cost import bytes_of, count_flops, count_traffic
-from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import PER_SEQUENCE, Backend, Problem, Reach
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Array, Indices
-from cuflash._core.checks import check_flag
+from cuflash._core.checks import check_automatic, check_flag
 from cuflash._core.datasheets import datasheet_of, named_device
 from cuflash._core.formats import Precision
-from cuflash._core.plan import VECTOR_BYTES, Device, Kernel, Launch, Plan, Pointer, View
+from cuflash._core.operation import Operation
+from cuflash._core.plan import Device, Kernel, Launch, Plan, View
 from cuflash._core.units import format_bytes, format_flops, format_seconds
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.arrays import gpu_of
@@ -39,7 +37,7 @@ _HIDING_OPERANDS = (*PER_SEQUENCE, "q_starts", "q_segments", "mask", "blocks")
 
 class _Pass(NamedTuple):
     title: str
-    direction: str  # "forward" or "backward"
+    operation: Operation
     arrays: tuple[str, ...]  # those it reads or writes
     plan: Plan | None = None  # None on the CPU
 
@@ -80,7 +78,7 @@ class Explanation:
 
     def _rows(self, each: _Pass) -> Iterator[tuple[str, str]]:
         problem, device, plan = self._problem, self._device, each.plan
-        flops = count_flops(problem, each.direction)
+        flops = count_flops(problem, each.operation)
         may_hide = problem.options.mask_mod or any(map(problem.has, _HIDING_OPERANDS))
         caveat = "If masks, lengths and offsets hid nothing (they are not read): " * bool(may_hide)
         if plan is None or device is None:
@@ -97,7 +95,7 @@ class Explanation:
                 yield from self._kernel_rows(step)
             else:
                 yield "clear", f"{format_bytes(4 * step.words)} of {step.start.buffer}"
-        traffic = count_traffic(problem, each.direction, each.arrays, plan, device)
+        traffic = count_traffic(problem, each.operation, each.arrays, plan, device)
         work = f"{format_flops(flops)}, {format_bytes(traffic)} of HBM traffic (modelled)"
         yield "work", f"{caveat}{work}, {format_bytes(plan.scratch_bytes)} of scratch"
         if flops:
@@ -166,43 +164,32 @@ def explain(
     results = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
     gradients = (*problem.gradients, *(f"d{name}" for name in results))
     passes = [
-        _Pass("forward", "forward", (*inputs, *results)),
-        _Pass("forward, saving for backward", "forward", (*inputs, *results, *problem.saved)),
-        _Pass("backward", "backward", (*inputs, "out", *problem.saved, *gradients)),
+        _Pass("forward", FORWARD, (*inputs, *results)),
+        _Pass("forward, saving for backward", FORWARD, (*inputs, *results, *problem.saved)),
+        _Pass("backward", BACKWARD, (*inputs, "out", *problem.saved, *gradients)),
     ][: 1 if problem.pool else None]  # a paged call has no gradients
     if device is not None:
         gpu = named_device(device)
     elif (ordinal := gpu_of(inputs["q"])) is not None:
         gpu = find_device(ordinal)
     else:
-        check_for_cpu(problem)
+        check_automatic("backend", problem.options.backend)
         return Explanation(problem, None, passes[::2])
-    problem = for_gpu(problem)
-    return Explanation(problem, gpu, [_planned(problem, each, inputs, gpu) for each in passes])
+    views = {name: View.of(name, array) for name, array in inputs.items()}
+    plans = (each.operation.plan(problem, views, gpu, each.arrays[len(views) :]) for each in passes)
+    return Explanation(
+        problem, gpu, [x._replace(plan=p) for x, p in zip(passes, plans, strict=True)]
+    )
 
 
 def modelled_traffic(explanation: Explanation) -> dict[str, int]:
     """The bytes to and from HBM that the text gives for each pass on a GPU, by the pass's title."""
     problem, device = explanation._problem, explanation._device
     return {
-        each.title: count_traffic(problem, each.direction, each.arrays, each.plan, device)
+        each.title: count_traffic(problem, each.operation, each.arrays, each.plan, device)
         for each in explanation._passes
         if each.plan and device
     }
-
-
-def _planned(problem: Problem, each: _Pass, inputs: Mapping[str, Array], device: Device) -> _Pass:
-    views = {}
-    for name in each.arrays:
-        shape, dtype = problem.spec(name)
-        views[name] = View.contiguous(Pointer(name), shape, dtype.itemsize)
-    for name, array in inputs.items():
-        address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
-        views[name] = views[name]._replace(
-            strides=array.strides, aligned=not address % VECTOR_BYTES
-        )
-    planner = plan_forward if each.direction == "forward" else plan_backward
-    return each._replace(plan=planner(problem, views, device))
 
 
 def _telling_constants(kernel: Kernel) -> Iterator[str]:

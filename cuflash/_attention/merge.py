@@ -1,6 +1,6 @@
 """`merge_attention`: attention over all the keys, from attention over parts of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from cuflash._attention.arguments import Take
 from cuflash._attention.merge_planner import Merge, plan_merge
 from cuflash._core.arrays import Array
 from cuflash._core.formats import DTYPES
-from cuflash._cuda import run as gpu
+from cuflash._core.operation import Operation
+from cuflash._cuda import executor
 from cuflash._cuda.arrays import as_array, as_array_beside
 
 
@@ -32,10 +33,7 @@ def merge_attention(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array
     check_part_lists(outs, lses)
     first = as_array("outs[0]", outs[0])
     parts = check_parts(outs, lses, lambda name, x: as_array_beside(name, x, "outs[0]", first))
-    if isinstance(first, np.ndarray):
-        return _merge_on_cpu(outs, lses)
-    wanted = {"out": (first.shape, first.dtype), "lse": (first.shape[:-1], np.float32)}
-    arrays = gpu.run(plan_merge, Merge(len(outs), first.dtype), parts, wanted)
+    arrays = executor.run(MERGE, Merge(len(outs), first.shape, first.dtype), parts, ("out", "lse"))
     return arrays["out"], arrays["lse"]
 
 
@@ -62,25 +60,19 @@ def check_parts(outs: Sequence[Any], lses: Sequence[Any], take: Take) -> dict[st
         )
     if len(first.shape) < 3 or first.shape[-1] == 0:
         raise ValueError(f"outs[0] has shape {first.shape}; it must be (..., T, H, Dv), Dv >= 1")
-    parts = {}
-    for kind, values, shape, dtype in (
-        ("outs", outs, first.shape, first.dtype),
-        ("lses", lses, first.shape[:-1], np.dtype(np.float32)),
-    ):
+    merge, parts = Merge(len(outs), first.shape, first.dtype), {}
+    for kind, values in (("outs", outs), ("lses", lses)):
         for index, value in enumerate(values):
             name = f"{kind}[{index}]"
-            part = parts[name] = take(name, value)
-            if part.shape != shape:
-                raise ValueError(f"{name} has shape {part.shape}; it must be {shape}")
-            if part.dtype != dtype:
-                raise TypeError(f"{name} has dtype {part.dtype}; it must be {dtype}")
+            parts[name] = take(name, value)
+            merge.spec(name).check(name, parts[name])
     return parts
 
 
 @np.errstate(all="ignore")  # like the kernel: infinities and NaN show in the results instead
-def _merge_on_cpu(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
-    dtype = outs[0].dtype
-    wide: Any = np.float64 if dtype == np.float64 else np.float32
+def _on_cpu(merge: Merge, arrays: Mapping[str, Array]) -> None:
+    outs, lses = ([arrays[f"{kind}[{i}]"] for i in range(merge.parts)] for kind in ("outs", "lses"))
+    wide: Any = np.float64 if merge.dtype == np.float64 else np.float32
     logits = np.array(lses, wide)[..., None]
     peak = logits.max(axis=0, initial=np.finfo(wide).min)  # a finite start keeps -inf - -inf out
     weights = np.exp(logits - peak)
@@ -88,4 +80,7 @@ def _merge_on_cpu(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, 
     for out, logit, weight in zip(outs, logits, weights, strict=True):
         merged += np.where(logit == -np.inf, 0, weight * out.astype(wide))
     merged /= np.maximum(total, 1)  # the peak itself adds 1, so this changes only empty rows
-    return merged.astype(dtype), (peak + np.log(total))[..., 0].astype(np.float32)
+    arrays["out"][...], arrays["lse"][...] = merged, (peak + np.log(total))[..., 0]
+
+
+MERGE = Operation("merge", _on_cpu, plan_merge)

@@ -4,20 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cuflash._core.arrays import DType
+import numpy as np
+
+from cuflash._core.arrays import ArraySpec, DType, Shape
 from cuflash._core.formats import ELEMENTS, check_element
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import (
-    VECTOR_BYTES,
-    Device,
-    Kernel,
-    Plan,
-    PlanBuilder,
-    Value,
-    View,
-    ceil_div,
-    round_up,
-)
+from cuflash._core.plan import VECTOR_BYTES, Kernel, PlanBuilder, Value, View, ceil_div, round_up
 
 _THREADS = 256
 _PARTS_A_LAUNCH = 16
@@ -25,13 +17,20 @@ _PARTS_A_LAUNCH = 16
 
 class Merge(NamedTuple):
     parts: int
+    shape: Shape
     dtype: DType
 
+    def spec(self, name: str) -> ArraySpec:
+        """Of "out" or "lse", or of a part's."""
+        if name.startswith("lse"):
+            return ArraySpec(self.shape[:-1], np.dtype(np.float32))
+        return ArraySpec(self.shape, self.dtype)
 
-def plan_merge(merge: Merge, views: Mapping[str, View], device: Device) -> Plan:
+
+def plan_merge(builder: PlanBuilder, merge: Merge, views: Mapping[str, View]) -> None:
     """Reads "outs[i]" and "lses[i]" for each part i. Writes out and lse."""
     check_element("outs[0]", merge.dtype)
-    builder = PlanBuilder(device)
+    builder.family, device = "portable", builder.device
     *outer, columns = views["out"].shape
     sizes, axes = merge_axes(outer, views.values())
     rank = 1 if len(sizes) == 1 else round_up(len(sizes), 4)  # few variants serve every rank
@@ -72,4 +71,3 @@ def plan_merge(merge: Merge, views: Mapping[str, View], device: Device) -> Plan:
             is_first=first == 0,
             is_last=slots.stop >= merge.parts,
         )
-    return builder.finish("portable")

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from cuflash._attention.pipelines import decode, hopper, portable
 from cuflash._attention.planning import spans
 from cuflash._attention.planning.backward import bias_sums
@@ -13,7 +15,7 @@ from cuflash._attention.planning.features import broadcast_operands
 from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import check_element
-from cuflash._core.plan import Device, Plan, PlanBuilder, View
+from cuflash._core.plan import Device, PlanBuilder, View
 
 _MAX_LENGTH = 2**30 - 1  # so that sums of two positions fit an int
 _MAX_ROWS = 2**31 - 1
@@ -32,32 +34,28 @@ _FAMILIES = {  # fastest first
 }
 
 
-def plan_forward(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
+def plan_forward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q, k and v. Writes out, and whichever of lse and `problem.saved` are in `views`."""
-    builder = PlanBuilder(device)
-    name = _choose_family(builder, problem)
+    builder.family = _choose_family(builder, problem)
     if _has_queries(problem):
-        family = _FAMILIES[name]
+        family = _FAMILIES[builder.family]
         if decode.suits(problem, saves_state="stats" in views):
             family = family._replace(can_load=portable.can_load, forward=decode.forward)
         forward = functools.partial(spans.forward, family.forward)
         _plan(builder, family, forward, problem, views, ("q", "k", "v"), ("out",))
-    return builder.finish(name)
 
 
-def plan_backward(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
+def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q, k, v, out, `problem.saved`, dout and, if it is there, dlse. Writes dq, dk and dv."""
-    builder = PlanBuilder(device)
-    name = _choose_family(builder, problem)
+    builder.family = _choose_family(builder, problem)
     inputs, gradients = ("q", "k", "v", "out", "dout"), ("dq", "dk", "dv")
     if _has_queries(problem):
-        family = _FAMILIES[name]
+        family = _FAMILIES[builder.family]
         views = {**views, **bias_sums(builder, problem, views)}
         _plan(builder, family, family.backward, problem, views, inputs, gradients)
     else:
         for gradient in sorted(views.keys() & {*gradients, "dbias", "dsinks"}):
             staging.fill(builder, _with_an_axis(views[gradient]))
-    return builder.finish(name)
 
 
 def _with_an_axis(view: View) -> View:
@@ -70,6 +68,9 @@ def _has_queries(problem: Problem) -> bool:
 
 def _choose_family(builder: PlanBuilder, problem: Problem) -> str:
     check_element("q", problem.dtype)
+    for name, spec in problem.operands:
+        if spec.dtype == np.float64:
+            raise TypeError(f"{name} has dtype float64; on a GPU it must be float32 or narrower")
     examples = math.prod(problem.batch_shape)
     for name, length, heads in (
         ("q", problem.queries, problem.heads),

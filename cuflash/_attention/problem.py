@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from cuflash._core.arrays import ArraySpec, DType, Shape
+from cuflash._core.arrays import Array, ArraySpec, DType, Shape
 from cuflash._core.checks import check_choice, check_flag, check_real, is_integer
 from cuflash._core.formats import DTYPES, Precision
 from cuflash._mods import ModSpec
@@ -17,6 +17,10 @@ Reach: TypeAlias = tuple[int | None, int | None]
 
 MAX_HEAD_DIM = 256
 MAX_Q_OFFSET = 2**30 - 1
+
+
+HOST_SEED = "host_seed"
+"""Not a buffer: its "address" is the dropout seed itself, so that a new seed needs no new plan."""
 
 PER_SEQUENCE = ("q_offset", "q_lengths", "kv_lengths")
 
@@ -203,14 +207,6 @@ class Problem(NamedTuple):
         }[name]
         return ArraySpec((*self.batch_shape, *core), self.dtype)
 
-    def check_array(self, name: str, shape: Shape, dtype: DType) -> None:
-        """Refuses an `out`, `dout` or `dlse` that does not belong to this call."""
-        needed = self.spec(name)
-        if shape != needed.shape:
-            raise ValueError(f"{name} has shape {shape}; it must be {needed.shape}")
-        if dtype != needed.dtype:
-            raise TypeError(f"{name} has dtype {dtype}; it must be {needed.dtype}")
-
 
 def check_options(
     scale: Any = None,
@@ -324,3 +320,7 @@ def visible_pairs(problem: Problem) -> int:
     rows = np.arange(problem.queries)
     seen = np.clip(rows + upper + 1, 0, problem.keys) - np.clip(rows + lower, 0, problem.keys)
     return math.prod(problem.batch_shape) * problem.heads * int(seen.sum())
+
+
+def seed_words(seed: int) -> Array:
+    return np.array([seed & 0xFFFFFFFF, seed >> 32], np.uint32)

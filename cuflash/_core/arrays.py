@@ -8,6 +8,7 @@ Array: TypeAlias = Any
 """A NumPy or CuPy array. CuPy is optional, so the type cannot name it."""
 
 
+Arrays: TypeAlias = dict[str, Array]
 Indices: TypeAlias = Any
 """Integers on the host (an int, a list, a NumPy array), or an int32 array on the GPU."""
 
@@ -18,3 +19,9 @@ DType: TypeAlias = np.dtype[Any]
 class ArraySpec(NamedTuple):
     shape: Shape
     dtype: DType
+
+    def check(self, name: str, array: Array) -> None:
+        if array.shape != self.shape:
+            raise ValueError(f"{name} has shape {array.shape}; it must be {self.shape}")
+        if array.dtype != self.dtype:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must be {self.dtype}")

@@ -41,3 +41,11 @@ def check_real(name: str, value: Any, lowest: float, highest: float, needed: str
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def check_automatic(name: str, value: str) -> None:
+    """For an option that chooses among the GPU's kernels, in a call that runs on the CPU."""
+    if value != "auto":
+        raise ValueError(
+            f"{name} is {value!r}, but the arrays are on the CPU; pass GPU arrays, or {name}='auto'"
+        )

@@ -9,6 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
+import numpy as np
+
+from cuflash._core.arrays import Array
+
 SCRATCH = "scratch"
 """The buffer of `Plan.scratch_bytes` uninitialised bytes, 256-byte aligned, that a plan may use."""
 
@@ -31,8 +35,16 @@ class Device(NamedTuple):
     shared_bytes: int  # the most that one block may use
     l2_bytes: int
     nvrtc: tuple[int, int] = (13, 0)
-    tile_table: str | None = None  # the text of one to use in place of tile_table.json
+
+
+class Policy(NamedTuple):
+    """How to choose among the plans that a GPU can run."""
+
     frugal: bool = False  # whether to do without scratch that only buys speed
+    tile_table: str | None = None  # the text of one to use in place of tile_table.json
+
+
+DEFAULT_POLICY = Policy()
 
 
 class Pointer(NamedTuple):
@@ -55,6 +67,13 @@ class View(NamedTuple):
     def contiguous(cls, start: Pointer, shape: Sequence[int], itemsize: int) -> Self:
         strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(start, tuple(shape), strides, itemsize)
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> Self:
+        """Of a NumPy or CuPy array."""
+        address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+        aligned = not address % VECTOR_BYTES
+        return cls(Pointer(name), array.shape, array.strides, array.itemsize, aligned)
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -141,8 +160,9 @@ class Plan:
 class PlanBuilder:
     """Collects the steps of a plan and hands out its scratch memory."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, policy: Policy = DEFAULT_POLICY) -> None:
+        self.device, self.policy = device, policy
+        self.family = ""
         self.steps: list[Step] = []
         self.reasons: list[str] = []
         self.spares: list[Kernel] = []
@@ -165,9 +185,9 @@ class PlanBuilder:
         if blocks:
             self.steps.append(Launch(kernel, blocks, params))
 
-    def finish(self, family: str) -> Plan:
+    def finish(self) -> Plan:
         reasons, spares = tuple(dict.fromkeys(self.reasons)), tuple(self.spares)
-        return Plan(tuple(self.steps), self._scratch_bytes, family, reasons, spares)
+        return Plan(tuple(self.steps), self._scratch_bytes, self.family, reasons, spares)
 
 
 def check_count(count: int, what: str) -> None:

@@ -1,5 +1,6 @@
 """Takes in the caller's arrays: NumPy's, CuPy's, and other GPU arrays through DLPack."""
 
+import functools
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from cuflash._core.arrays import Array
-from cuflash._cuda import dlpack, driver
-from cuflash._cuda import run as gpu
+from cuflash._cuda import dlpack, driver, lifetime
 from cuflash._cuda.device import import_cupy
 
 _DLPACK_GPUS = (dlpack.CUDA, dlpack.CUDA_MANAGED)
@@ -25,7 +25,9 @@ def as_array(name: str, value: Any) -> Array:
         return value
     kind = type(value)
     if hasattr(kind, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
-        return gpu.borrow(value, int(value.__dlpack_device__()[1]))
+        cupy = import_cupy()
+        with driver.on_gpu(int(value.__dlpack_device__()[1])):
+            return lifetime.as_loan(cupy.from_dlpack(value), kind)
     hint = "; use cuflash.jax for JAX arrays" if kind.__module__.startswith("jax") else ""
     raise TypeError(
         f"{name} is of type {kind.__name__}; it must be a NumPy array, a CuPy array "
@@ -49,7 +51,23 @@ def gpu_of(array: Array) -> int | None:
 
 def upload(array: Array, beside: Array, *, lasting: bool = False) -> Array:
     """A copy of a NumPy array on the GPU of a CuPy array. If `lasting`, any stream may read it."""
-    return gpu.upload(array, beside.data.device_id, lasting=lasting)
+    cupy, ordinal = import_cupy(), beside.data.device_id
+    with driver.on_gpu(ordinal):
+        if not (lasting or lifetime.is_capturing(stream_of(beside))):
+            return cupy.asarray(array, order="C")
+        # A graph would copy from the host anew at each replay, long after that memory has gone.
+        with driver.beside_captures(), _upload_stream(ordinal):
+            return lifetime.as_loan(cupy.asarray(array, order="C", blocking=True))
+
+
+@functools.cache
+def _upload_stream(ordinal: int) -> Any:
+    return import_cupy().cuda.Stream(non_blocking=True)
+
+
+def stream_of(array: Array) -> int:
+    """The current stream of the array's GPU, or 0 on the CPU."""
+    return 0 if (gpu := gpu_of(array)) is None else import_cupy().cuda.get_current_stream(gpu).ptr
 
 
 def to_host(array: Array) -> Array:

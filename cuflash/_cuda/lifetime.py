@@ -12,7 +12,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -68,9 +68,18 @@ class Holding:
         self._memory: dict[int, Any] = {}
         self._scratch: dict[int, tuple[int, Any]] = {}
 
-    def keep(self, array: Any) -> None:
-        if id(array.data.mem) in loans or not _is_stream_ordered(array.data):
-            self._memory[id(array.data.mem)] = array.data
+    @classmethod
+    def of(cls, stream: int, ordinal: int) -> "Holding":
+        """That of the graph into which `stream` is being captured."""
+        number, graph = driver.capture_of(stream)
+        if _holdings.setdefault(number, fresh := cls()) is fresh:
+            _when_destroyed(graph, ordinal, functools.partial(_holdings.pop, number))
+        return _holdings[number]
+
+    def keep(self, arrays: Iterable[Any]) -> None:
+        for array in arrays:
+            if id(array.data.mem) in loans or not _is_stream_ordered(array.data):
+                self._memory[id(array.data.mem)] = array.data
 
     def scratch(self, size: int, stream: int) -> Any:
         """A stream's calls run one after another, so they share the largest so far."""
@@ -86,14 +95,6 @@ class Holding:
 def _is_stream_ordered(pointer: Any) -> bool:
     """A graph records such an allocation and its release, and cannot replay without the second."""
     return isinstance(pointer.mem, import_cupy().cuda.MemoryAsync)
-
-
-def holding_of(stream: int, ordinal: int) -> Holding:
-    """That of the graph into which `stream` is being captured."""
-    number, graph = driver.capture_of(stream)
-    if _holdings.setdefault(number, fresh := Holding()) is fresh:
-        _when_destroyed(graph, ordinal, functools.partial(_holdings.pop, number))
-    return _holdings[number]
 
 
 def _when_destroyed(graph: ctypes.c_void_p, ordinal: int, release: Callable[[], object]) -> None:
@@ -112,3 +113,7 @@ def _when_destroyed(graph: ctypes.c_void_p, ordinal: int, release: Callable[[], 
 
     threading.Thread(target=wait, name="cuflash-graph", daemon=True).start()
     driver.call_at_destruction(graph, libc.sem_post, semaphore)
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(stream and import_cupy().cuda.runtime.streamIsCapturing(stream))

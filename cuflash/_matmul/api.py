@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
+from cuflash._core.checks import check_automatic
 from cuflash._core.formats import Precision
-from cuflash._cuda import run as gpu
+from cuflash._core.operation import Operation
+from cuflash._cuda import executor
 from cuflash._cuda.arrays import as_array, as_array_beside, check_writable
 from cuflash._matmul.planner import plan_matmul
 from cuflash._matmul.problem import KernelName, Options, Problem, check_options, describe
@@ -57,34 +59,24 @@ def matmul(
     if out is not None:
         out = as_array_beside("out", out, "a", a)
     given = None if out is None else ArraySpec(out.shape, out.dtype)
-    problem, wanted = _describe(a.shape, a.dtype, b.shape, b.dtype, options, given)
+    problem = _describe(a.shape, a.dtype, b.shape, b.dtype, options, given)
     arrays = {"a": a, "b": b}
     if out is not None:
         check_writable(out, arrays)
         arrays["out"] = out
-    if not isinstance(a, np.ndarray):
-        return gpu.run(plan_matmul, problem, arrays, wanted)["out"]
-    arrays |= {name: np.empty(*spec) for name, spec in wanted.items()}
-    on_cpu(problem, arrays)
-    return arrays["out"]
+    return executor.run(MATMUL, problem, arrays, ("out",) if out is None else ())["out"]
 
 
 @functools.lru_cache(maxsize=1024)
 def _describe(
     a: Shape, a_dtype: DType, b: Shape, b_dtype: DType, options: Options, out: ArraySpec | None
-) -> tuple[Problem, dict[str, ArraySpec]]:
-    problem = describe(ArraySpec(a, a_dtype), ArraySpec(b, b_dtype), options, out)
-    return problem, {} if out else {"out": problem.spec("out")}
+) -> Problem:
+    return describe(ArraySpec(a, a_dtype), ArraySpec(b, b_dtype), options, out)
 
 
 @np.errstate(all="ignore")  # like the kernels: infinities and NaN show in the result instead
-def on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
+def _on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
     """Reads a and b, and writes out. Only one tile of each is ever held in the type of the sums."""
-    if problem.options.kernel != "auto":
-        raise ValueError(
-            f"kernel is {problem.options.kernel!r}, but the arrays are on the CPU; "
-            "pass GPU arrays, or kernel='auto'"
-        )
     a, b, out = (np.asarray(arrays[name]) for name in ("a", "b", "out"))
     if problem.b_is_vector:
         b, out = b[..., None], out[..., None]
@@ -100,3 +92,11 @@ def on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
 
 def _tiles(size: int) -> list[slice]:
     return [slice(first, first + _TILE) for first in range(0, size, _TILE)]
+
+
+MATMUL = Operation(
+    "matmul",
+    _on_cpu,
+    plan_matmul,
+    lambda problem: check_automatic("kernel", problem.options.kernel),
+)

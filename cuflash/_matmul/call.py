@@ -138,7 +138,7 @@ def check_count(tiles: int) -> int:
 
 def split_counts(call: "Call", step: int, most: int) -> list[int]:
     """Ways to split the depth, up to `most` times, that give every split a few steps."""
-    if call.builder.device.frugal:
+    if call.builder.policy.frugal:
         return [1]
     steps = ceil_div(call.matrices.sizes[2], step)
     counts = range(1, max(min(most, steps // 4), 1) + 1)

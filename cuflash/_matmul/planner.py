@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cuflash._core import staging
 from cuflash._core.formats import ELEMENTS, check_element
-from cuflash._core.plan import Device, Kernel, Plan, PlanBuilder, View, ceil_div
+from cuflash._core.plan import Device, Kernel, PlanBuilder, View, ceil_div
 from cuflash._matmul import hopper, portable
 from cuflash._matmul.call import (
     MAX_SIZE,
@@ -42,20 +42,18 @@ _RUNGS = {  # the side of a block's tile, its threads, and its shared memory
 }
 
 
-def plan_matmul(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
+def plan_matmul(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads a and b, and writes out."""
-    builder = PlanBuilder(device)
-    name = _choose_kernel(problem, device)
+    name = builder.family = _choose_kernel(problem, builder.device)
     matrices = _as_matrices(problem, views)
     if not math.prod(matrices.out.shape):
-        return builder.finish(name)
+        return
     if problem.depth == 0:
         staging.fill(builder, matrices.out)
     elif name in _RUNGS:
         _plan_rung(builder, name, problem, matrices.merged())
     else:
         _plan_family(builder, _FAMILIES[name], problem, matrices.merged().folded())
-    return builder.finish(name)
 
 
 def _choose_kernel(problem: Problem, device: Device) -> str:

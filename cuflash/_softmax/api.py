@@ -7,7 +7,8 @@ import numpy as np
 
 from cuflash._core.arrays import Array
 from cuflash._core.formats import DTYPES
-from cuflash._cuda import run as gpu
+from cuflash._core.operation import Operation
+from cuflash._cuda import executor
 from cuflash._cuda.arrays import as_array
 from cuflash._softmax.planner import Problem, plan_softmax
 
@@ -40,23 +41,19 @@ def softmax(x: Array, axis: int = -1) -> Array:
         raise ValueError(f"axis is {axis}; it must be one of the {x.ndim} axes of shape {x.shape}")
     axis = int(axis) % x.ndim
     if x.flags.c_contiguous:
-        return _run(Problem(axis, x.dtype), x)
+        return _run(x, axis)
     order = sorted(range(x.ndim), key=lambda i: -abs(x.strides[i]) or -np.inf)  # repeats first
-    out = _run(Problem(order.index(axis), x.dtype), x.transpose(order))
+    out = _run(x.transpose(order), order.index(axis))
     return out.transpose([order.index(i) for i in range(x.ndim)])
 
 
-def _run(problem: Problem, x: Array) -> Array:
-    if not isinstance(x, np.ndarray):
-        return gpu.run(plan_softmax, problem, {"x": x}, {"out": (x.shape, x.dtype)})["out"]
-    out = np.empty(x.shape, x.dtype)
-    _on_cpu(problem, {"x": np.asarray(x), "out": out})
-    return out
+def _run(x: Array, axis: int) -> Array:
+    return executor.run(SOFTMAX, Problem(axis, x.shape, x.dtype), {"x": x}, ("out",))["out"]
 
 
 @np.errstate(all="ignore")  # like the kernel: infinities and NaN show in the result instead
 def _on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
-    x, out = (np.moveaxis(arrays[name], problem.axis, -1) for name in ("x", "out"))
+    x, out = (np.moveaxis(np.asarray(arrays[name]), problem.axis, -1) for name in ("x", "out"))
     wide: Any = np.float64 if x.dtype == np.float64 else np.float32
     tiles = [slice(first, first + _TILE) for first in range(0, x.shape[-1], _TILE)]
     # `total` sums exp(x - peak) so far, and shrinks whenever the peak grows. A finite start keeps
@@ -70,3 +67,6 @@ def _on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
     divisor = np.maximum(total, 1)  # the peak itself adds 1, so this changes only rows of -inf
     for tile in tiles:
         out[..., tile] = np.exp(x[..., tile].astype(wide) - peak) / divisor
+
+
+SOFTMAX = Operation("softmax", _on_cpu, plan_softmax)

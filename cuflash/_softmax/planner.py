@@ -5,19 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cuflash._core import staging
-from cuflash._core.arrays import DType
+from cuflash._core.arrays import ArraySpec, DType, Shape
 from cuflash._core.formats import ELEMENTS, check_element
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import (
-    VECTOR_BYTES,
-    Device,
-    Kernel,
-    Plan,
-    PlanBuilder,
-    Value,
-    View,
-    ceil_div,
-)
+from cuflash._core.plan import VECTOR_BYTES, Device, Kernel, PlanBuilder, Value, View, ceil_div
 
 _MINUS_INFINITY_BITS = {"float16": 0xFC00, "bfloat16": 0xFF80, "float32": -0x800000}
 _MAX_VECTORS = 8  # that a thread holds
@@ -35,7 +26,11 @@ _SLACK_SHARE_OF_L2 = 1 / 16  # read between a group and its writing, so that wri
 
 class Problem(NamedTuple):
     axis: int  # not negative
+    shape: Shape
     dtype: DType
+
+    def spec(self, name: str) -> ArraySpec:
+        return ArraySpec(self.shape, self.dtype)
 
 
 class _Shares(NamedTuple):
@@ -47,15 +42,6 @@ class _Shares(NamedTuple):
     chunks: int
     rounds: int
     held: bool
-
-
-def plan_softmax(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
-    """Reads x, and writes out."""
-    check_element("x", problem.dtype)
-    builder = PlanBuilder(device)
-    if math.prod(views["x"].shape):
-        _plan(builder, problem, views["x"], views["out"])
-    return builder.finish("softmax")
 
 
 class _Rows(NamedTuple):
@@ -83,7 +69,12 @@ class _Rows(NamedTuple):
         return self.source.strides[-1] == self.target.strides[-1] == self.source.itemsize
 
 
-def _plan(builder: PlanBuilder, problem: Problem, x: View, out: View) -> None:
+def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
+    """Reads x, and writes out."""
+    check_element("x", problem.dtype)
+    builder.family, x, out = "softmax", views["x"], views["out"]
+    if not math.prod(x.shape):
+        return
     rows = _Rows.of(x, out, problem.axis)
     length, run = x.shape[problem.axis], VECTOR_BYTES // x.itemsize
     if rows.across:

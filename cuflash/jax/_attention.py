@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from cuflash._attention.arguments import check_call, seed_words
-from cuflash._attention.problem import Backend, Problem, refuse_paged_gradients
+from cuflash._attention.arguments import check_call
+from cuflash._attention.problem import Backend, Problem, refuse_paged_gradients, seed_words
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
 from cuflash._core.checks import check_flag

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cuflash._attention import cpu
-from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import Options, Problem, describe, describe_paged
 from cuflash._core.arrays import ArraySpec, Shape
-from cuflash._core.plan import Device, Plan, Pointer, View
-from cuflash._cuda.run import Planner
+from cuflash._core.plan import DEFAULT_POLICY, Device, Plan, Pointer, Policy, View
 from cuflash._mods import ModSpec
 from cuflash.jax._twins import MODS
 
@@ -24,36 +22,30 @@ or the saved state changes its meaning. A new operation, operand or defaulted op
 They also hold their size of scratch, so a GPU's frugal plans must never come to need more."""
 
 
-class Operation(NamedTuple):
-    # From operands, checked options and mapped axes to a problem with each result's `spec(name)`.
-    describe: Callable[[Mapping[str, ArraySpec], Mapping[str, Any], int], Any]
-    on_cpu: Callable[[Any, Mapping[str, Any]], None]
-    plan: Planner
-    always_writes: tuple[str, ...]  # the other results are left out when nothing reads them
-
-
 def _describe_attention(
-    operands: Mapping[str, ArraySpec], options: Mapping[str, Any], mapped_axes: int
+    operands: Mapping[str, ArraySpec], stored: Mapping[str, Any], mapped_axes: int
 ) -> Problem:
-    mods = {name: ModSpec(*options[name]) for name in MODS if options.get(name)}
-    checked = Options(**{**options, **mods})
+    mods = {name: _mod_spec(*stored[name]) for name in MODS if stored.get(name)}
+    options = Options(**{**stored, **mods})
     if "page_table" in operands:
-        problem = describe_paged(operands, checked, mapped_axes)
+        problem = describe_paged(operands, options, mapped_axes)
     else:
-        problem = describe(operands["q"], operands["k"], operands["v"], checked)
+        problem = describe(operands["q"], operands["k"], operands["v"], options)
     beside = tuple(item for item in operands.items() if item[0] in problem.core_axes)
     return problem._replace(operands=beside, mapped_axes=mapped_axes)
 
 
-OPERATIONS = {
-    "attention_forward": Operation(_describe_attention, cpu.forward, plan_forward, ("out",)),
-    "attention_backward": Operation(
-        _describe_attention, cpu.backward, plan_backward, ("dq", "dk", "dv")
-    ),
-}
+def _mod_spec(expression: str, scalars: Any, floats: Any, arrays: Any, twin: Any) -> ModSpec:
+    """Format 1 holds options by name, but a mod's fields in this order."""
+    return ModSpec(expression=expression, scalars=scalars, floats=floats, arrays=arrays, twin=twin)
 
 
-class Call(NamedTuple):
+OPERATIONS = {each.name: each for each in (FORWARD, BACKWARD)}
+DESCRIBERS: dict[str, Callable[..., Any]] = dict.fromkeys(OPERATIONS, _describe_attention)
+"""Each makes an operation's problem from its operands, its stored options and the mapped axes."""
+
+
+class CustomCall(NamedTuple):
     """An operation on XLA's buffers, which are row-major."""
 
     operation: str
@@ -69,7 +61,7 @@ class Call(NamedTuple):
             name: ArraySpec(self._broadcast(spec.shape), spec.dtype)
             for name, spec in self.operands.items()
         }
-        return OPERATIONS[self.operation].describe(operands, self.options, self.mapped_axes)
+        return DESCRIBERS[self.operation](operands, self.options, self.mapped_axes)
 
     def result_specs(self) -> dict[str, ArraySpec]:
         problem = self.problem()
@@ -90,13 +82,13 @@ class Call(NamedTuple):
             views[name] = view._replace(shape=shape, strides=strides)
         return views
 
-    def plan(self, device: Device) -> Plan:
-        return OPERATIONS[self.operation].plan(self.problem(), self.views(), device)
+    def plan(self, device: Device, policy: Policy = DEFAULT_POLICY) -> Plan:
+        return OPERATIONS[self.operation].plan(self.problem(), self.views(), device, (), policy)
 
     def fitting_plan(self, device: Device) -> Plan:
         """One within `scratch_bytes`, which another cuflash or GPU may have chosen."""
         for frugal in (False, True):
-            plan = self.plan(device._replace(frugal=frugal))
+            plan = self.plan(device, Policy(frugal))
             if plan.scratch_bytes <= self.scratch_bytes:
                 return plan
         raise stale(f"it has {self.scratch_bytes} bytes of scratch and needs {plan.scratch_bytes}")

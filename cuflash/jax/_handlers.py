@@ -15,7 +15,7 @@ from cuflash._core.plan import SCRATCH, VECTOR_BYTES, View
 from cuflash._cuda.device import find_device
 from cuflash._cuda.launch import Program
 from cuflash.jax import _twins, _xla
-from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, Call, stale
+from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, CustomCall, stale
 
 _ATTRIBUTE = ATTRIBUTE.encode()
 
@@ -37,7 +37,7 @@ def run_on_cuda(frame: _xla.Frame) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _cuda_program(text: bytes, ordinal: int) -> tuple[Program, tuple[str, ...]]:
-    call = Call.decode(text)
+    call = CustomCall.decode(text)
     return Program(call.fitting_plan(find_device(ordinal)), ordinal), (*call.buffers(), SCRATCH)
 
 
@@ -55,7 +55,7 @@ def run_on_cpu(frame: _xla.Frame) -> None:
 @functools.lru_cache(maxsize=1024)
 def _cpu_program(text: bytes) -> tuple[str, Any, list[tuple[str, ArraySpec, View]]]:
     finish_before_exit()
-    call = Call.decode(text)
+    call = CustomCall.decode(text)
     views = call.views()
     layouts = [(name, spec, views[name]) for name, spec in call.buffers().items()]
     return call.operation, call.problem(), layouts

@@ -10,12 +10,11 @@ import jax.numpy as jnp
 
 from cuflash._core.arrays import ArraySpec
 from cuflash._core.formats import Precision
-from cuflash._core.plan import Device, Plan, View
-from cuflash._matmul.api import on_cpu
+from cuflash._core.plan import PlanBuilder, View
+from cuflash._matmul.api import MATMUL
 from cuflash._matmul.call import transposed
-from cuflash._matmul.planner import plan_matmul
 from cuflash._matmul.problem import KernelName, Options, Problem, check_options, describe
-from cuflash.jax._call import OPERATIONS, Operation
+from cuflash.jax._call import DESCRIBERS, OPERATIONS
 from cuflash.jax._primitive import run, take_arrays
 
 _Buffer = TypeVar("_Buffer")
@@ -110,11 +109,12 @@ def _describe(specs: Mapping[str, ArraySpec], options: Mapping[str, Any], _: int
 
 
 def _on_cpu(problem: Problem, arrays: Mapping[str, Any]) -> None:
-    on_cpu(problem, _operands(arrays, lambda array: array.swapaxes(-1, -2)))
+    MATMUL.on_cpu(problem, _operands(arrays, lambda array: array.swapaxes(-1, -2)))
 
 
-def _plan(problem: Problem, views: Mapping[str, View], device: Device) -> Plan:
-    return plan_matmul(problem, _operands(views, transposed), device)
+def _plan(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
+    MATMUL.planner(builder, problem, _operands(views, transposed))
 
 
-OPERATIONS["matmul"] = Operation(_describe, _on_cpu, _plan, ("out",))
+OPERATIONS[MATMUL.name] = MATMUL._replace(on_cpu=_on_cpu, planner=_plan)
+DESCRIBERS[MATMUL.name] = _describe

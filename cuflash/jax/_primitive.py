@@ -14,22 +14,19 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from cuflash._attention.cpu_variants import check_twins
 from cuflash._attention.problem import Problem
 from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.device import find_device
 from cuflash.jax import _handlers, _sharding, _twins
-from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, Call
+from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, CustomCall
 
 _primitive = Primitive("cuflash")
 _primitive.multiple_results = True
-_exported_loans: list[
-    _twins.Loan
-] = []  # an exported program is only bytes, and may run at any time
+_exported_loans: list[_twins.Loan] = []  # such a program is only bytes, and may run at any time
 
 
 class _Signature(NamedTuple):
-    """The primitive's parameter: a `Call` without shapes, which transformations change."""
+    """The parameter of the primitive: a `CustomCall` without its shapes."""
 
     operation: str
     options: Any  # a NamedTuple of values that JSON can hold
@@ -37,10 +34,10 @@ class _Signature(NamedTuple):
     results: tuple[str, ...]
     mapped_axes: int = 0
 
-    def on(self, arrays: Sequence[Any]) -> Call:
+    def on(self, arrays: Sequence[Any]) -> CustomCall:
         specs = (ArraySpec(array.shape, array.dtype) for array in arrays)
         operands = dict(zip(self.operands, specs, strict=True))
-        call = Call(
+        call = CustomCall(
             self.operation, self.options._asdict(), operands, self.results, self.mapped_axes
         )
         if "stats" not in operands:
@@ -65,7 +62,7 @@ def take_array(name: str, value: Any) -> jax.Array:
 def take_arrays(**values: Any) -> dict[str, jax.Array]:
     """The caller's arguments as JAX arrays that, in a `shard_map`, all vary over the same axes.
 
-    Call it outside a `custom_vjp`, so that JAX sums a replicated argument's gradient over devices.
+    CustomCall it outside a `custom_vjp`, so that JAX sums a replicated argument's gradient over devices.
     """
     arrays = {name: take_array(name, value) for name, value in values.items()}
     varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
@@ -108,7 +105,7 @@ def _evaluate(*operands: jax.Array, signature: _Signature) -> Any:
     return results
 
 
-def _result_specs(call: Call) -> list[ArraySpec]:
+def _result_specs(call: CustomCall) -> list[ArraySpec]:
     """To JAX, "stats" is bits: `jax.debug_infs` would stop at the infinity of an empty row."""
     return [
         spec._replace(dtype=np.dtype(f"u{spec.dtype.itemsize}")) if name == "stats" else spec
@@ -187,14 +184,7 @@ def _lower_with_twins(ctx: Any, *values: Any, signature: _Signature) -> Any:
 
 def _lower_for_cpu(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
     call = signature.on(operands)
-    for name in ("backend", "kernel"):
-        if (value := call.options.get(name, "auto")) != "auto":
-            raise ValueError(
-                f"{name} is {value!r}, but the program is for the CPU; "
-                f"put the arrays on a GPU, or pass {name}='auto'"
-            )
-    if isinstance(problem := call.problem(), Problem):
-        check_twins(problem)
+    OPERATIONS[call.operation].check_cpu(call.problem())
     _handlers.finish_before_exit()
     return _custom_call(call, operands)
 
@@ -209,7 +199,7 @@ def _lower_for_cuda(*operands: jax.Array, signature: _Signature) -> Sequence[jax
 
 
 def _custom_call(
-    call: Call, operands: Sequence[jax.Array], *extra: ArraySpec
+    call: CustomCall, operands: Sequence[jax.Array], *extra: ArraySpec
 ) -> Sequence[jax.Array]:
     results = [jax.ShapeDtypeStruct(*spec) for spec in (*_result_specs(call), *extra)]
     return jax.ffi.ffi_call(TARGET, results)(*operands, **{ATTRIBUTE: call.encode()})

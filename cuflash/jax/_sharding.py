@@ -15,7 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from cuflash._attention.problem import Problem
-from cuflash.jax._call import Call
+from cuflash.jax._call import CustomCall
 
 _Arrays: TypeAlias = dict[str, jax.Array]
 _MeshAxes: TypeAlias = tuple[str, ...]
@@ -27,7 +27,7 @@ _HEAD_AXIS = {
 }
 
 
-def _roles(call: Call) -> dict[str, list[str | None]]:
+def _roles(call: CustomCall) -> dict[str, list[str | None]]:
     """For each axis of each array: "batchN", "heads", "kv_heads", or None if it stays whole."""
     problem: Problem = call.problem()
     batch: list[str | None] = [f"batch{axis}" for axis in range(len(problem.batch_shape))]
@@ -55,7 +55,7 @@ def _counts_examples(problem: Problem) -> bool:
 class _Split:
     """The mesh axes that each role is split over: as in the first operand where it is."""
 
-    def __init__(self, call: Call, mesh: Any, specs: Sequence[Any]) -> None:
+    def __init__(self, call: CustomCall, mesh: Any, specs: Sequence[Any]) -> None:
         self.problem: Problem = call.problem()
         self._mesh, self._roles = mesh, _roles(call)
         self._axes: dict[str | None, _MeshAxes] = {}
@@ -124,7 +124,7 @@ def _mesh_axes(entry: Any) -> _MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def result_shardings(call: Call, shardings: Sequence[NamedSharding]) -> list[NamedSharding]:
+def result_shardings(call: CustomCall, shardings: Sequence[NamedSharding]) -> list[NamedSharding]:
     """With explicit mesh axes, the shardings in the results' types."""
     mesh = max((sharding.mesh for sharding in shardings), key=lambda mesh: not mesh.empty)
     if not (mesh.explicit_axes and isinstance(call.problem(), Problem)):
@@ -147,7 +147,7 @@ def is_partitioned(axis_context: Any) -> bool:
 
 
 def partitioned(
-    call: Call,
+    call: CustomCall,
     whole: Callable[..., Sequence[jax.Array]],
     run: Callable[[_Arrays], _Arrays],
     operands: Sequence[jax.Array],
@@ -174,7 +174,7 @@ def partitioned(
     return results
 
 
-def _rule(call: Call, roles: Mapping[str, list[str | None]]) -> str:
+def _rule(call: CustomCall, roles: Mapping[str, list[str | None]]) -> str:
     """In einsum's notation, which axes XLA should try to shard alike."""
     unique = (f"whole{number}" for number in itertools.count())
     terms = {name: " ".join(role or next(unique) for role in axes) for name, axes in roles.items()}

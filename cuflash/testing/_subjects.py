@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 
 import cuflash
 from cuflash._attention.api import check_arguments
-from cuflash._attention.arguments import for_gpu
-from cuflash._attention.planner import plan_backward, plan_forward
+from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._core.arrays import Array
-from cuflash._core.plan import VECTOR_BYTES, Device, Kernel, Pointer, View
+from cuflash._core.plan import Device, Kernel, View
 from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import UnavailableError, find_device
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
@@ -81,22 +80,16 @@ class Backend:
         given = case.arguments() | {"backend": self.name}
         problem, inputs, _ = check_arguments(given)
         inputs |= {name: given[name] for name in case.given}
-        passes = [(plan_forward, ["out", *["lse"] * case.return_lse])]
+        passes = {FORWARD: ["out", *["lse"] * case.return_lse]}
         if "dout" in inputs:
-            passes[0][1].extend(problem.saved)
-            passes.append((plan_backward, ["out", *problem.saved, *problem.gradients]))
-        found: set[Kernel] = set()
-        for planner, made in passes:
-            arrays = {name: np.empty(*problem.spec(name)) for name in made} | inputs
-            views = {name: _view(name, array) for name, array in arrays.items()}
-            plan = planner(for_gpu(problem), views, device)
-            found.update(plan.kernels, plan.spares)
-        return found
-
-
-def _view(name: str, array: Array) -> View:
-    aligned = array.ctypes.data % VECTOR_BYTES == 0
-    return View(Pointer(name), array.shape, array.strides, array.itemsize, aligned)
+            passes[FORWARD] += problem.saved
+            passes[BACKWARD] = ["out", *problem.saved, *problem.gradients]
+        views = {name: View.of(name, array) for name, array in inputs.items()}
+        plans = (
+            operation.plan(problem, views, device, [name for name in made if name not in views])
+            for operation, made in passes.items()
+        )
+        return {kernel for plan in plans for kernel in (*plan.kernels, *plan.spares)}
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,8 @@ def forward(call: Call) -> None:
     call.builder.spares += spares
     problem = call.map_tiles(tiles.rows, tiles.columns, key_rows=False)
     schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)
-    device = call.builder.device
-    blocks = schedule.works if device.frugal else min(schedule.works, device.multiprocessors)
+    most = schedule.works if call.builder.policy.frugal else call.builder.device.multiprocessors
+    blocks = min(schedule.works, most)
     counter = call.builder.zeros(4) if schedule.works > blocks else None
     call.builder.launch(
         kernel,

@@ -60,7 +60,7 @@ class Call:
         Their order varies, they read dS in one part, and each packed sequence's sums take a whole
         tile, however short it is.
         """
-        if self.problem.options.deterministic or self.high_precision or self.builder.device.frugal:
+        if self.problem.options.deterministic or self.high_precision or self.builder.policy.frugal:
             return False
         spare_rows = self.features.packed_sequences * _TALLEST_TILE - 2 * self.problem.queries
         wasted = self.examples * self.problem.heads * spare_rows * self.head_dim * 4
@@ -99,9 +99,11 @@ class Call:
 
     def add_spares(self, plan: Callable[["Call"], None]) -> None:
         """Has the kernels of another plan compiled too, one that other lengths may choose."""
-        other = Call(PlanBuilder(self.builder.device), self.problem, self.views)
+        other = Call(
+            PlanBuilder(self.builder.device, self.builder.policy), self.problem, self.views
+        )
         plan(other)
-        self.builder.spares += [*other.builder.finish("").kernels, *other.builder.spares]
+        self.builder.spares += [*other.builder.finish().kernels, *other.builder.spares]
 
     def problem_values(self) -> dict[str, Value]:
         """The values of `struct Problem`, for a kernel that does not walk over tiles."""

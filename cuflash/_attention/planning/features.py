@@ -5,13 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from cuflash._attention.planning import mods
-from cuflash._attention.problem import PER_SEQUENCE, Problem
+from cuflash._attention.problem import HOST_SEED, PER_SEQUENCE, Problem
 from cuflash._core.formats import ELEMENTS, check_element
 from cuflash._core.plan import Pointer, Value, View
 from cuflash._core.staging import padded_columns
-
-HOST_SEED = "host_seed"
-"""Not a buffer: its "address" is the dropout seed itself, so that a new seed needs no new plan."""
 
 _RULES = ("blocks", "q_segments", "kv_segments", "mask")
 _BIAS_SUMS = ("dbias_sums", "dbias_peaks")

@@ -24,7 +24,7 @@ def can_split(call: Call) -> bool:
     problem = call.problem
     if problem.options.deterministic or problem.widens_floats:  # the sums are float32 atomics
         return False
-    return problem.group > 1 and problem.keys > 0 and not call.builder.device.frugal
+    return problem.group > 1 and problem.keys > 0 and not call.builder.policy.frugal
 
 
 def split_pays(call: Call, tile_rows: int) -> bool:

@@ -45,7 +45,7 @@ def for_prefill(call: Call, tile_rows: int, blocks_together: int = 1) -> Split:
     """Cuts every work alike, where the longest would otherwise leave multiprocessors idle."""
     problem = call.problem
     units = _Units(1, problem.heads, problem.queries, {"kTileQ": SLAB_ROWS})
-    if problem.packed or problem.options.deterministic or call.builder.device.frugal:
+    if problem.packed or problem.options.deterministic or call.builder.policy.frugal:
         return _evenly(call, units, 1)
     longest = _keys_in_sight(problem, tile_rows)
     walked = visible_pairs(problem) * ceil_div(problem.queries, tile_rows) // problem.queries
@@ -68,7 +68,7 @@ def for_decoding(call: Call, tile_rows: int, blocks_together: int) -> Split:
             "How an example's keys are split depends only on its own length."
         )
         return _evenly(call, units, pieces, _FIXED_KEYS)
-    if call.builder.device.frugal:
+    if call.builder.policy.frugal:
         return _evenly(call, units, 1)
     most = min(ceil_div(keys, _LEAST_DECODE_KEYS), _MOST_PIECES)
     target = _BALANCED_WAVES * (multiprocessors // problem.kv_heads)
