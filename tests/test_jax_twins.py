@@ -114,7 +114,7 @@ def test_a_running_program_keeps_its_twins(twins):
 
     def layers(big):
         zero = attention(big, big, big, score_mod=ScoreMod("score", numpy=wait)).sum()
-        return causal(twins, X + (big[:, 0] @ big[:, 0].T).sum() * zero)
+        return causal(twins, X + jax.numpy.sin(big).sum() * zero)
 
     out = jax.jit(layers)(jax.device_put(np.zeros((256, 1, 64), "f4"), jax.devices("cpu")[0]))
     gc.collect()

@@ -5,7 +5,8 @@ import functools
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +26,12 @@ _primitive.multiple_results = True
 _exported_loans: list[_twins.Loan] = []  # such a program is only bytes, and may run at any time
 
 
-class _Signature(NamedTuple):
-    """The parameter of the primitive: a `CustomCall` without its shapes."""
+@dataclass(frozen=True)
+class _Signature:
+    """The parameter of the primitive: a `CustomCall` without its shapes.
+
+    JAX's caches hold a callable parameter weakly, so they do not keep a mod's twin alive.
+    """
 
     operation: str
     options: Any  # a NamedTuple of values that JSON can hold
@@ -45,8 +50,8 @@ class _Signature(NamedTuple):
         stats = operands["stats"]._replace(dtype=call.problem().spec("stats").dtype)  # not as bits
         return call._replace(operands=operands | {"stats": stats})
 
-    def run(self, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        results = _bind(*operands.values(), signature=self._replace(operands=tuple(operands)))
+    def __call__(self, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        results = _bind(*operands.values(), signature=replace(self, operands=tuple(operands)))
         return dict(zip(self.results, results, strict=True))
 
 
@@ -62,7 +67,7 @@ def take_array(name: str, value: Any) -> jax.Array:
 def take_arrays(**values: Any) -> dict[str, jax.Array]:
     """The caller's arguments as JAX arrays that, in a `shard_map`, all vary over the same axes.
 
-    CustomCall it outside a `custom_vjp`, so that JAX sums a replicated argument's gradient over devices.
+    Call it outside a `custom_vjp`, so that JAX sums a replicated argument's gradient over devices.
     """
     arrays = {name: take_array(name, value) for name, value in values.items()}
     varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
@@ -78,7 +83,7 @@ def run(
     operation: str, options: Any, operands: Mapping[str, jax.Array], results: tuple[str, ...]
 ) -> dict[str, jax.Array]:
     """Applies one of `OPERATIONS` to arrays by name, and gives the named results."""
-    return _Signature(operation, options, (), results).run(operands)
+    return _Signature(operation, options, (), results)(operands)
 
 
 def _bind(*operands: Any, signature: _Signature) -> Sequence[jax.Array]:
@@ -99,7 +104,7 @@ def _evaluate(*operands: jax.Array, signature: _Signature) -> Any:
     """An eager call. It lends twins only while it runs, so its cached program serves any twin."""
     options, loans = _twins.lend(signature.options, f"{_twins.PROCESS}.{threading.get_ident()}")
     with jax.disable_jit(False):
-        results = _compiled(*operands, signature=signature._replace(options=options))
+        results = _compiled(*operands, signature=replace(signature, options=options))
     if loans and any(device.platform == "cpu" for device in results[0].devices()):
         jax.block_until_ready(results)
     return results
@@ -131,7 +136,7 @@ def _vmap(
         operand[None] if axis is None else jnp.moveaxis(operand, axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
     )
-    results = _bind(*leading, signature=signature._replace(mapped_axes=signature.mapped_axes + 1))
+    results = _bind(*leading, signature=replace(signature, mapped_axes=signature.mapped_axes + 1))
     return results, [0] * len(results)
 
 
@@ -146,7 +151,7 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | N
         for name, variable, is_used in zip(signature.results, equation.outvars, used, strict=True)
         if is_used or name in OPERATIONS[signature.operation].always_writes
     }
-    params = {"signature": signature._replace(results=tuple(kept))}
+    params = {"signature": replace(signature, results=tuple(kept))}
     return [True] * len(equation.invars), equation.replace(outvars=[*kept.values()], params=params)
 
 
@@ -164,7 +169,7 @@ def _lower(on_platform: Callable[..., Any], ctx: Any, *values: Any, signature: _
         if isinstance(call.problem(), Problem) and _sharding.is_partitioned(
             ctx.module_context.axis_context
         ):
-            return _sharding.partitioned(call, whole, signature.run, operands)
+            return _sharding.partitioned(call, whole, signature, operands)
         return whole(*operands)
 
     return mlir.lower_fun(lowered)(ctx, *values)
@@ -179,7 +184,7 @@ def _lower_with_twins(ctx: Any, *values: Any, signature: _Signature) -> Any:
             _exported_loans.append(loan)
         else:
             module.add_host_callback(loan)
-    return _lower(_lower_for_cpu, ctx, *values, signature=signature._replace(options=options))
+    return _lower(_lower_for_cpu, ctx, *values, signature=replace(signature, options=options))
 
 
 def _lower_for_cpu(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
