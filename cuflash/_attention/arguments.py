@@ -34,7 +34,7 @@ from cuflash._attention.problem import (
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
 from cuflash._core.checks import is_integer
-from cuflash._core.formats import DTYPES
+from cuflash._core.formats import FORMATS
 from cuflash._mods import MaskMod, ScoreMod, split_mod
 
 Take: TypeAlias = Callable[[str, Any], Array]
@@ -55,7 +55,7 @@ _LABELS = {
 }
 _HOST_DATA = (np.ndarray, np.generic, list, tuple, range, int, float, str)
 _INT32 = np.iinfo(np.int32)
-_FLOATS = tuple(dtype.name for dtype in DTYPES)
+_FLOATS = tuple(dtype.name for dtype in FORMATS)
 _MOD_DTYPES = (*_FLOATS, "bool", "int8", "uint8", "int16", "int32", "int64")
 
 

@@ -110,7 +110,7 @@ def _backward_rows(sequence: Sequence, views: Mapping[str, Array], rows: slice) 
     problem, operands = sequence.problem, sequence.operands
     q, out, dout = (_load(problem, views[name], rows) for name in ("q", "out", "dout"))
     peak, divisor = np.split(views["stats"][..., rows, :], 2, axis=-1)
-    if problem.options.precision == "high" and problem.dtype != q.dtype:  # out is too coarse
+    if problem.arithmetic.refines and problem.dtype != q.dtype:  # out is too coarse
         out, peak, total = _attend(sequence, views, rows)
         divisor = _divisor(total)
     if "residual" in views:
@@ -150,7 +150,7 @@ def _residual_step(problem: Problem, rounded: Array) -> Array:
 def _by_head(problem: Problem, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Views of the arrays that have a row for each query or key, as (..., heads, rows, width)."""
     views = {name: arrays[name] for name in problem.saved if name in arrays}
-    if problem.widens_floats and "stats" in views:
+    if problem.arithmetic.widens and "stats" in views:
         views["stats"] = views["stats"].view(np.float64)
     for name in arrays.keys() & _ROW_FIRST:
         array = np.asarray(arrays[name])
@@ -160,8 +160,7 @@ def _by_head(problem: Problem, arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 def _wide(problem: Problem) -> type:
     """The type that sums are taken in."""
-    is_wide = problem.dtype == np.float64 or problem.options.precision == "high"
-    return np.float64 if is_wide else np.float32
+    return np.float64 if problem.arithmetic.refines else problem.arithmetic.real.dtype.type
 
 
 def _load(problem: Problem, view: Array, positions: slice) -> Array:

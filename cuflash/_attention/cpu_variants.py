@@ -175,7 +175,7 @@ class Sequence:
     def _twin(self, option: str) -> Callable[..., Array]:
         spec = getattr(self.problem.options, option)
         arrays = {name: self.operands[f"{option}.{name}"] for name, _ in spec.arrays}
-        return bind_twin(spec, arrays, np.float64 if self.problem.widens_floats else np.float32)
+        return bind_twin(spec, arrays, np.float64 if self.problem.arithmetic.widens else np.float32)
 
 
 def sequences(problem: Problem, arrays: Mapping[str, Array]) -> Iterator[Sequence]:

@@ -8,7 +8,7 @@ import numpy as np
 from cuflash._attention.arguments import Take
 from cuflash._attention.merge_planner import Merge, plan_merge
 from cuflash._core.arrays import Array
-from cuflash._core.formats import DTYPES
+from cuflash._core.formats import format_of
 from cuflash._core.operation import Operation
 from cuflash._cuda import executor
 from cuflash._cuda.arrays import as_array, as_array_beside
@@ -53,11 +53,7 @@ def check_part_lists(outs: Any, lses: Any) -> None:
 def check_parts(outs: Sequence[Any], lses: Sequence[Any], take: Take) -> dict[str, Array]:
     """The parts by name, as `take` gives them, once they are known to fit together."""
     first = take("outs[0]", outs[0])
-    if first.dtype not in DTYPES:
-        raise TypeError(
-            f"outs[0] has dtype {first.dtype}; "
-            "it must be float16, bfloat16, float32 or, on the CPU, float64"
-        )
+    format_of("outs[0]", first.dtype)
     if len(first.shape) < 3 or first.shape[-1] == 0:
         raise ValueError(f"outs[0] has shape {first.shape}; it must be (..., T, H, Dv), Dv >= 1")
     merge, parts = Merge(len(outs), first.shape, first.dtype), {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuflash._core.arrays import ArraySpec, DType, Shape
-from cuflash._core.formats import ELEMENTS, check_element
+from cuflash._core.formats import gpu_format
 from cuflash._core.layout import merge_axes
 from cuflash._core.plan import VECTOR_BYTES, Kernel, PlanBuilder, Value, View, ceil_div, round_up
 
@@ -29,7 +29,6 @@ class Merge(NamedTuple):
 
 def plan_merge(builder: PlanBuilder, merge: Merge, views: Mapping[str, View]) -> None:
     """Reads "outs[i]" and "lses[i]" for each part i. Writes out and lse."""
-    check_element("outs[0]", merge.dtype)
     builder.family, device = "portable", builder.device
     *outer, columns = views["out"].shape
     sizes, axes = merge_axes(outer, views.values())
@@ -37,7 +36,7 @@ def plan_merge(builder: PlanBuilder, merge: Merge, views: Mapping[str, View]) ->
     run = VECTOR_BYTES // merge.dtype.itemsize
     threads = math.prod(outer) * ceil_div(columns, run)
     constants: dict[str, int | str] = {
-        "Element": ELEMENTS[merge.dtype.name],
+        "Element": gpu_format("outs[0]", merge.dtype).cuda,
         "Word": f"u{8 * merge.dtype.itemsize}",
         "Index": "u32" if threads + _THREADS < 2**32 else "u64",
         "kOuterAxes": rank,

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from cuflash._attention.pipelines import decode, hopper, portable
 from cuflash._attention.planning import spans
 from cuflash._attention.planning.backward import bias_sums
@@ -14,7 +12,7 @@ from cuflash._attention.planning.call import Call
 from cuflash._attention.planning.features import broadcast_operands
 from cuflash._attention.problem import Problem
 from cuflash._core import staging
-from cuflash._core.formats import check_element
+from cuflash._core.formats import FORMATS, gpu_format
 from cuflash._core.plan import Device, PlanBuilder, View
 
 _MAX_LENGTH = 2**30 - 1  # so that sums of two positions fit an int
@@ -67,10 +65,10 @@ def _has_queries(problem: Problem) -> bool:
 
 
 def _choose_family(builder: PlanBuilder, problem: Problem) -> str:
-    check_element("q", problem.dtype)
+    gpu_format("q", problem.dtype)
     for name, spec in problem.operands:
-        if spec.dtype == np.float64:
-            raise TypeError(f"{name} has dtype float64; on a GPU it must be float32 or narrower")
+        if spec.dtype in FORMATS:
+            gpu_format(name, spec.dtype)
     examples = math.prod(problem.batch_shape)
     for name, length, heads in (
         ("q", problem.queries, problem.heads),
@@ -126,7 +124,7 @@ def _plan(
             "Copied through scratch, to get ascending rows of aligned 16-byte vectors: "
             f"{', '.join(copied)}."
         )
-    if problem.widens_floats:
+    if problem.arithmetic.widens:
         builder.reasons.append("Products and softmax are in float64, as precision='high' asks.")
     plan_kernels(Call(builder, problem, broadcast_operands(problem, ready)))
     for name in outputs:

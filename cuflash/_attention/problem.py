@@ -8,7 +8,7 @@ import numpy as np
 
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
 from cuflash._core.checks import check_choice, check_flag, check_real, is_integer
-from cuflash._core.formats import DTYPES, Precision
+from cuflash._core.formats import Arithmetic, Precision, format_of
 from cuflash._mods import ModSpec
 
 Backend: TypeAlias = Literal["auto", "hopper", "portable"]
@@ -158,9 +158,8 @@ class Problem(NamedTuple):
         return min(max(lower, -self.queries), self.keys), min(max(upper, -self.queries), self.keys)
 
     @property
-    def widens_floats(self) -> bool:
-        """Whether these are float32 arrays that are computed in float64."""
-        return self.dtype.itemsize == 4 and self.options.precision == "high"
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic.of(self.dtype, self.options.precision)
 
     @property
     def saved(self) -> tuple[str, ...]:
@@ -169,8 +168,7 @@ class Problem(NamedTuple):
         "stats" is two numbers for each softmax row. "residual" is a byte for each element of the
         output: what rounding to 16 bits took from it. Both are private to the backend.
         """
-        rounded = self.dtype.itemsize == 2 and self.options.precision == "default"
-        return ("stats", "residual") if rounded else ("stats",)
+        return ("stats", "residual") if self.arithmetic.saves_residual else ("stats",)
 
     @property
     def gradients(self) -> tuple[str, ...]:
@@ -191,10 +189,9 @@ class Problem(NamedTuple):
             return ArraySpec((*self.batch_shape, self.queries, self.heads), np.dtype(np.float32))
         if name == "stats":
             rows = (*self.batch_shape, self.heads, self.queries)
-            if self.widens_floats:  # the bits of two float64, a type that JAX may lack
+            if self.arithmetic.widens:  # the bits of two float64, a type that JAX may lack
                 return ArraySpec((*rows, 4), np.dtype(np.uint32))
-            wide = np.float64 if self.dtype == np.float64 else np.float32
-            return ArraySpec((*rows, 2), np.dtype(wide))
+            return ArraySpec((*rows, 2), self.arithmetic.real.dtype)
         if self.pool and name in ("k", "v"):
             width = self.head_dim if name == "k" else self.value_dim
             mapped = self.batch_shape[: self.mapped_axes]
@@ -255,10 +252,7 @@ def check_window(window: Any) -> Reach:
 def describe(q: ArraySpec, k: ArraySpec, v: ArraySpec, options: Options) -> Problem:
     """Checks that q, k and v fit together."""
     layouts = {"q": "(..., T, H, D)", "k": "(..., S, Hkv, D)", "v": "(..., S, Hkv, Dv)"}
-    if q.dtype not in DTYPES:
-        raise TypeError(
-            f"q has dtype {q.dtype}; it must be float16, bfloat16, float32 or, on the CPU, float64"
-        )
+    format_of("q", q.dtype)
     for (name, layout), array in zip(layouts.items(), (q, k, v), strict=True):
         if len(array.shape) < 3:
             raise ValueError(f"{name} has shape {array.shape}; it must be {layout}")

@@ -1,6 +1,7 @@
 """The number formats, and the arithmetic that a dtype and a `precision` ask for."""
 
-from typing import Literal, TypeAlias
+import functools
+from typing import Literal, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -9,17 +10,62 @@ from cuflash._core.arrays import DType
 
 Precision: TypeAlias = Literal["default", "fast", "high"]
 
-DTYPES: tuple[DType, ...] = tuple(
-    map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
-)
+
+class Format(NamedTuple):
+    dtype: DType
+    cuda: str  # the kernels' name for it
+
+    @property
+    def bytes(self) -> int:
+        return self.dtype.itemsize
 
 
-ELEMENTS = {"float16": "f16", "bfloat16": "bf16", "float32": "float"}
-"""The kernels' name for each dtype."""
+FLOAT16 = Format(np.dtype(np.float16), "f16")
+BFLOAT16 = Format(np.dtype(ml_dtypes.bfloat16), "bf16")
+FLOAT32 = Format(np.dtype(np.float32), "float")
+FLOAT64 = Format(np.dtype(np.float64), "double")
+
+HALVES = (FLOAT16, BFLOAT16)
+FORMATS = {each.dtype: each for each in (*HALVES, FLOAT32, FLOAT64)}
+FORMAT_NAMES = "float16, bfloat16, float32 or, on the CPU, float64"
 
 
-def check_element(name: str, dtype: DType) -> None:
-    if dtype.name not in ELEMENTS:
+def format_of(name: str, dtype: DType) -> Format:
+    if dtype not in FORMATS:
+        raise TypeError(f"{name} has dtype {dtype}; it must be {FORMAT_NAMES}")
+    return FORMATS[dtype]
+
+
+def gpu_format(name: str, dtype: DType) -> Format:
+    if FORMATS.get(dtype, FLOAT64) is FLOAT64:
         raise TypeError(
             f"{name} has dtype {dtype}; on a GPU it must be float16, bfloat16 or float32"
+        )
+    return FORMATS[dtype]
+
+
+class Arithmetic(NamedTuple):
+    """What `precision` means for arrays of one format. docs/accuracy.md gives the reasons."""
+
+    element: Format  # in memory
+    real: Format  # of attention's softmax and sums
+    widens: bool  # whether that is float64 for arrays of float32
+    refines: bool  # whether P and dS are multiplied in two parts, and delta is found anew
+    splits_floats: bool  # whether attention multiplies float32 as a TF32 part and the rest
+    saves_residual: bool  # whether the backward pass gets what rounding took from the output
+    parts: int  # of bfloat16, in which matmul multiplies float32; otherwise 1
+
+    @classmethod
+    @functools.cache
+    def of(cls, dtype: DType, precision: Precision) -> "Arithmetic":
+        element = FORMATS[dtype]
+        single, high = element is FLOAT32, precision == "high"
+        return cls(
+            element,
+            real=FLOAT64 if element is FLOAT64 or (single and high) else FLOAT32,
+            widens=single and high,
+            refines=high,
+            splits_floats=single and precision == "default",
+            saves_residual=element in HALVES and precision == "default",
+            parts=(2 if precision == "fast" else 3) if single else 1,
         )

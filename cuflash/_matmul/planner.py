@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from cuflash._core import staging
-from cuflash._core.formats import ELEMENTS, check_element
+from cuflash._core.formats import BFLOAT16, FORMATS, HALVES, gpu_format
 from cuflash._core.plan import Device, Kernel, PlanBuilder, View, ceil_div
 from cuflash._matmul import hopper, portable
 from cuflash._matmul.call import (
@@ -57,8 +57,8 @@ def plan_matmul(builder: PlanBuilder, problem: Problem, views: Mapping[str, View
 
 
 def _choose_kernel(problem: Problem, device: Device) -> str:
-    for name, dtype in (("a", problem.dtype), ("the result", problem.out_dtype)):
-        check_element(name, dtype)
+    element = gpu_format("a", problem.dtype)
+    gpu_format("the result", problem.out_dtype)
     sizes = (problem.rows, problem.columns, problem.depth)
     if max(sizes) > MAX_SIZE:
         raise ValueError(f"(M, N, K) is {sizes}; on a GPU each must be at most {MAX_SIZE}")
@@ -66,7 +66,7 @@ def _choose_kernel(problem: Problem, device: Device) -> str:
     if kernel == "auto":
         return next(name for name, family in _FAMILIES.items() if not family.refusal(device))
     refusal = _FAMILIES[kernel].refusal(device) if kernel in _FAMILIES else None
-    if kernel == "tensor_core" and problem.dtype.itemsize != 2:
+    if kernel == "tensor_core" and element not in HALVES:
         refusal = f"it takes float16 and bfloat16, not {problem.dtype}"
     if refusal:
         raise ValueError(f"kernel is {kernel!r}, which cannot run this call: {refusal}")
@@ -99,8 +99,8 @@ def _with_axis(view: View, axis: int) -> View:
 def _plan_rung(builder: PlanBuilder, name: str, problem: Problem, matrices: Matrices) -> None:
     side, threads, shared_bytes = _RUNGS[name]
     constants: dict[str, int | str] = {
-        "Element": ELEMENTS[problem.dtype.name],
-        "Result": ELEMENTS[problem.out_dtype.name],
+        "Element": FORMATS[problem.dtype].cuda,
+        "Result": FORMATS[problem.out_dtype].cuda,
         "kBatchAxes": len(matrices.out.shape) - 2,
         "kTile": side,
     }
@@ -125,10 +125,10 @@ def _plan_family(
         matrices = matrices._replace(
             out=staging.scratch_like(builder, out)._replace(shape=out.shape)
         )
-    parts = 1 if problem.dtype.itemsize == 2 else 2 if problem.options.precision == "fast" else 3
+    parts = problem.arithmetic.parts
     a, b = (_operand(builder, family, view, parts) for view in (matrices.a, matrices.b))
-    element = ELEMENTS[problem.dtype.name] if parts == 1 else "bf16"
-    family.plan(Call(builder, matrices, a, b, element, ELEMENTS[problem.out_dtype.name]))
+    element = (problem.arithmetic.element if parts == 1 else BFLOAT16).cuda
+    family.plan(Call(builder, matrices, a, b, element, FORMATS[problem.out_dtype].cuda))
     if has_gaps:
         staging.copy(builder, matrices.out, out)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from cuflash._core.arrays import ArraySpec, DType, Shape
 from cuflash._core.checks import check_choice
-from cuflash._core.formats import DTYPES, Precision
+from cuflash._core.formats import FORMAT_NAMES, FORMATS, Arithmetic, Precision, format_of
 
 Rung: TypeAlias = Literal["uncoalesced", "coalesced", "shared", "registers", "tensor_core"]
 KernelName: TypeAlias = Literal["auto", "hopper", "portable"] | Rung
@@ -15,7 +15,6 @@ LADDER: tuple[Rung, ...] = get_args(Rung)
 """The teaching kernels, slowest first. Each adds one idea to the one before."""
 
 _KERNELS = ("auto", "hopper", "portable", *LADDER)
-_DTYPE_NAMES = "float16, bfloat16, float32 or, on the CPU, float64"
 
 
 class Options(NamedTuple):
@@ -39,6 +38,10 @@ class Problem(NamedTuple):
     out_dtype: DType
     options: Options
 
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic.of(self.dtype, self.options.precision)
+
     def spec(self, name: Literal["out"]) -> ArraySpec:
         rows = () if self.a_is_vector else (self.rows,)
         columns = () if self.b_is_vector else (self.columns,)
@@ -51,17 +54,16 @@ def check_options(*, out_dtype: Any, precision: Any, kernel: Any) -> Options:
     if out_dtype is None:
         return Options(None, precision, kernel)
     try:
-        index = DTYPES.index(np.dtype(out_dtype))
-    except (TypeError, ValueError):
-        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {_DTYPE_NAMES}") from None
-    return Options(DTYPES[index].name, precision, kernel)
+        return Options(FORMATS[np.dtype(out_dtype)].dtype.name, precision, kernel)
+    except (KeyError, TypeError, ValueError):
+        raise TypeError(f"out_dtype is {out_dtype!r}; it must be {FORMAT_NAMES}") from None
 
 
 def describe(a: ArraySpec, b: ArraySpec, options: Options, out: ArraySpec | None = None) -> Problem:
     """Checks that the arrays fit together, by the rules of `numpy.matmul`."""
     for name, array in (("a", a), ("b", b), ("out", out)):
-        if array is not None and array.dtype not in DTYPES:
-            raise TypeError(f"{name} has dtype {array.dtype}; it must be {_DTYPE_NAMES}")
+        if array is not None:
+            format_of(name, array.dtype)
     if b.dtype != a.dtype:
         raise TypeError(f"b has dtype {b.dtype}; it must match a's {a.dtype}")
     if not a.shape or not b.shape:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cuflash._core.arrays import Array
-from cuflash._core.formats import DTYPES
+from cuflash._core.formats import format_of
 from cuflash._core.operation import Operation
 from cuflash._cuda import executor
 from cuflash._cuda.arrays import as_array
@@ -31,10 +31,7 @@ def softmax(x: Array, axis: int = -1) -> Array:
         ValueError, TypeError: For a wrong dtype or axis, before any launch.
     """
     x = as_array("x", x)
-    if x.dtype not in DTYPES:
-        raise TypeError(
-            f"x has dtype {x.dtype}; it must be float16, bfloat16, float32 or, on the CPU, float64"
-        )
+    format_of("x", x.dtype)
     if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
         raise TypeError(f"axis is {axis!r}; it must be an integer")
     if not -x.ndim <= axis < x.ndim:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from cuflash._core import staging
 from cuflash._core.arrays import ArraySpec, DType, Shape
-from cuflash._core.formats import ELEMENTS, check_element
+from cuflash._core.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, Format, gpu_format
 from cuflash._core.layout import merge_axes
 from cuflash._core.plan import VECTOR_BYTES, Device, Kernel, PlanBuilder, Value, View, ceil_div
 
-_MINUS_INFINITY_BITS = {"float16": 0xFC00, "bfloat16": 0xFF80, "float32": -0x800000}
+_MINUS_INFINITY_BITS = {FLOAT16: 0xFC00, BFLOAT16: 0xFF80, FLOAT32: -0x800000}
 _MAX_VECTORS = 8  # that a thread holds
 _MAX_CLUSTER = 8
 _NORMALISER_BYTES, _TICKET_BYTES, _LINE_BYTES = 8, 4, 128
@@ -47,13 +47,14 @@ class _Shares(NamedTuple):
 class _Rows(NamedTuple):
     """The arrays as rows that run along the axis or, without it, across it."""
 
+    element: Format
     source: View
     target: View
     across: bool
     aligned: bool  # whether all of both is whole aligned vectors
 
     @classmethod
-    def of(cls, x: View, out: View, axis: int) -> "_Rows":
+    def of(cls, element: Format, x: View, out: View, axis: int) -> "_Rows":
         across = math.prod(x.shape[axis + 1 :]) > 1
         others = [other for other in range(len(x.shape)) if other != axis]
         views = [_with_axes(view, others if across else [*others, axis]) for view in (x, out)]
@@ -62,7 +63,7 @@ class _Rows(NamedTuple):
             views = [_with_axes(view, axes)._replace(shape=tuple(sizes)) for view in views]
         aligned = all(map(staging.has_vector_rows, views))
         aligned &= not across or not (x.strides[axis] | out.strides[axis]) % VECTOR_BYTES
-        return cls(views[0], views[1], across, aligned)
+        return cls(element, views[0], views[1], across, aligned)
 
     @property
     def contiguous(self) -> bool:
@@ -71,11 +72,11 @@ class _Rows(NamedTuple):
 
 def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads x, and writes out."""
-    check_element("x", problem.dtype)
+    element = gpu_format("x", problem.dtype)
     builder.family, x, out = "softmax", views["x"], views["out"]
     if not math.prod(x.shape):
         return
-    rows = _Rows.of(x, out, problem.axis)
+    rows = _Rows.of(element, x, out, problem.axis)
     length, run = x.shape[problem.axis], VECTOR_BYTES // x.itemsize
     if rows.across:
         pieces, positions = ceil_div(rows.target.shape[-1], run), length
@@ -93,9 +94,9 @@ def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
     of_chunks = builder.scratch(chunked * blocks * softmaxes * _NORMALISER_BYTES)
     constants, row_pairs = staging.row_pairs(rows.source, rows.target, pieces, groups * teams)
     constants |= {
-        "Element": ELEMENTS[problem.dtype.name],
+        "Element": element.cuda,
         "Word": f"u{8 * x.itemsize}",
-        "kMinusInfinityBits": _MINUS_INFINITY_BITS[problem.dtype.name],
+        "kMinusInfinityBits": _MINUS_INFINITY_BITS[element],
         "kAcross": rows.across,
         "kAligned": rows.aligned,
         "kContiguous": rows.contiguous,
@@ -144,7 +145,7 @@ def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
 
 def _resident_threads(device: Device, rows: _Rows, shares: _Shares) -> int:
     """On one multiprocessor. More keep more bytes in flight, but get fewer registers each."""
-    packed, full = rows.source.itemsize == 2, shares.vectors == _MAX_VECTORS
+    packed, full = rows.element in HALVES, shares.vectors == _MAX_VECTORS
     burdens = [not rows.contiguous, device.arch > 90]
     if rows.across:
         burdens.append(packed or not rows.aligned or not shares.held)

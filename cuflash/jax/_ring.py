@@ -200,7 +200,7 @@ _Partial: TypeAlias = tuple[jax.Array, jax.Array]  # an output, not yet rounded,
 
 def _widened(problem: Problem, inputs: Arrays) -> Arrays:
     """A step rounds its results to its inputs' type, which high precision cannot afford."""
-    if problem.options.precision != "high":
+    if not problem.arithmetic.refines:
         return inputs
     return inputs | {name: inputs[name].astype(_wide(inputs[name])) for name in "qkv"}
 

@@ -4,12 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from cuflash._attention.pipelines.portable import (
-    RESERVED_BYTES,
-    register_budget,
-    splits_floats,
-    within_budget,
-)
+from cuflash._attention.pipelines.portable import RESERVED_BYTES, register_budget, within_budget
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import SLAB_ROWS, Call
 from cuflash._attention.problem import Problem
@@ -57,11 +52,11 @@ class Tiles(NamedTuple):
     def registers(self, call: Call) -> int:
         """A thread's share of O and S. Split floats need room for both sides' parts."""
         keys = self.keys * self.rows // SLAB_ROWS // self.warps
-        width = call.value_dim + keys * (3 if splits_floats(call.problem) else 1)
+        width = call.value_dim + keys * (3 if call.arithmetic.splits_floats else 1)
         return width * call.real_bytes // 8
 
     def shared_bytes(self, call: Call) -> int:
-        itemsize = call.problem.dtype.itemsize
+        itemsize = call.element.bytes
         stages = self.stages * self.keys * (call.head_dim + call.value_dim) * itemsize
         givers = (self.warps - self.rows // SLAB_ROWS) * WARP_THREADS
         parts = givers * split.part_bytes(call, call.value_dim)
@@ -75,7 +70,7 @@ class Tiles(NamedTuple):
 
     def keeps_up_alone(self, call: Call) -> bool:
         """Whether one block can take a multiprocessor's share of the memory's bandwidth."""
-        stage = self.keys * (call.head_dim + call.value_dim) * call.problem.dtype.itemsize
+        stage = self.keys * (call.head_dim + call.value_dim) * call.element.bytes
         is_light = self.rows == SLAB_ROWS and self.warps >= 4 and not call.features.needs_registers
         return is_light and (self.stages - 1) * stage >= _BYTES_IN_FLIGHT
 
@@ -117,7 +112,7 @@ def forward(call: Call) -> None:
         shared_bytes=tiles.shared_bytes(call),
         kPacksHeads=True,
         kPaged=problem.pool is not None,
-        kSplitFloats=splits_floats(problem),
+        kSplitFloats=call.arithmetic.splits_floats,
         kTileQ=tiles.rows,
         kTileK=tiles.keys,
         kStages=tiles.stages,

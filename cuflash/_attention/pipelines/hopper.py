@@ -8,6 +8,7 @@ from cuflash._attention.planning import split
 from cuflash._attention.planning.backward import Setting, plan_passes
 from cuflash._attention.planning.call import Call
 from cuflash._attention.problem import Problem
+from cuflash._core.formats import HALVES
 from cuflash._core.layout import MAX_PLANES, Planes
 from cuflash._core.plan import HOPPER_NVRTC, HOPPER_SHARED_BYTES, Device, Kernel, Value, View
 
@@ -22,7 +23,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"the Hopper kernels need sm_90, and the {device.name} is sm_{device.arch}"
     if device.shared_bytes < HOPPER_SHARED_BYTES:
         return f"the Hopper kernels need {HOPPER_SHARED_BYTES} bytes of shared memory a block"
-    if problem.dtype.itemsize != 2:
+    if problem.arithmetic.element not in HALVES:
         return f"the Hopper kernels take float16 and bfloat16, not {problem.dtype}"
     if device.nvrtc < HOPPER_NVRTC:
         return "the Hopper kernels need NVRTC {}.{} or later, not {}.{}".format(

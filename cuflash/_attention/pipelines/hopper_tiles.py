@@ -55,7 +55,7 @@ Passes: TypeAlias = tuple[BackwardPass, ...]
 def forward_by_rule(call: Call) -> ForwardTiles:
     """The widest tile that surely fits."""
     widths: tuple[int, ...] = (128, 112, 96, 80) if call.value_dim <= 192 else (80,)
-    if call.high_precision:  # P then takes as many registers as S
+    if call.arithmetic.refines:  # P then takes as many registers as S
         widths = tuple(n for n in (128, 96, 64) if call.value_dim // 2 + n <= _FRAGMENT_REGISTERS)
     take_turns = 64 < call.value_dim <= 128
     return next(tiles for n in widths for tiles in _forward_rings(call, 128, n, take_turns))
@@ -134,7 +134,7 @@ def _sums(call: Call, gradients: str) -> int:
 def _per_column(call: Call, gradients: str) -> float:
     """The registers that each column of a tile takes."""
     if gradients == "v":
-        return 1 if call.high_precision else 0.75
+        return 1 if call.arithmetic.refines else 0.75
     return 1.5 if _sums_dbias(call, gradients) and call.problem.options.softcap else 1
 
 

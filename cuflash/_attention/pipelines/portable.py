@@ -8,6 +8,7 @@ from cuflash._attention.planning import spans, split
 from cuflash._attention.planning.backward import Pass, Setting, plan_passes, slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Call
 from cuflash._attention.problem import Problem
+from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Device, View, round_up
 
 _LEAST_SHARED_BYTES = 99 * 1024
@@ -20,14 +21,9 @@ _FULL_HOUSE = 8  # the warps that a multiprocessor's registers hold, at 255 a th
 # Rows, columns and warps, fastest first on an H100. Two slabs to a warp halve the reads of shared
 # memory, wide tiles spread the cost of a step, and small blocks fill each other's pauses.
 _SMALL_SHAPES = ((64, 32, 4), (64, 16, 4), (32, 32, 2), (32, 16, 2))
-_FORWARD_SHAPES = {  # by the bytes of an element
-    2: ((128, 128, 4), (128, 64, 4), (64, 128, 4), (64, 64, 4), *_SMALL_SHAPES),
-    4: ((128, 32, 4), *_SMALL_SHAPES),
-}
-_BACKWARD_SHAPES = {
-    2: ((128, 64, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8), *_SMALL_SHAPES),
-    4: _SMALL_SHAPES,
-}
+_FORWARD_SHAPES = ((128, 128, 4), (128, 64, 4), (64, 128, 4), (64, 64, 4), *_SMALL_SHAPES)
+_FLOAT_FORWARD_SHAPES = ((128, 32, 4), *_SMALL_SHAPES)
+_BACKWARD_SHAPES = ((128, 64, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8))
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -50,22 +46,23 @@ class ForwardTiles:
 
     def registers(self, call: Call) -> int:
         """A thread's share of O and S. Split floats need room for both sides' parts."""
-        width = call.value_dim + self.columns * (3 if splits_floats(call.problem) else 1)
+        width = call.value_dim + self.columns * (3 if call.arithmetic.splits_floats else 1)
         return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
 
     def shared_bytes(self, call: Call) -> int:
         values = self.rows * call.head_dim + self.columns * (call.head_dim + call.value_dim)
-        return values * call.problem.dtype.itemsize
+        return values * call.element.bytes
 
 
 def forward_tiles(call: Call, *, split_keys: bool = False) -> ForwardTiles:
     budget = min(register_budget(call), _TIGHT_BUDGET) if split_keys else register_budget(call)
-    if call.problem.widens_floats and not call.features.is_plain:
+    if call.arithmetic.widens and not call.features.is_plain:
         budget = spans.WIDEST + SLAB_ROWS  # so that the widest span gets the narrowest tile
     # Masks and features take registers in proportion to a tile's columns.
     roomy = budget > _TIGHT_BUDGET and call.builder.device.arch < _BLACKWELL
     widest = 128 if roomy and call.value_dim > 32 else 64
-    candidates = (ForwardTiles(*shape) for shape in _FORWARD_SHAPES[call.problem.dtype.itemsize])
+    shapes = _FORWARD_SHAPES if call.element in HALVES else _FLOAT_FORWARD_SHAPES
+    candidates = (ForwardTiles(*shape) for shape in shapes)
     return _choose(call, (tiles for tiles in candidates if tiles.columns <= widest), budget)
 
 
@@ -77,7 +74,7 @@ def forward(call: Call) -> None:
         "pipelines/portable_forward",
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
-        kSplitFloats=splits_floats(call.problem),
+        kSplitFloats=call.arithmetic.splits_floats,
         kSplitKeys=pieces.most > 1,
         kTileQ=tiles.rows,
         kTileK=tiles.columns,
@@ -104,7 +101,7 @@ class BackwardPass(Pass):
         """A thread's share of the gradients, S and dP, with the same room for split floats."""
         kept = (self.gradients != "v") * call.head_dim + ("v" in self.gradients) * call.value_dim
         kept = self.span.width or kept
-        width = kept + self.columns * (3 if splits_floats(call.problem) else 2)
+        width = kept + self.columns * (3 if call.arithmetic.splits_floats else 2)
         return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
 
     def shared_bytes(self, call: Call) -> int:
@@ -116,15 +113,15 @@ class BackwardPass(Pass):
         )
         slabs = (self.stages if self.key_rows else 1) * self.queries // SLAB_ROWS
         stats = slabs * slab_stats_bytes(call.real_bytes)
-        return values * call.problem.dtype.itemsize + round_up(stats, _TILE_ALIGNMENT)
+        return values * call.element.bytes + round_up(stats, _TILE_ALIGNMENT)
 
 
 def backward_passes(call: Call) -> list[BackwardPass]:
     """As few passes as keep their accumulators in registers."""
-    shapes = _BACKWARD_SHAPES[call.problem.dtype.itemsize]
-    narrowest = BackwardPass("kv", 64, 64 // call.problem.dtype.itemsize, warps=4, stages=1)
+    shapes = (*_BACKWARD_SHAPES, *_SMALL_SHAPES) if call.element in HALVES else _SMALL_SHAPES
+    narrowest = BackwardPass("kv", 64, 64 // call.element.bytes, warps=4, stages=1)
     groups = ["kv"] if narrowest.registers(call) <= register_budget(call) else ["v", "k"]
-    has_widest_floats = splits_floats(call.problem) and call.head_dim > 192
+    has_widest_floats = call.arithmetic.splits_floats and call.head_dim > 192
     if not call.may_sum_dq or (has_widest_floats and call.builder.device.arch >= _BLACKWELL):
         groups.append("q")
     else:
@@ -154,7 +151,7 @@ def _launch_backward(call: Call, tiles: BackwardPass, setting: Setting) -> None:
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
         wgmma_widths=(),
-        kSplitFloats=splits_floats(call.problem),
+        kSplitFloats=call.arithmetic.splits_floats,
         **setting.constants,
         kStages=tiles.stages,
         kSpanStart=tiles.span.first,
@@ -194,11 +191,11 @@ def register_budget(call: Call) -> int:
     """How many of a thread's 255 registers may hold fragments, as found by compiling."""
     dims, arch = {call.head_dim, call.value_dim}, call.builder.device.arch
     is_plain, is_wide = call.features.is_plain, max(dims) > 192
-    if call.problem.widens_floats:
+    if call.arithmetic.widens:
         return _TIGHT_BUDGET
-    if call.high_precision:
+    if call.arithmetic.refines:
         return 128 if max(dims) > 128 else _TIGHT_BUDGET
-    if splits_floats(call.problem):
+    if call.arithmetic.splits_floats:
         if not is_plain:
             return 136
         if arch >= _BLACKWELL:
@@ -210,7 +207,3 @@ def register_budget(call: Call) -> int:
     if arch >= _BLACKWELL and not dims <= {32, 64, 128}:
         return 152
     return 176 if is_wide or (arch == 90 and len(call.batch_shape) > 1) else 192
-
-
-def splits_floats(problem: Problem) -> bool:
-    return problem.dtype.itemsize == 4 and problem.options.precision == "default"

@@ -43,7 +43,7 @@ def backward(call: Call) -> list[Passes]:
 
 
 def _listed(call: Call, direction: str) -> list[Any]:
-    if call.high_precision or not call.features.is_plain:
+    if call.arithmetic.refines or not call.features.is_plain:
         return []
     table = parse(call.builder.policy.tile_table or shipped())
     return ranked(call.problem, table.get(entry(direction, call.head_dim, call.value_dim), {}))

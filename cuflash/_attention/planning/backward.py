@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from cuflash._attention.planning import groups
-from cuflash._attention.planning.call import SLAB_ROWS, Call, Schedule, real_bytes
+from cuflash._attention.planning.call import SLAB_ROWS, Call, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import Kernel, PlanBuilder, Pointer, Value, View, ceil_div, check_count
@@ -76,7 +76,7 @@ def bias_sums(builder: PlanBuilder, problem: Problem, views: Mapping[str, View])
     if "dbias" not in views:
         return {}
     shape = views["dbias"].shape
-    sizes = {"dbias_sums": real_bytes(problem)}
+    sizes = {"dbias_sums": problem.arithmetic.real.bytes}
     if problem.options.deterministic:
         sizes = {"dbias_sums": 8, "dbias_peaks": 4}
     return {
@@ -123,10 +123,10 @@ def plan_passes(
             counter_count=len(passes),
         )
 
-    if call.high_precision:  # its last pass is for dQ alone
+    if call.arithmetic.refines:  # its last pass is for dQ alone
         prepare()
         _plan_pass(launch, replace(passes[-1], gradients=""), workspace, counters, call)
-    prepare("dlse", refines=call.high_precision)
+    prepare("dlse", refines=call.arithmetic.refines)
     for index, one in enumerate(passes):
         counter = Pointer(counters.buffer, counters.offset + 4 * index)
         plan = functools.partial(_plan_pass, launch, one, workspace, counter)

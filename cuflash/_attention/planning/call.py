@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
-from cuflash._core.formats import ELEMENTS
 from cuflash._core.layout import merge_axes
 from cuflash._core.plan import Kernel, PlanBuilder, Value, View, ceil_div, check_count, round_up
 
@@ -43,10 +42,10 @@ class Call:
         self.builder = builder
         self.problem = problem
         self.views = views
-        self.element = ELEMENTS[problem.dtype.name]
+        self.arithmetic = problem.arithmetic
+        self.element = self.arithmetic.element
         self.head_dim, self.value_dim = tile_dims(problem)
-        self.high_precision = problem.options.precision == "high"
-        self.real_bytes = real_bytes(problem)
+        self.real_bytes = self.arithmetic.real.bytes
         self.examples = math.prod(problem.batch_shape)
         self.vector_sums = builder.device.arch >= 90  # whether one atomic adds four floats
         batched = [view for name, view in views.items() if name not in _UNBATCHED]
@@ -60,7 +59,11 @@ class Call:
         Their order varies, they read dS in one part, and each packed sequence's sums take a whole
         tile, however short it is.
         """
-        if self.problem.options.deterministic or self.high_precision or self.builder.policy.frugal:
+        if (
+            self.problem.options.deterministic
+            or self.arithmetic.refines
+            or self.builder.policy.frugal
+        ):
             return False
         spare_rows = self.features.packed_sequences * _TALLEST_TILE - 2 * self.problem.queries
         wasted = self.examples * self.problem.heads * spare_rows * self.head_dim * 4
@@ -75,11 +78,11 @@ class Call:
         **constants: int | str,
     ) -> Kernel:
         common: dict[str, int | str] = {
-            "Element": self.element,
+            "Element": self.element.cuda,
             "kHeadDim": self.head_dim,
             "kValueDim": self.value_dim,
             "kBatchAxes": len(self.batch_shape),
-            "kHighPrecision": self.high_precision,
+            "kHighPrecision": self.arithmetic.refines,
             **self.features.constants(),
             "kBiasGradient": 0,
             "kPacksHeads": False,
@@ -92,9 +95,9 @@ class Call:
             arch=f"sm_{self.builder.device.arch}{'a' if wgmma_widths else ''}",
             threads=threads,
             shared_bytes=shared_bytes,
-            wgmma_shapes=tuple((self.element, width) for width in wgmma_widths),
+            wgmma_shapes=tuple((self.element.cuda, width) for width in wgmma_widths),
             generated=tuple(self.features.bodies.items()),
-            real="double" if self.problem.widens_floats else "float",
+            real=self.arithmetic.real.cuda,
         )
 
     def add_spares(self, plan: Callable[["Call"], None]) -> None:
@@ -187,11 +190,6 @@ class Call:
             planes, max(cohort, ceil_div(2 * self.builder.device.multiprocessors, max(tiles, 1)))
         )
         return Schedule(tiles * planes, tiles, heads, planes, cohort, last)
-
-
-def real_bytes(problem: Problem) -> int:
-    """The size of `Real` (tile/numbers.cuh)."""
-    return 8 if problem.widens_floats else 4
 
 
 def tile_dims(problem: Problem) -> tuple[int, int]:

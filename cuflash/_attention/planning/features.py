@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from cuflash._attention.planning import mods
 from cuflash._attention.problem import HOST_SEED, PER_SEQUENCE, Problem
-from cuflash._core.formats import ELEMENTS, check_element
+from cuflash._core.formats import FORMATS
 from cuflash._core.plan import Pointer, Value, View
 from cuflash._core.staging import padded_columns
 
@@ -108,11 +108,7 @@ class Features:
         }
 
     def _element(self, name: str) -> str:
-        if not self._problem.has(name):
-            return "float"
-        dtype = self._problem.spec(name).dtype
-        check_element(name, dtype)
-        return ELEMENTS[dtype.name]
+        return FORMATS[self._problem.spec(name).dtype].cuda if self._problem.has(name) else "float"
 
     def rules_vary(self) -> tuple[bool, bool]:
         """Whether the visible tiles can differ from example to example, and from head to head."""

@@ -22,7 +22,7 @@ _UNCACHED_SLOWDOWN = 1.4
 
 def can_split(call: Call) -> bool:
     problem = call.problem
-    if problem.options.deterministic or problem.widens_floats:  # the sums are float32 atomics
+    if problem.options.deterministic or problem.arithmetic.widens:  # the sums are float32 atomics
         return False
     return problem.group > 1 and problem.keys > 0 and not call.builder.policy.frugal
 

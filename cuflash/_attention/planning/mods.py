@@ -8,14 +8,13 @@ import numpy as np
 
 from cuflash._attention.problem import MAX_Q_OFFSET, Problem
 from cuflash._core.arrays import DType
+from cuflash._core.formats import FORMATS
 from cuflash._mods import ModSpec
 from cuflash._mods.syntax import ModError
 from cuflash._mods.widths import INT, Range, Values, widen
 
 _ARRAY_TYPES = {
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float32": "float",
+    **{dtype.name: each.cuda for dtype, each in FORMATS.items()},
     "bool": "bool",
     "int8": "signed char",
     "uint8": "u8",
@@ -48,7 +47,7 @@ def bind(problem: Problem) -> tuple[dict[str, str], list[Argument]]:
         lines = []
         for name, rank in mod.arrays:
             operand = f"{kind}.{name}"
-            element = _array_type(operand, problem)
+            element = _ARRAY_TYPES[problem.spec(operand).dtype.name]
             lines.append(f"const auto {name} = array_<{element}, {rank}>({len(arguments)});")
             arguments.append(Argument(operand, rank))
         for name, value in mod.scalars:
@@ -104,12 +103,3 @@ def _elements(dtype: DType) -> Values:
     if dtype.kind in "iu" and dtype.itemsize <= 4:
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return None
-
-
-def _array_type(operand: str, problem: Problem) -> str:
-    dtype = problem.spec(operand).dtype
-    if dtype.name not in _ARRAY_TYPES:
-        raise TypeError(
-            f"{operand} has dtype {dtype}; on a GPU it must be one of {', '.join(_ARRAY_TYPES)}"
-        )
-    return _ARRAY_TYPES[dtype.name]

@@ -29,7 +29,7 @@ WHOLE = Span(0, 0)
 
 def cut(call: Call, columns: int) -> list[Span]:
     """As few as will do, and alike in width."""
-    if not call.problem.widens_floats or columns <= WIDEST:
+    if not call.arithmetic.widens or columns <= WIDEST:
         return [WHOLE]
     width = round_up(ceil_div(columns, ceil_div(columns, WIDEST)), 32)
     return [Span(first, min(width, columns - first)) for first in range(0, columns, width)]
