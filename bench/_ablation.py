@@ -16,8 +16,9 @@ import numpy as np
 
 import cuflash
 from cuflash._attention import operations
-from cuflash._attention.explain import modelled_traffic
-from cuflash._attention.problem import Options, Problem, describe
+from cuflash._attention.explanation import modelled_traffic
+from cuflash._attention.problem import Problem, describe
+from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Launch, PlanBuilder, View

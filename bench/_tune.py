@@ -21,7 +21,8 @@ from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.pipelines import hopper, hopper_tiles, tile_table
 from cuflash._attention.pipelines.tile_table import Choice
 from cuflash._attention.planning.call import Call
-from cuflash._attention.problem import Options, Problem, describe
+from cuflash._attention.problem import Problem, describe
+from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Device, Kernel, PlanBuilder, Policy, View

@@ -4,8 +4,7 @@ Importing the package needs neither CuPy nor JAX. The JAX functions are in `cufl
 """
 
 from cuflash import reference
-from cuflash._attention.api import Gradients, attention, attention_vjp
-from cuflash._attention.explain import explain
+from cuflash._attention.api import Gradients, attention, attention_vjp, explain
 from cuflash._attention.merge import merge_attention
 from cuflash._block_mask import BlockMask
 from cuflash._matmul.api import matmul

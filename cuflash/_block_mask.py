@@ -6,10 +6,12 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 
-from cuflash._attention.problem import MAX_HEAD_DIM
+from cuflash._attention.api import attention
+from cuflash._attention.blocks import Blocks
+from cuflash._attention.schema import MAX_HEAD_DIM
 from cuflash._core.arrays import Array, Shape
 from cuflash._core.checks import check_count, is_integer
-from cuflash._cuda.arrays import as_array, gpu_of, is_cupy, to_host, upload
+from cuflash._cuda.arrays import as_array, is_cupy, to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
 from cuflash._mods import MaskMod, bind_twin, split_mod
@@ -18,7 +20,7 @@ from cuflash._picture import draw_grid
 _BlockSize = int | tuple[int, int]
 
 
-class BlockMask:
+class BlockMask(Blocks):
     """Which blocks of queries attend to which blocks of keys. Empty blocks cost nothing.
 
     Within a live block every pair attends, unless another option, such as `causal`, hides it.
@@ -36,16 +38,7 @@ class BlockMask:
         if isinstance(blocks, np.ndarray):
             blocks = np.array(blocks)
             blocks.flags.writeable = False  # or a copy on a GPU could go stale
-        self._blocks, self._block_size = blocks, _check_block_size(block_size)
-        self._uploads: dict[int | None, Array] = {}
-
-    @property
-    def blocks(self) -> Array:
-        return self._blocks
-
-    @property
-    def block_size(self) -> tuple[int, int]:
-        return self._block_size
+        super().__init__(blocks, _check_block_size(block_size))
 
     @property
     def density(self) -> float:
@@ -136,7 +129,7 @@ class BlockMask:
             )
         np.broadcast_shapes(self.blocks.shape, other.blocks.shape)
         first, second = (other, self) if isinstance(self.blocks, np.ndarray) else (self, other)
-        blocks = getattr(first.blocks, method)(blocks_beside(second, first.blocks))
+        blocks = getattr(first.blocks, method)(second._beside(first.blocks))
         return type(self)(blocks, self.block_size)
 
     def __repr__(self) -> str:
@@ -150,15 +143,6 @@ class BlockMask:
         """Queries run down, keys across. Darker blocks are live in more heads and examples."""
         blocks = np.atleast_2d(to_host(self.blocks))
         return draw_grid(blocks.mean(axis=tuple(range(blocks.ndim - 2)))) if blocks.size else None
-
-
-def blocks_beside(mask: BlockMask, array: Array) -> Array:
-    """The mask's blocks. If they are NumPy's and `array` is CuPy's, their copy on that GPU."""
-    if not (isinstance(mask.blocks, np.ndarray) and is_cupy(array)):
-        return mask.blocks
-    if gpu_of(array) not in mask._uploads:
-        mask._uploads.setdefault(gpu_of(array), upload(mask.blocks, array, lasting=True))
-    return mask._uploads[gpu_of(array)]
 
 
 def _check_bool(name: str, value: Any) -> Array:
@@ -230,8 +214,6 @@ def _blocks_by_attention(
     library: Any, mod: MaskMod, shape: Shape, offset: int, size: tuple[int, int]
 ) -> Array:
     """Attends evenly to values that are 1 in their own block's column, and sees which arrive."""
-    from cuflash._attention.api import attention
-
     *batch, heads, queries, keys = shape
     dtype = np.dtype(ml_dtypes.bfloat16)  # it holds 1 / keys, which float16 may round to 0
     q, k = (library.zeros((*batch, *core, 8), dtype) for core in ((queries, heads), (keys, 1)))

@@ -16,7 +16,8 @@ import pytest
 from hypothesis import example, given, seed, settings
 
 import cuflash
-from cuflash._attention import arguments as _operands
+from cuflash._attention import bounds
+from cuflash._attention.schema import ROWS
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import arguments, unpaged
@@ -56,7 +57,7 @@ class Backend:
         arrays = case.arrays()
         results = self.run(arrays, return_lse=case.return_lse, **case.options)
         for name, result in results.items():
-            like = arrays.get(name.removeprefix("d"), arrays["q"])
+            like = arrays.get(ROWS[name].name, arrays["q"])
             assert result.dtype == ("float32" if name == "lse" else like.dtype), name
         arrays.pop("out", None)
         tolerance.assert_close(
@@ -94,9 +95,7 @@ class Emulated(Backend):
     def _call(self, arrays, options):
         device = emulator.HOPPER if self.family == "hopper" else emulator.CONSUMER
         # These NumPy arrays stand for arrays on a device, whose values the host does not check.
-        unchecked = mock.patch.multiple(
-            _operands, check_bounds=mock.DEFAULT, _check_range=mock.DEFAULT
-        )
+        unchecked = mock.patch.object(bounds, "check_bounds")
         with executors.emulating(device), unchecked, self.around():
             return call(cuflash, arrays, backend=self.family, **options)
 

@@ -8,7 +8,8 @@ import pytest
 
 import cuflash
 from cuflash._attention.planner import plan_forward
-from cuflash._attention.problem import Options, describe
+from cuflash._attention.problem import describe
+from cuflash._attention.schema import Options
 from cuflash._cli import bench, main
 from cuflash._core.arrays import ArraySpec
 from cuflash.bench import _ablation, _attention, _decoding, _matmul, _measure, _softmax, _variants

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._attention import explain as _explain
+from cuflash._attention import explanation as _explain
 from cuflash._core.datasheets import DATASHEETS, named_device
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.device import UnavailableError, import_cupy, nvrtc_version

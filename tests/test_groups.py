@@ -46,7 +46,7 @@ def backward_plan(batch, length, heads, kv_heads, **options):
 
 
 def is_split(kernels):
-    return any(dict(kernel.constants)["kSplitGroup"] for kernel in kernels)
+    return any(("kSplitGroup", True) in kernel.constants for kernel in kernels)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 import cuflash
 from cuflash import MaskMod, ScoreMod
-from cuflash._attention.arguments import _describe_again, check_call, without_twins
+from cuflash._attention.arguments import _describe_again
 from cuflash._cuda.device import UnavailableError, nvrtc_version
 from cuflash._mods import split_mod
 from cuflash._mods.dual import _PARTIALS, Dual
@@ -127,9 +127,7 @@ def test_a_twin_gets_the_names_that_it_asks_for():
     [
         lambda **mod: cuflash.attention(Q, K, V, **mod),
         lambda **mod: cuflash.attention_vjp(Q, K, V, **mod)[1](Q),
-        lambda **mod: without_twins(
-            check_call({"q": Q, "k": K, "v": V, **mod}, lambda _, x: x).problem
-        ),
+        lambda **mod: cuflash.explain(*[np.float16(Q)] * 3, device="A100", **mod),
     ],
 )
 @pytest.mark.parametrize(("option", "kind"), [("score_mod", ScoreMod), ("mask_mod", MaskMod)])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cuflash
-from cuflash._attention import arguments as _operands
+from cuflash._attention import bounds
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import pair
@@ -19,7 +19,7 @@ _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 def check(backend, arrays, given, meant):
     """Runs with the `given` (q, kv) offsets on the device, and expects what `meant` gives."""
     offsets = {"cu_seqlens.q": np.int32(given[0]), "cu_seqlens.kv": np.int32(given[1])}
-    with mock.patch.object(_operands, "check_bounds"):  # NumPy's arrays stand for a device's
+    with mock.patch.object(bounds, "check_bounds"):  # NumPy's arrays stand for a device's
         results = backend.run(arrays | offsets, causal=True, cu_seqlens=partial(pair))
     tolerance.assert_close(results, tolerance.expect(**arrays, causal=True, cu_seqlens=meant))
 

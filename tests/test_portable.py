@@ -9,7 +9,8 @@ import pytest
 
 import cuflash
 from cuflash._attention.operations import BACKWARD, FORWARD
-from cuflash._attention.problem import Options, describe
+from cuflash._attention.problem import describe
+from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec
 from cuflash.testing._calls import call
 from cuflash.testing._cases import Case

@@ -104,7 +104,7 @@ def fake_gpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=FakeGpuArray))
     monkeypatch.setattr("cuflash._cuda.driver.on_gpu", mock.MagicMock())
     monkeypatch.setattr("cuflash._attention.api.upload", upload := mock.Mock(wraps=FakeGpuArray))
-    monkeypatch.setattr("cuflash._block_mask.upload", upload)
+    monkeypatch.setattr("cuflash._attention.blocks.upload", upload)
     monkeypatch.setattr(executor, "run", run := mock.MagicMock())
 
     def attend(inputs=BATCHED, **options):

@@ -4,7 +4,7 @@ import pytest
 
 from cuflash._attention.api import check_arguments
 from cuflash._attention.operations import BACKWARD, FORWARD
-from cuflash._attention.problem import Options
+from cuflash._attention.schema import Options
 from cuflash.testing._cases import Case, Layout
 from tests import emulator
 

@@ -1,4 +1,4 @@
-"""`attention` and `attention_vjp`: check the call, then hand it to the CPU or the GPU."""
+"""The public functions of attention on NumPy and CuPy arrays."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cuflash._attention.arguments import (
-    BOUNDED,
-    CheckedCall,
-    check_bounds,
-    check_call,
-    plain_problem,
-    without_twins,
-)
+from cuflash._attention.arguments import CheckedCall, check_call, plain_problem
+from cuflash._attention.blocks import Blocks
+from cuflash._attention.bounds import check_bounds
+from cuflash._attention.explanation import Explanation, explanation_of
 from cuflash._attention.operations import BACKWARD, FORWARD
-from cuflash._attention.problem import HOST_SEED, Backend, Problem, Reach, refuse_paged_gradients
-from cuflash._block_mask import BlockMask, blocks_beside
+from cuflash._attention.problem import HOST_SEED, Problem, refuse_paged_gradients
+from cuflash._attention.schema import Backend, Reach
 from cuflash._core.arrays import Array, Arrays, Indices
 from cuflash._core.checks import check_flag
 from cuflash._core.formats import Precision
@@ -33,7 +29,7 @@ from cuflash._cuda.arrays import (
 )
 from cuflash._cuda.executor import NO_WORDS, Words
 from cuflash._cuda.lifetime import as_loan
-from cuflash._mods import MaskMod, ScoreMod
+from cuflash._mods import MaskMod, ScoreMod, without_twins
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ def attention(
     cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
     segment_ids: Indices | tuple[Indices, Indices] | None = None,
     mask: Array | None = None,
-    block_mask: BlockMask | None = None,
+    block_mask: Blocks | None = None,
     softcap: float | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
@@ -106,7 +102,7 @@ def attention(
             q, k and v. Positions restart in each, and offsets and lengths are then (n,).
         segment_ids: (..., T), or a (q, kv) tuple: only equal ids attend.
         mask: bool, broadcastable to (..., H, T, S): True attends.
-        block_mask: Only its live blocks attend.
+        block_mask: A `cuflash.BlockMask`: only its live blocks attend.
         softcap: c: each score s becomes c * tanh(s / c).
         bias: Broadcastable to (..., H, T, S), and added to the scores. -inf hides a key.
         alibi_slopes: float32 (H,): adds -slope * abs(p - j).
@@ -130,13 +126,11 @@ def attention(
         ValueError, TypeError: For a wrong shape, dtype, device or option, before any launch.
     """
     problem, arrays, words = _prepare(locals())
-    wanted: tuple[str, ...] = ("lse",) if check_flag("return_lse", return_lse) else ()
-    if out is None:
-        wanted += ("out",)
-    else:
+    wanted = results_of(return_lse)
+    if out is not None:
         target = _take(problem, "out", out, arrays["q"])
         check_writable(target, arrays)
-        arrays["out"] = target
+        arrays["out"], wanted = target, wanted[1:]
     arrays = executor.run(FORWARD, problem, arrays, wanted, words)
     return (arrays["out"], arrays["lse"]) if return_lse else arrays["out"]
 
@@ -156,7 +150,7 @@ def attention_vjp(
     cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
     segment_ids: Indices | tuple[Indices, Indices] | None = None,
     mask: Array | None = None,
-    block_mask: BlockMask | None = None,
+    block_mask: Blocks | None = None,
     softcap: float | None = None,
     bias: Array | None = None,
     alibi_slopes: Array | None = None,
@@ -179,7 +173,7 @@ def attention_vjp(
     """
     problem, inputs, words = _prepare(locals())
     refuse_paged_gradients(problem)
-    results = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
+    results = results_of(return_lse)
     saved = executor.run(FORWARD, problem, inputs, results + problem.saved, words)
     lse = saved.pop("lse", None)
     stream = stream_of(saved["q"])
@@ -196,6 +190,56 @@ def attention_vjp(
         return Gradients(**{name: arrays[name] for name in names})
 
     return (saved["out"], lse) if return_lse else saved["out"], backward
+
+
+def explain(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: Reach | None = None,
+    q_offset: Indices | None = None,
+    q_lengths: Indices | None = None,
+    kv_lengths: Indices | None = None,
+    page_table: Indices | None = None,
+    cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
+    segment_ids: Indices | tuple[Indices, Indices] | None = None,
+    mask: Array | None = None,
+    block_mask: Blocks | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    precision: Precision = "default",
+    deterministic: bool = False,
+    backend: Backend = "auto",
+    return_lse: bool = False,
+    device: str | None = None,
+) -> Explanation:
+    """What `attention` and `attention_vjp` would do with these arguments. Nothing is launched.
+
+    Only the arrays' shapes, dtypes and layout matter, so `numpy.empty` arrays will do.
+
+    Args:
+        device: Plan for this GPU instead of where the arrays are: "H100", "A100", "RTX 4090",
+            "RTX 5090", "B200" and others, which a wrong name lists. It need not be present.
+
+    Returns:
+        An object whose text gives the kernels and why, their tiles, stages, registers and shared
+        memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
+    """
+    problem, inputs, _ = check_arguments(locals())
+    return explanation_of(problem, inputs, results_of(return_lse), device)
+
+
+def results_of(return_lse: bool) -> tuple[str, ...]:
+    return ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> CheckedCall:
@@ -222,17 +266,20 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
     if isinstance(q, np.ndarray):
         return problem, arrays, words
     if os.environ.get("CUFLASH_DEBUG") == "1":
-        check_bounds(problem, {name: to_host(arrays[name]) for name in arrays.keys() & BOUNDED})
+        band = (name for name in arrays if problem.row(name).kind == "band")
+        check_bounds(problem, {name: to_host(arrays[name]) for name in band})
     uploads: dict[int, Array] = {}  # the two of a pair may be one array
     for name, array in arrays.items():
         if isinstance(array, np.ndarray):
             if name == "blocks":
-                uploads[id(array)] = blocks_beside(arguments["block_mask"], q)
+                uploads[id(array)] = arguments["block_mask"]._beside(q)
             elif id(array) not in uploads:
                 uploads[id(array)] = upload(array, q)
     if uploads:
         arrays = {name: uploads.get(id(array), array) for name, array in arrays.items()}
-    return without_twins(problem), arrays, words
+    if problem.options.score_mod or problem.options.mask_mod:
+        problem = problem._replace(options=without_twins(problem.options))
+    return problem, arrays, words
 
 
 def _take(problem: Problem, name: str, value: Any, q: Array) -> Array:

@@ -13,16 +13,17 @@ import numpy as np
 
 from cuflash._attention.cpu_variants import Sequence, sequences, tile_of
 from cuflash._attention.problem import Problem
+from cuflash._attention.schema import ROWS, TENSORS
 from cuflash._core.arrays import Array
 from cuflash._core.checks import check_automatic
+from cuflash._mods import MODS
 
 _RESIDUAL_STEPS = 127  # in the most that rounding can take from a number
-_ROW_FIRST = ("q", "k", "v", "out", "lse", "dq", "dk", "dv", "dout", "dlse")
 
 
 def check(problem: Problem) -> None:
     check_automatic("backend", problem.options.backend)
-    for option in ("score_mod", "mask_mod"):
+    for option in MODS:
         spec = getattr(problem.options, option)
         if spec and not spec.twin:
             raise ValueError(
@@ -92,7 +93,7 @@ def backward(problem: Problem, arrays: Mapping[str, Array]) -> None:
 
     Reads what `forward` reads, out, `problem.saved`, dout and, if it is there, dlse.
     """
-    summed = arrays.keys() & {"dk", "dv", "dbias", "dsinks"}
+    summed = arrays.keys() & problem.gradients[1:]  # all but dq
     sums = {name: np.zeros(arrays[name].shape, _wide(problem)) for name in summed}
     working = {**arrays, **sums}
     views = _by_head(problem, working)
@@ -149,12 +150,14 @@ def _residual_step(problem: Problem, rounded: Array) -> Array:
 
 def _by_head(problem: Problem, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Views of the arrays that have a row for each query or key, as (..., heads, rows, width)."""
-    views = {name: arrays[name] for name in problem.saved if name in arrays}
+    views = {}
+    for name in arrays:
+        if (row := ROWS.get(name)) and row in TENSORS:
+            array = np.asarray(arrays[name])
+            array = array if len(row.core) == 3 else array[..., None]
+            views[name] = array if row.core[0] == "H" else array.swapaxes(-3, -2)
     if problem.arithmetic.widens and "stats" in views:
         views["stats"] = views["stats"].view(np.float64)
-    for name in arrays.keys() & _ROW_FIRST:
-        array = np.asarray(arrays[name])
-        views[name] = (array[..., None] if name in ("lse", "dlse") else array).swapaxes(-3, -2)
     return views
 
 
@@ -191,4 +194,5 @@ def _grouped(tile: Array, kv_heads: int) -> Array:
 
 def _add_to(total: Array, terms: Array) -> None:
     """Adds the terms in place, summed over the axes that `total` is broadcast along."""
+    total = total[(None,) * (terms.ndim - total.ndim)]
     total += terms.sum(tuple(i for i, size in enumerate(total.shape) if size == 1), keepdims=True)

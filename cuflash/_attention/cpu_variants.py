@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuflash._attention.problem import HOST_SEED, MAX_Q_OFFSET, PER_SEQUENCE, Problem, seed_words
+from cuflash._attention.problem import HOST_SEED, Problem, seed_words
+from cuflash._attention.schema import MAX_Q_OFFSET, TENSORS
 from cuflash._core.arrays import Array
 from cuflash._mods import bind_twin
 from cuflash._mods.dual import Dual, parts
@@ -180,23 +181,22 @@ class Sequence:
 
 def sequences(problem: Problem, arrays: Mapping[str, Array]) -> Iterator[Sequence]:
     """The parts of a call that are worked through one after another."""
-    core_axes, rank = problem.core_axes, len(problem.batch_shape)
     if HOST_SEED in arrays:
         arrays = {**arrays, "seed": seed_words(arrays[HOST_SEED])}
-    operands = {}
-    for name in core_axes.keys() & arrays.keys():
-        array = np.asarray(arrays[name])
-        operands[name] = array[(None,) * (rank + core_axes[name] - array.ndim) + (...,)]
-    apart = rank if any(name in arrays for name in PER_SEQUENCE) else problem.mapped_axes
-    count = arrays["q_starts"].shape[-1] - 1 if problem.packed else 1
+    rank, operands = len(problem.batch_shape), {}
+    rows = {name: problem.row(name) for name in arrays.keys() - {HOST_SEED}}
+    for name, row in rows.items():
+        if row not in TENSORS:
+            array = np.asarray(arrays[name])
+            operands[name] = array[(None,) * (rank + len(row.core) - array.ndim) + (...,)]
+    differ = any(row.kind == "band" and row.by_example for row in rows.values())
+    apart = rank if differ else problem.mapped_axes
     for index in np.ndindex(problem.batch_shape[:apart]):
-        own = {name: _select(array, index) for name, array in operands.items()}
-        for name in own:
-            if (
-                name in ("seed", "origin", "window") or "." in name
-            ):  # no batch axes but the mapped ones
-                own[name] = own[name][(0,) * (rank - apart)]
-        for number in range(count):
+        own = {
+            name: _select(array, index if rows[name].by_example else index + (0,) * (rank - apart))
+            for name, array in operands.items()
+        }
+        for number in range(problem.sequences if problem.packed else 1):
             yield Sequence(problem, index, own, number)
 
 

@@ -52,7 +52,7 @@ def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vi
         views = {**views, **bias_sums(builder, problem, views)}
         _plan(builder, family, family.backward, problem, views, inputs, gradients)
     else:
-        for gradient in sorted(views.keys() & {*gradients, "dbias", "dsinks"}):
+        for gradient in sorted(views.keys() & problem.gradients):
             staging.fill(builder, _with_an_axis(views[gradient]))
 
 

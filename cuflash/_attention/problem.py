@@ -2,84 +2,33 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import NamedTuple
 
 import numpy as np
 
+from cuflash._attention.schema import (
+    DEFAULTS,
+    MAX_HEAD_DIM,
+    OPTIONS,
+    ROWS,
+    TENSORS,
+    Kind,
+    Operand,
+    Option,
+    Options,
+    Reach,
+    mod_array,
+)
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
-from cuflash._core.checks import check_choice, check_flag, check_real, is_integer
-from cuflash._core.formats import Arithmetic, Precision, format_of
-from cuflash._mods import ModSpec
-
-Backend: TypeAlias = Literal["auto", "hopper", "portable"]
-
-Reach: TypeAlias = tuple[int | None, int | None]
-
-MAX_HEAD_DIM = 256
-MAX_Q_OFFSET = 2**30 - 1
-
+from cuflash._core.formats import Arithmetic, format_of
+from cuflash._core.plan import ceil_div, round_up
 
 HOST_SEED = "host_seed"
 """Not a buffer: its "address" is the dropout seed itself, so that a new seed needs no new plan."""
 
-PER_SEQUENCE = ("q_offset", "q_lengths", "kv_lengths")
-
-_CORE_AXES = {
-    **dict.fromkeys(("mask", "blocks", "scale", "bias", "dbias"), 3),
-    **dict.fromkeys(("q_starts", "kv_starts", "q_segments", "kv_segments"), 1),
-    **dict.fromkeys(("alibi_slopes", "sinks", "dsinks", "seed", "origin", "window"), 1),
-}
-_BACKENDS = get_args(Backend)
-_PRECISIONS = get_args(Precision)
-_LARGEST = float(np.finfo(np.float32).max) / 2  # the kernels multiply by log2(e)
-_FINITE = f"finite and within ±{_LARGEST:.2g}"
-_BELOW_ONE = math.nextafter(1, 0)
-
-
-class Options(NamedTuple):
-    """The keyword arguments that shape the computation. `check_options` makes them."""
-
-    scale: float | None = None
-    causal: bool = False
-    precision: Precision = "default"
-    backend: Backend = "auto"
-    window: Reach = (None, None)
-    q_offset: int | None = None  # only when it was given as one integer on the host
-    softcap: float | None = None
-    dropout: float = 0.0
-    deterministic: bool = False
-    block_size: tuple[int, int] | None = None
-    score_mod: ModSpec | None = None
-    mask_mod: ModSpec | None = None
-
 
 class Problem(NamedTuple):
-    """A valid attention call. `describe` makes it.
-
-    `operands` lists the arrays that travel by name beside q, k and v, in both passes. They are
-    never broadcast: each ends in the core axes below, which may be 1 or missing where marked *,
-    and whatever precedes those broadcasts against `batch_shape`.
-
-        q_offset, q_lengths, kv_lengths   int32    () or, packed, (n,)
-        q_starts, kv_starts               int32    (n + 1,); both or neither, but only q with pages
-        q_segments, kv_segments           int32    (T,) and (S,); both or neither
-        page_table                        int32    (pages,) or, packed, (n, pages)
-        mask                              bool     (H, T, S)*
-        blocks                            bool     (H, T blocks, S blocks)*
-        bias                              float    (H, T, S)*
-        alibi_slopes, sinks               float    (H,)
-        seed                              uint32   (2,): the low and the high word
-        score_mod.NAME, mask_mod.NAME              the rank in its `ModSpec`
-        origin                            int32    (4,): the first example, head, query and key
-        window                            int32    (2,): left and right, of any sign
-        scale                             float32  (H, T, S)*; float64 beside float64 arrays
-
-    A seed on the host is no operand, so that a new one is not a new problem. "origin" places a call
-    within a larger one that is split over devices. Dropout adds it to (example, head, i, j). Mods
-    add its key to both q_pos and kv_pos, for `q_offset` is counted from the call's own first key.
-    "window" and "scale" hold what JAX traces. They apply on top of the options of the same names,
-    so `reach`, `band` and `scale` know nothing of them.
-    """
+    """A valid attention call. `operands` lists its arrays beside q, k and v (schema.py)."""
 
     batch_shape: Shape
     queries: int
@@ -111,14 +60,49 @@ class Problem(NamedTuple):
         return self.has("q_starts")
 
     @property
-    def core_axes(self) -> dict[str, int]:
-        """How many core axes each operand, or its gradient, has if it is there."""
-        axes = _CORE_AXES | dict.fromkeys(PER_SEQUENCE, int(self.packed))
-        axes["page_table"] = 1 + self.packed
-        for option in ("score_mod", "mask_mod"):
-            if spec := getattr(self.options, option):
-                axes |= {f"{option}.{name}": rank for name, rank in spec.arrays}
-        return axes
+    def sequences(self) -> int:
+        """How many are packed, or 0."""
+        return max(((1, *self.spec("q_starts").shape)[-1] - 1), 0) if self.packed else 0
+
+    def row(self, name: str) -> Operand:
+        """What the schema says of one of the call's arrays, or of its gradient."""
+        option, dot, argument = name.partition(".")
+        if dot:
+            rank = dict(getattr(self.options, option).arrays)[argument]
+            return mod_array(name, rank, OPTIONS[option].kind)
+        if name not in ROWS:
+            raise KeyError(f"attention has no array named {name!r}")
+        row = ROWS[name]
+        return row if self.packed else row._replace(axes=row.axes.replace(", n", ""))
+
+    @property
+    def in_use(self) -> list[Operand | Option]:
+        chosen = (
+            OPTIONS[name] for name, x in self.options._asdict().items() if x != DEFAULTS[name]
+        )
+        return [*(self.row(name) for name, _ in self.operands), *chosen]
+
+    def uses(self, *kinds: Kind) -> bool:
+        return any(row.kind in kinds for row in self.in_use)
+
+    def size(self, axis: str) -> int:
+        """Of an axis that the schema names."""
+        rows, columns = self.options.block_size or (1, 1)
+        sizes = {
+            "T": self.queries,
+            "S": self.keys,
+            "H": self.heads,
+            "Hkv": self.kv_heads,
+            "D": self.head_dim,
+            "Dv": self.value_dim,
+            "Dv in 32s": round_up(self.value_dim, 32),
+            "T blocks": ceil_div(self.queries, rows),
+            "S blocks": ceil_div(self.keys, columns),
+            "n": self.sequences,
+            "n + 1": self.sequences + 1,
+            "pages": self.keys // self.pool[1] if self.pool else 0,
+        }
+        return int(axis) if axis.isdigit() else sizes[axis]
 
     @property
     def pads_alike(self) -> bool:
@@ -163,95 +147,35 @@ class Problem(NamedTuple):
 
     @property
     def saved(self) -> tuple[str, ...]:
-        """The arrays that a forward pass writes, beside "out", for the backward pass.
-
-        "stats" is two numbers for each softmax row. "residual" is a byte for each element of the
-        output: what rounding to 16 bits took from it. Both are private to the backend.
-        """
+        """The arrays that a forward pass writes, beside "out", for the backward pass."""
         return ("stats", "residual") if self.arithmetic.saves_residual else ("stats",)
 
     @property
     def gradients(self) -> tuple[str, ...]:
         """The arrays that a backward pass can write."""
-        return ("dq", "dk", "dv", *(f"d{name}" for name in ("bias", "sinks") if self.has(name)))
+        names = ("q", "k", "v", *dict(self.operands))
+        return tuple(filter(None, (self.row(name).gradient for name in names)))
 
     def spec(self, name: str) -> ArraySpec:
-        """The shape and dtype of one of the call's arrays, or of its gradient ("dq", "dout")."""
-        name = name.removeprefix("d")
-        if self.has(name):
-            return dict(self.operands)[name]
-        if name == "residual":
-            width = -(-self.value_dim // 32) * 32
-            return ArraySpec(
-                (*self.batch_shape, self.heads, self.queries, width), np.dtype(np.int8)
-            )
-        if name == "lse":
-            return ArraySpec((*self.batch_shape, self.queries, self.heads), np.dtype(np.float32))
-        if name == "stats":
-            rows = (*self.batch_shape, self.heads, self.queries)
-            if self.arithmetic.widens:  # the bits of two float64, a type that JAX may lack
-                return ArraySpec((*rows, 4), np.dtype(np.uint32))
-            return ArraySpec((*rows, 2), self.arithmetic.real.dtype)
-        if self.pool and name in ("k", "v"):
-            width = self.head_dim if name == "k" else self.value_dim
-            mapped = self.batch_shape[: self.mapped_axes]
-            return ArraySpec((*mapped, *self.pool, self.kv_heads, width), self.dtype)
-        core = {
-            "q": (self.queries, self.heads, self.head_dim),
-            "k": (self.keys, self.kv_heads, self.head_dim),
-            "v": (self.keys, self.kv_heads, self.value_dim),
-            "out": (self.queries, self.heads, self.value_dim),
-        }[name]
-        return ArraySpec((*self.batch_shape, *core), self.dtype)
-
-
-def check_options(
-    scale: Any = None,
-    causal: Any = False,
-    precision: Any = "default",
-    backend: Any = "auto",
-    window: Any = None,
-    softcap: Any = None,
-    dropout: Any = 0.0,
-    deterministic: Any = False,
-    **checked: Any,
-) -> Options:
-    """Checks the options that never hold an array. `checked` has the other fields of `Options`."""
-    if scale is not None:
-        scale = check_real("scale", scale, -_LARGEST, _LARGEST, _FINITE)
-    if softcap is not None:
-        softcap = check_real("softcap", softcap, 1 / _LARGEST, _LARGEST, f"positive, {_FINITE}")
-    check_choice("precision", precision, _PRECISIONS)
-    check_choice("backend", backend, _BACKENDS)
-    return Options(
-        scale,
-        check_flag("causal", causal),
-        precision,
-        backend,
-        (None, None) if window is None else check_window(window),
-        softcap=softcap,
-        dropout=check_real("dropout", dropout, 0.0, _BELOW_ONE, "at least 0 and less than 1"),
-        deterministic=check_flag("deterministic", deterministic),
-        **checked,
-    )
-
-
-def check_window(window: Any) -> Reach:
-    if not (
-        isinstance(window, (tuple, list))
-        and len(window) == 2
-        and all(side is None or is_integer(side) for side in window)
-    ):
-        raise TypeError(f"window is {window!r}; it must be (left, right), each an integer or None")
-    left, right = (None if side is None else int(side) for side in window)
-    if min(left or 0, right or 0) < 0:
-        raise ValueError(f"window is {window!r}; a side must be at least 0, or None to be open")
-    return left, right
+        """The shape and dtype of one of the call's arrays, or of its gradient."""
+        operands = dict(self.operands)
+        if (primal := name if name in operands else self.row(name).name) in operands:
+            return operands[primal]
+        row = ROWS[primal]
+        batch, core = self.batch_shape, [self.size(axis) for axis in row.core]
+        dtype = np.dtype(row.dtypes[0]) if row.dtypes else self.dtype
+        if self.pool and "S" in row.core:
+            batch, core = batch[: self.mapped_axes], [*self.pool, *core[1:]]
+        if primal == "stats":
+            dtype = self.arithmetic.real.dtype
+            if self.arithmetic.widens:  # the bits of float64, a type that JAX may lack
+                core[-1], dtype = 4, np.dtype(np.uint32)
+        return ArraySpec((*batch, *core), dtype)
 
 
 def describe(q: ArraySpec, k: ArraySpec, v: ArraySpec, options: Options) -> Problem:
     """Checks that q, k and v fit together."""
-    layouts = {"q": "(..., T, H, D)", "k": "(..., S, Hkv, D)", "v": "(..., S, Hkv, Dv)"}
+    layouts = {name: f"({ROWS[name].axes})" for name in "qkv"}
     format_of("q", q.dtype)
     for (name, layout), array in zip(layouts.items(), (q, k, v), strict=True):
         if len(array.shape) < 3:
@@ -283,21 +207,25 @@ def describe(q: ArraySpec, k: ArraySpec, v: ArraySpec, options: Options) -> Prob
     )
 
 
-def describe_paged(
-    specs: Mapping[str, ArraySpec], options: Options, mapped_axes: int = 0
-) -> Problem:
-    """`describe` for q, k, v and a page table. Its keys are all that the table has room for."""
-    q, k, v, table = (specs[name] for name in ("q", "k", "v", "page_table"))
-    pool = k.shape[-4:-2]
-    for name, array in (("k", k), ("v", v)):
-        if len(array.shape) != mapped_axes + 4 or 0 in pool or array.shape[-4:-1] != k.shape[-4:-1]:
-            raise ValueError(
-                f"{name} has shape {array.shape}; with a page_table, k and v must both be "
-                "(pool, page size, Hkv, D), with the same pages and heads, and at least one row"
-            )
-    keys = (0, *table.shape)[-1] * pool[1]
-    k, v = (x._replace(shape=(*q.shape[:-3], keys, *x.shape[-2:])) for x in (k, v))
-    return describe(q, k, v, options)._replace(pool=(pool[0], pool[1]))
+def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: int = 0) -> Problem:
+    """`describe` with the operands, whose shapes it does not check.
+
+    With a page table, the keys are all that the table has room for.
+    """
+    q, k, v, pool = specs["q"], specs["k"], specs["v"], None
+    if "page_table" in specs:
+        for name, (shape, _) in (("k", k), ("v", v)):
+            if len(shape) != mapped_axes + 4 or 0 in shape[-4:-2] or shape[-4:-1] != k.shape[-4:-1]:
+                raise ValueError(
+                    f"{name} has shape {shape}; with a page_table, k and v must both be "
+                    "(pool, page size, Hkv, D), with the same pages and heads, and at least one row"
+                )
+        pool = k.shape[-4], k.shape[-3]
+        keys = (0, *specs["page_table"].shape)[-1] * pool[1]
+        k, v = (x._replace(shape=(*q.shape[:-3], keys, *x.shape[-2:])) for x in (k, v))
+    problem = describe(q, k, v, options)
+    operands = tuple((name, x) for name, x in specs.items() if problem.row(name) not in TENSORS)
+    return problem._replace(operands=operands, mapped_axes=mapped_axes, pool=pool)
 
 
 def refuse_paged_gradients(problem: Problem) -> None:

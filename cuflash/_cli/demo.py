@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 import cuflash
-from cuflash._attention.problem import Backend
+from cuflash._attention.schema import Backend
 from cuflash._cli import npz
 from cuflash._cli.terminal import UsageError, facts, progress_bar
 from cuflash._core.arrays import Array

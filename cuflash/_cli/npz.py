@@ -8,7 +8,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from cuflash._attention.problem import Options, describe
+from cuflash._attention.problem import describe
+from cuflash._attention.schema import Options
 from cuflash._cli.terminal import UsageError
 from cuflash._core.arrays import Array, ArraySpec, DType
 

@@ -38,9 +38,10 @@ def check_real(name: str, value: Any, lowest: float, highest: float, needed: str
     return float(value)
 
 
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+    return value
 
 
 def check_automatic(name: str, value: str) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from cuflash._core.arrays import Array
 from cuflash._mods.check import Fact, Kind, check
 from cuflash._mods.syntax import POSITIONS, ModError
+
+_Options = TypeVar("_Options")
 
 _MATH = r"(exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|floor|f?abs|f?min|f?max|pow)f?|INFINITY"
 _KEYWORDS = (
@@ -91,8 +93,8 @@ class ScoreMod(_Mod):
     integers act as 64-bit ones. A mistake in the expression raises a `ValueError`.
 
     Args:
-        expression: One expression over the arguments and `score` (after scale, soft cap, bias and
-            ALiBi), `example`, `head`, `q_pos` and `kv_pos`.
+        expression: One expression over the arguments and `score` (as every other option
+            leaves it), `example`, `head`, `q_pos` and `kv_pos`.
         numpy: The same function in NumPy, for NumPy arrays. It is passed whichever of those names
             its signature has, the positions as index arrays that broadcast together.
         **arguments: Numbers, and arrays that lie where q does. An array is indexed as `a[i][j]`,
@@ -114,9 +116,29 @@ class MaskMod(_Mod):
     _VARIABLES = POSITIONS
 
 
+MODS = {"score_mod": ScoreMod, "mask_mod": MaskMod}
+
+
 def split_mod(mod: _Mod) -> tuple[ModSpec, dict[str, Array]]:
     """What can be part of a cache key, and the arrays by their names in the expression."""
     return mod._spec, mod._arrays
+
+
+def twins_of(options: Any) -> dict[str, Any]:
+    """Those of the mods among any operation's options, by the option's name."""
+    mods = ((name, getattr(options, name, None)) for name in MODS)
+    return {name: mod.twin for name, mod in mods if mod and mod.twin is not None}
+
+
+def with_twins(options: _Options, twins: Mapping[str, Any]) -> _Options:
+    given: Any = options
+    mods = {name: getattr(given, name)._replace(twin=twin) for name, twin in twins.items()}
+    return cast(_Options, given._replace(**mods)) if mods else options
+
+
+def without_twins(options: _Options) -> _Options:
+    """As a GPU needs them. In a cache key, a twin would keep all that it has captured alive."""
+    return with_twins(options, dict.fromkeys(twins_of(options)))
 
 
 def bind_twin(

@@ -9,21 +9,20 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from cuflash._attention.api import results_of
 from cuflash._attention.arguments import check_call
-from cuflash._attention.problem import Backend, Problem, refuse_paged_gradients, seed_words
+from cuflash._attention.operations import BACKWARD
+from cuflash._attention.problem import Problem, refuse_paged_gradients, seed_words
+from cuflash._attention.schema import ROWS, TENSORS, Backend
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
-from cuflash._core.checks import check_flag
 from cuflash._core.formats import Precision
-from cuflash._mods import MaskMod, ScoreMod
+from cuflash._mods import MaskMod, ScoreMod, twins_of
 from cuflash.jax._primitive import run, take_array, take_arrays
 from cuflash.jax._traced import Window, split_scale, split_window, with_scale
-from cuflash.jax._twins import has_twins
 
 Arrays: TypeAlias = dict[str, jax.Array]
 _Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
-
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 
 
 def attention(
@@ -92,7 +91,7 @@ def attend_with(
     if window is not None:
         inputs["window"] = window
     return_lse = arguments["return_lse"]
-    results = attend(problem, wanted_results(return_lse), inputs)
+    results = attend(problem, results_of(return_lse), inputs)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
@@ -102,10 +101,6 @@ def check(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays]:
         {**arguments, "seed": _as_words(arguments.get("seed"))}, take_array
     )
     return problem, inputs if host_seed is None else inputs | {"seed": seed_words(host_seed)}
-
-
-def wanted_results(return_lse: bool) -> tuple[str, ...]:
-    return ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
 
 
 def _as_words(seed: Any) -> Any:
@@ -131,15 +126,15 @@ def _as_words(seed: Any) -> Any:
 def attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
     """Attention on checked arrays. Of the problem, only the options, dtype and ranks count."""
     # `jit` spares an eager call its tracing, but would keep a twin, and all that it captures.
-    return (_attend if has_twins(problem.options) else _attend_again)(problem, wanted, inputs)
+    return (_attend if twins_of(problem.options) else _attend_again)(problem, wanted, inputs)
 
 
 def _attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
     inputs = take_arrays(**inputs)
-    for name, core in problem.core_axes.items():
-        if name in inputs:  # `vmap` puts its axes in front, so none may be missing there
-            missing = len(problem.batch_shape) + core - inputs[name].ndim
-            inputs[name] = jnp.expand_dims(inputs[name], range(missing))
+    for name, array in inputs.items():
+        if (row := problem.row(name)) not in TENSORS:  # `vmap` puts its axes in front of all
+            missing = len(problem.batch_shape) + len(row.core) - array.ndim
+            inputs[name] = jnp.expand_dims(array, range(missing))
     results: Arrays = _attention(problem, wanted, inputs)
     return results
 
@@ -157,7 +152,7 @@ def _forward(
 ) -> tuple[Arrays, _Saved]:
     refuse_paged_gradients(problem)
     inputs = {name: primal.value for name, primal in primals.items()}
-    gradients = dict.fromkeys(("dq", "dk", "dv"))  # as keys, the names pass through JAX untraced
+    gradients = dict.fromkeys(BACKWARD.always_writes)  # as keys, they pass through JAX untraced
     for name, primal in primals.items():
         if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating):
             if name == "scale":
@@ -165,12 +160,12 @@ def _forward(
                     "scale varies along both the queries and the keys, and such a scale has no "
                     "gradient in cuflash; wrap it in jax.lax.stop_gradient"
                 )
-            if name not in _DIFFERENTIABLE:
+            if not (gradient := problem.row(name).gradient):
                 raise NotImplementedError(
                     f"{name} has no gradient in cuflash; wrap it in jax.lax.stop_gradient or, "
                     "to learn it, make a bias from it"
                 )
-            gradients[f"d{name}"] = None
+            gradients[gradient] = None
     results = run("attention_forward", problem.options, inputs, wanted + problem.saved)
     state = {name: results[name] for name in ("out", *problem.saved)}
     return {name: results[name] for name in wanted}, (inputs, state, gradients)
@@ -180,11 +175,12 @@ def _backward(
     problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangents: Arrays
 ) -> tuple[dict[str, jax.Array | None]]:
     inputs, state, names = saved
-    given = {f"d{name}": x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
+    real = {name: x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
+    given = {str(ROWS[name].gradient): x for name, x in real.items()}
     if "dout" not in given:
         given["dout"] = jnp.zeros_like(state["out"])
     gradients = run("attention_backward", problem.options, inputs | state | given, tuple(names))
-    return ({name: gradients.get(f"d{name}") for name in inputs},)
+    return (dict.fromkeys(inputs) | {ROWS[name].name: x for name, x in gradients.items()},)
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from cuflash._attention.operations import BACKWARD, FORWARD
-from cuflash._attention.problem import Options, Problem, describe, describe_paged
+from cuflash._attention.problem import Problem, describe_all
+from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec, Shape
 from cuflash._core.plan import DEFAULT_POLICY, Device, Plan, Pointer, Policy, View
-from cuflash._mods import ModSpec
-from cuflash.jax._twins import MODS
+from cuflash._mods import MODS, ModSpec
 
 TARGET = "cuflash"
 ATTRIBUTE = "specification"
@@ -26,13 +26,7 @@ def _describe_attention(
     operands: Mapping[str, ArraySpec], stored: Mapping[str, Any], mapped_axes: int
 ) -> Problem:
     mods = {name: _mod_spec(*stored[name]) for name in MODS if stored.get(name)}
-    options = Options(**{**stored, **mods})
-    if "page_table" in operands:
-        problem = describe_paged(operands, options, mapped_axes)
-    else:
-        problem = describe(operands["q"], operands["k"], operands["v"], options)
-    beside = tuple(item for item in operands.items() if item[0] in problem.core_axes)
-    return problem._replace(operands=beside, mapped_axes=mapped_axes)
+    return describe_all(operands, Options(**{**stored, **mods}), mapped_axes)
 
 
 def _mod_spec(expression: str, scalars: Any, floats: Any, arrays: Any, twin: Any) -> ModSpec:
@@ -92,11 +86,6 @@ class CustomCall(NamedTuple):
             if plan.scratch_bytes <= self.scratch_bytes:
                 return plan
         raise stale(f"it has {self.scratch_bytes} bytes of scratch and needs {plan.scratch_bytes}")
-
-    def without_twins(self) -> Self:
-        """The call as a GPU needs it, which any process can run."""
-        mods = {n: self.options[n]._replace(twin=None) for n in MODS if self.options.get(n)}
-        return self._replace(options={**self.options, **mods})
 
     def _broadcast(self, shape: Shape) -> Shape:
         leading = (spec.shape[: self.mapped_axes] for spec in self.operands.values())

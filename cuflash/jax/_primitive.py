@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from cuflash._attention.problem import Problem
 from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.device import find_device
+from cuflash._mods import without_twins
 from cuflash.jax import _handlers, _sharding, _twins
 from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, CustomCall
 
@@ -195,7 +196,7 @@ def _lower_for_cpu(*operands: jax.Array, signature: _Signature) -> Sequence[jax.
 
 
 def _lower_for_cuda(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
-    call = signature.on(operands).without_twins()
+    call = replace(signature, options=without_twins(signature.options)).on(operands)
     plan = call.plan(find_device())
     if not plan.steps:  # the results are empty, and XLA may refuse an empty CUDA graph
         return [jnp.zeros(*spec) for spec in _result_specs(call)]

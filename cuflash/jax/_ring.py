@@ -15,10 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cuflash._attention.problem import Backend, Problem, Reach
+from cuflash._attention.api import results_of
+from cuflash._attention.problem import Problem
+from cuflash._attention.schema import Backend, Reach
 from cuflash._core.arrays import Indices
 from cuflash._core.formats import Precision
-from cuflash.jax._attention import Arrays, attend, check, wanted_results
+from cuflash.jax._attention import Arrays, attend, check
 from cuflash.jax._merge import merge, weight
 from cuflash.jax._primitive import take_arrays
 
@@ -60,7 +62,7 @@ def ring_attention(
             a multiple of 16.
     """
     problem, inputs = check(locals())
-    wanted = wanted_results(return_lse)
+    wanted = results_of(return_lse)
     if problem.options.dropout and (
         problem.queries % _DROPOUT_ROWS or problem.keys % _DROPOUT_ROWS
     ):

@@ -15,16 +15,11 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from cuflash._attention.problem import Problem
+from cuflash._attention.schema import ROWS
 from cuflash.jax._call import CustomCall
 
 _Arrays: TypeAlias = dict[str, jax.Array]
 _MeshAxes: TypeAlias = tuple[str, ...]
-
-_HEAD_AXIS = {
-    **dict.fromkeys(("lse", "alibi_slopes", "sinks"), -1),
-    **dict.fromkeys(("q", "k", "v", "out"), -2),
-    **dict.fromkeys(("stats", "residual", "mask", "blocks", "scale", "bias"), -3),
-}
 
 
 def _roles(call: CustomCall) -> dict[str, list[str | None]]:
@@ -37,12 +32,12 @@ def _roles(call: CustomCall) -> dict[str, list[str | None]]:
             batch[axis] = None
     roles = {}
     for name, (shape, _) in call.buffers().items():
-        pooled = problem.pool and name in ("k", "v")  # any example may read any page
+        row = problem.row(name)
+        pooled = problem.pool and "Hkv" in row.core  # any example may read any page
         axes = batch[: problem.mapped_axes if pooled else None]
         axes += [None] * (len(shape) - len(axes))
-        if (primal := name.removeprefix("d")) in _HEAD_AXIS:
-            grouped = primal in ("k", "v") and problem.group > 1
-            axes[_HEAD_AXIS[primal]] = "kv_heads" if grouped else "heads"
+        if head := row.axis("H", "Hkv"):
+            axes[head] = "kv_heads" if "Hkv" in row.core and problem.group > 1 else "heads"
         roles[name] = [role if size > 1 else None for role, size in zip(axes, shape, strict=True)]
     return roles
 
@@ -133,8 +128,8 @@ def result_shardings(call: CustomCall, shardings: Sequence[NamedSharding]) -> li
     split, results = _Split(call, mesh, [*given.values()]), []
     for name in call.results:
         spec = split.spec(name)
-        if name.startswith("d"):  # JAX wants a gradient to have the type of its primal
-            own = [_mesh_axes(entry) for entry in given[name[1:]]][call.mapped_axes :]
+        if (primal := ROWS[name].name) != name:  # JAX wants a gradient to have its primal's type
+            own = [_mesh_axes(entry) for entry in given[primal]][call.mapped_axes :]
             free = set(itertools.chain(*own)).isdisjoint
             spec = [axes if free(axes) else () for axes in spec[: call.mapped_axes]] + own
         results.append(split.sharding(spec))

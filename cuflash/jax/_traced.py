@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cuflash._attention.problem import Problem, check_window
+from cuflash._attention.arguments import check_window
+from cuflash._attention.problem import Problem
 from cuflash._core.checks import is_integer
 
 Window: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]

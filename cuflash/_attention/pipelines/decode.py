@@ -80,7 +80,7 @@ def _usual_queries(call: Call) -> int:
     problem = call.problem
     if problem.options.deterministic:
         return 1 if problem.packed or problem.queries <= _MOST_QUERIES else max(_SHAPES)
-    return ceil_div(problem.queries, max(call.features.packed_sequences, 1))
+    return ceil_div(problem.queries, max(call.problem.sequences, 1))
 
 
 def choose_tiles(call: Call) -> Tiles:

@@ -159,7 +159,9 @@ def _plan_pass(
     *,
     split_group: bool = False,
 ) -> None:
-    names = [f"d{name}" for name in "kv" if split_group and name in one.gradients]
+    names = [
+        x for x, letter in (("dk", "k"), ("dv", "v")) if split_group and letter in one.gradients
+    ]
     sums = {name: groups.cleared_sums(call, name) for name in names}
     if sums:
         call.builder.reasons.append(

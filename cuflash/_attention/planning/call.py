@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
+from cuflash._attention.schema import ROWS
 from cuflash._core.layout import merge_axes
 from cuflash._core.plan import Kernel, PlanBuilder, Value, View, ceil_div, check_count, round_up
 
 SLAB_ROWS = 16
 
-_HEAD_BEFORE_ROW = ("stats", "residual")
-_UNBATCHED = ("dbias", "dsinks")  # only their own last kernels write them
 _COHORT_SHARE_OF_L2 = 1 / 8  # two are in use at a time, and each half of an H100's L2 keeps a copy
 _TILES_PER_WORD = 32
 _TALLEST_TILE = 128
@@ -48,7 +47,8 @@ class Call:
         self.real_bytes = self.arithmetic.real.bytes
         self.examples = math.prod(problem.batch_shape)
         self.vector_sums = builder.device.arch >= 90  # whether one atomic adds four floats
-        batched = [view for name, view in views.items() if name not in _UNBATCHED]
+        # An operand's gradient is written only by a last kernel of its own.
+        batched = [view for name, view in views.items() if name not in problem.gradients[3:]]
         self.batch_shape, self._batch_axes = merge_axes(problem.batch_shape, batched)
         self.features = Features(problem, views, self._batch_axes)
 
@@ -65,7 +65,7 @@ class Call:
             or self.builder.policy.frugal
         ):
             return False
-        spare_rows = self.features.packed_sequences * _TALLEST_TILE - 2 * self.problem.queries
+        spare_rows = self.problem.sequences * _TALLEST_TILE - 2 * self.problem.queries
         wasted = self.examples * self.problem.heads * spare_rows * self.head_dim * 4
         return wasted < _WASTED_SCRATCH_BYTES
 
@@ -81,13 +81,9 @@ class Call:
             "Element": self.element.cuda,
             "kHeadDim": self.head_dim,
             "kValueDim": self.value_dim,
-            "kBatchAxes": len(self.batch_shape),
+            **({"kBatchAxes": len(self.batch_shape)} if self.batch_shape[1:] else {}),
             "kHighPrecision": self.arithmetic.refines,
             **self.features.constants(),
-            "kBiasGradient": 0,
-            "kPacksHeads": False,
-            "kSplitGroup": False,
-            "kSplitKeys": False,
         }
         return Kernel(
             file=f"attention/{file}.cu",
@@ -145,14 +141,14 @@ class Call:
 
     def _slots(self, rows: int, unit: int, gap: int = 1) -> int:
         if self.problem.packed:
-            return rows // unit + (self.features.packed_sequences + 2) * gap
+            return rows // unit + (self.problem.sequences + 2) * gap
         return round_up(ceil_div(rows, unit), gap)
 
     def strides(self, name: str, view: View | None = None) -> tuple[list[int], int, int]:
         """An array's strides in bytes: along the merged batch axes, heads and rows."""
         view, rank = view or self.views[name], len(self.problem.batch_shape)
         strides = [s if size > 1 else 0 for size, s in zip(view.shape, view.strides, strict=True)]
-        row, head = (rank + 1, rank) if name in _HEAD_BEFORE_ROW else (rank, rank + 1)
+        row, head = (rank + 1, rank) if ROWS[name].core[0] == "H" else (rank, rank + 1)
         return [strides[axis] for axis in self._batch_axes] or [0], strides[head], strides[row]
 
     def tensor(self, name: str, stand_in: View | None = None) -> Value:

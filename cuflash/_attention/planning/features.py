@@ -5,29 +5,24 @@ import re
 from collections.abc import Mapping, Sequence
 
 from cuflash._attention.planning import mods
-from cuflash._attention.problem import HOST_SEED, PER_SEQUENCE, Problem
+from cuflash._attention.problem import HOST_SEED, Problem
+from cuflash._attention.schema import ROWS, TENSORS, Operand
 from cuflash._core.formats import FORMATS
 from cuflash._core.plan import Pointer, Value, View
 from cuflash._core.staging import padded_columns
 
-_RULES = ("blocks", "q_segments", "kv_segments", "mask")
-_BIAS_SUMS = ("dbias_sums", "dbias_peaks")
-_FIELDS = {"q_offset": "q_offsets", "scale": "scales"}  # the operands that `struct Problem` renames
 _OPEN = 2**31 - 1  # a side of the window that nothing reaches
 _SMALLEST_SCALE = 2.0**-126  # the GPU flushes anything smaller to zero
 
 
 def broadcast_operands(problem: Problem, views: Mapping[str, View]) -> dict[str, View]:
     """`views`, with every batch axis and core axis of each operand spelled out."""
-    ranks = {name: problem.core_axes[name] for name, _ in problem.operands} | dict.fromkeys(
-        _BIAS_SUMS, 3
-    )
     ready = dict(views)
     if problem.pool:
         ready |= {name: _pool_by_example(problem, views[name]) for name in ("k", "v")}
-    for name in ranks.keys() & views.keys():
+    for name, row in _operands(problem, views).items():
         shape, strides = views[name].shape, views[name].strides
-        missing = len(problem.batch_shape) + ranks[name] - len(shape)
+        missing = len(problem.batch_shape) + len(row.core) - len(shape)
         shape = (1,) * missing + shape
         strides = (0,) * missing + strides
         ready[name] = views[name]._replace(
@@ -35,6 +30,12 @@ def broadcast_operands(problem: Problem, views: Mapping[str, View]) -> dict[str,
             strides=tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True)),
         )
     return ready
+
+
+def _operands(problem: Problem, views: Mapping[str, View]) -> dict[str, Operand]:
+    """Those that kernels reach through `struct Problem`, and the page table."""
+    rows = {name: problem.row(name) for name in views}
+    return {name: row for name, row in rows.items() if row.name == name and row not in TENSORS}
 
 
 def _pool_by_example(problem: Problem, pool: View) -> View:
@@ -54,86 +55,53 @@ class Features:
     def __init__(
         self, problem: Problem, views: Mapping[str, View], batch_axes: Sequence[int]
     ) -> None:
-        self._problem = problem
-        self._views = views
-        self._batch_axes = batch_axes
+        self._problem, self._views, self._batch_axes = problem, views, batch_axes
+        self._rows = _operands(problem, views)
         self.bodies, self._mod_arguments = mods.bind(problem)
         self._mod_rank = max([1, *(argument.rank for argument in self._mod_arguments)])
-        options = problem.options
-        self.ragged = problem.packed or any(map(problem.has, (*PER_SEQUENCE, "window")))
-        self.sparse = any(map(problem.has, _RULES)) or options.mask_mod is not None
-        self.changes_scores = any(
-            (
-                options.softcap,
-                options.score_mod,
-                *map(problem.has, ("scale", "bias", "alibi_slopes")),
-            )
-        )
+        self.ragged, self.sparse = problem.uses("band"), problem.uses("rule")
+        self.changes_scores = problem.uses("logit")
+        # Whether the work between products is much more than a plain softmax's.
+        self.needs_registers = problem.uses("logit", "weight")
+        self.is_plain = not (self.needs_registers or self.sparse or self.ragged)
         self.scales_vary = "scale" in views and any(views["scale"].strides[-2:])  # within a head
-        self.packed_sequences = views["q_starts"].shape[-1] - 1 if problem.packed else 0
-
-    @property
-    def needs_registers(self) -> bool:
-        """Whether the work between products is much more than a plain softmax's."""
-        return self.changes_scores or self._problem.options.dropout > 0
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether no feature takes registers from the tiles."""
-        return not (self.needs_registers or self.sparse or self.ragged)
 
     def constants(self) -> dict[str, int | str]:
-        problem, options = self._problem, self._problem.options
-        bias = self._views.get("bias")
-        return {
+        """Those of problem.cuh."""
+        problem, bias = self._problem, self._views.get("bias")
+        typed = ((row.element, name) for name, row in self._rows.items() if row.element)
+        found: dict[str, int | str] = {
+            **{row.flag: True for row in problem.in_use if row.flag},
+            **{alias: FORMATS[problem.spec(name).dtype].cuda for alias, name in typed},
             "kRagged": self.ragged,
-            "kPackedPages": problem.packed and problem.pool is not None,
-            "kDeviceWindow": problem.has("window"),
             "kSparse": self.sparse,
-            "kScales": problem.has("scale"),
+            "kPackedPages": problem.packed and problem.pool is not None,
             "kScalesVary": self.scales_vary,
-            "kSoftcap": options.softcap is not None,
-            "kBias": bias is not None,
-            "BiasElement": self._element("bias"),
             "kBiasIsContiguous": bias is not None and bias.strides[-1] == bias.itemsize,
-            "kAlibi": problem.has("alibi_slopes"),
-            "kSinks": problem.has("sinks"),
-            "SinkElement": self._element("sinks"),
-            "kDropout": options.dropout > 0,
-            "kScoreMod": options.score_mod is not None,
-            "kMaskMod": options.mask_mod is not None,
-            "kModArguments": max(len(self._mod_arguments), 1),
-            "kModRank": self._mod_rank,
-            "kOrigin": problem.has("origin"),
         }
-
-    def _element(self, name: str) -> str:
-        return FORMATS[self._problem.spec(name).dtype].cuda if self._problem.has(name) else "float"
+        if self._mod_arguments:
+            found |= {"kModArguments": len(self._mod_arguments), "kModRank": self._mod_rank}
+        return found
 
     def rules_vary(self) -> tuple[bool, bool]:
         """Whether the visible tiles can differ from example to example, and from head to head."""
         views, rank = self._views, len(self._problem.batch_shape)
         mod = self._problem.options.mask_mod
         words = set(re.findall(r"\w+", mod.expression)) if mod else set()
-        rules = [
-            view
-            for name, view in views.items()
-            if name in (*_RULES, "origin") or name.startswith("mask_mod.")
-        ]
+        rules = {name: row for name, row in self._rows.items() if row.kind == "rule"}
+        placing = (views[name] for name in (*rules, "origin") if name in views)
         by_example = (
-            self.ragged or "example" in words or any(any(view.strides[:rank]) for view in rules)
+            self.ragged or "example" in words or any(any(x.strides[:rank]) for x in placing)
         )
-        by_head = "head" in words or any(
-            views[name].strides[rank] for name in ("mask", "blocks") if name in views
-        )
+        headed = (views[name] for name, row in rules.items() if "H" in row.core)
+        by_head = "head" in words or any(view.strides[rank] for view in headed)
         return by_example, by_head
 
     def values(self) -> dict[str, Value]:
         problem, options = self._problem, self._problem.options
         left, right = (_OPEN if side is None else min(side, _OPEN) for side in problem.reach)
         arguments = [self._mod_argument(argument) for argument in self._mod_arguments]
-        own = (name for name, _ in problem.operands if "mod." not in name and name != "page_table")
-        arrays = (*own, *_BIAS_SUMS)
+        arrays = (x for x in self._rows.values() if x.name in ROWS and x.name != "page_table")
         return {
             "examples_per_call": math.prod(problem.batch_shape[problem.mapped_axes :]),
             "queries": problem.queries,
@@ -147,7 +115,7 @@ class Features:
             "q_offset": problem.q_offset,
             "aligns_ends": problem.q_offset is None,
             "pads_alike": problem.pads_alike,
-            "packed_sequences": self.packed_sequences,
+            "packed_sequences": problem.sequences,
             "block_size": options.block_size and [min(size, _OPEN) for size in options.block_size],
             "host_seed": Pointer(HOST_SEED)
             if options.dropout and not problem.has("seed")
@@ -156,7 +124,7 @@ class Features:
             "keep_scale": 1 / (1 - options.dropout),
             "mod_arguments": arguments or None,
             **self._scales(),
-            **{_FIELDS.get(name, name): self.array(name) for name in arrays if name in self._views},
+            **{row.field or row.name: self.array(row.name) for row in arrays},
         }
 
     def _scales(self) -> dict[str, Value]:

@@ -33,7 +33,7 @@ def split_pays(call: Call, tile_rows: int) -> bool:
     group, tiles = problem.group, ceil_div(problem.keys, tile_rows)
     works = call.examples * problem.kv_heads * tiles
     lower, upper = problem.band
-    sequences = max(call.features.packed_sequences, 1)  # taken to be equally long
+    sequences = max(call.problem.sequences, 1)  # taken to be equally long
     longest = min(upper - lower + tile_rows, problem.queries) / sequences
     average = visible_pairs(problem) / (call.examples * problem.heads * problem.keys * sequences)
 

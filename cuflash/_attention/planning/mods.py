@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuflash._attention.problem import MAX_Q_OFFSET, Problem
+from cuflash._attention.problem import Problem
+from cuflash._attention.schema import MAX_Q_OFFSET
 from cuflash._core.arrays import DType
 from cuflash._core.formats import FORMATS
 from cuflash._mods import ModSpec

@@ -83,7 +83,7 @@ def for_decoding(call: Call, tile_rows: int, blocks_together: int) -> Split:
 
 def lengths_differ(call: Call) -> bool:
     """Whether they may, among the batch's sequences. Only the device knows."""
-    sequences = call.examples * max(call.features.packed_sequences, 1)
+    sequences = call.examples * max(call.problem.sequences, 1)
     return call.problem.has("kv_lengths") and sequences > 1
 
 

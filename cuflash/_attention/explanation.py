@@ -8,15 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from cuflash._attention import cpu, cpu_variants
-from cuflash._attention.api import check_arguments
 from cuflash._attention.cost import bytes_of, count_flops, count_traffic
 from cuflash._attention.operations import BACKWARD, FORWARD
-from cuflash._attention.problem import PER_SEQUENCE, Backend, Problem, Reach
-from cuflash._block_mask import BlockMask
-from cuflash._core.arrays import Array, Indices
-from cuflash._core.checks import check_automatic, check_flag
+from cuflash._attention.problem import Problem
+from cuflash._attention.schema import DEFAULTS, ROWS
+from cuflash._core.arrays import Arrays
+from cuflash._core.checks import check_automatic
 from cuflash._core.datasheets import datasheet_of, named_device
-from cuflash._core.formats import Precision
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Device, Kernel, Launch, Plan, View
 from cuflash._core.units import format_bytes, format_flops, format_seconds
@@ -24,15 +22,10 @@ from cuflash._cuda import compile as compiler
 from cuflash._cuda.arrays import gpu_of
 from cuflash._cuda.device import UnavailableError, find_device, nvrtc_version
 from cuflash._cuda.source import assemble
-from cuflash._mods import MaskMod, ScoreMod
+from cuflash._mods import MODS
 
 _WIDTH = 100
 _LABEL_WIDTH = 12
-_IDLE_CONSTANTS = {  # what these hold when a call has no use for them
-    **dict.fromkeys(("kBatchAxes", "kModArguments", "kModRank"), 1),
-    **dict.fromkeys(("BiasElement", "SinkElement"), "float"),
-}
-_HIDING_OPERANDS = (*PER_SEQUENCE, "q_starts", "q_segments", "mask", "blocks")
 
 
 class _Pass(NamedTuple):
@@ -79,8 +72,8 @@ class Explanation:
     def _rows(self, each: _Pass) -> Iterator[tuple[str, str]]:
         problem, device, plan = self._problem, self._device, each.plan
         flops = count_flops(problem, each.operation)
-        may_hide = problem.options.mask_mod or any(map(problem.has, _HIDING_OPERANDS))
-        caveat = "If masks, lengths and offsets hid nothing (they are not read): " * bool(may_hide)
+        may_hide = problem.uses("band", "rule")
+        caveat = "If masks, lengths and offsets hid nothing (they are not read): " * may_hide
         if plan is None or device is None:
             yield "why", "The arrays are NumPy's. Add device='H100' to see the plan for a GPU."
             tile = cpu_variants.TILE
@@ -118,51 +111,10 @@ class Explanation:
             return dict(zip(self._kernels, pool.map(_count_registers, self._kernels), strict=True))
 
 
-def explain(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    scale: float | None = None,
-    causal: bool = False,
-    window: Reach | None = None,
-    q_offset: Indices | None = None,
-    q_lengths: Indices | None = None,
-    kv_lengths: Indices | None = None,
-    page_table: Indices | None = None,
-    cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
-    segment_ids: Indices | tuple[Indices, Indices] | None = None,
-    mask: Array | None = None,
-    block_mask: BlockMask | None = None,
-    softcap: float | None = None,
-    bias: Array | None = None,
-    alibi_slopes: Array | None = None,
-    sinks: Array | None = None,
-    dropout: float = 0.0,
-    seed: int | Array | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    precision: Precision = "default",
-    deterministic: bool = False,
-    backend: Backend = "auto",
-    return_lse: bool = False,
-    device: str | None = None,
+def explanation_of(
+    problem: Problem, inputs: Arrays, results: tuple[str, ...], device: str | None
 ) -> Explanation:
-    """What `attention` and `attention_vjp` would do with these arguments. Nothing is launched.
-
-    Only the arrays' shapes, dtypes and layout matter, so `numpy.empty` arrays will do.
-
-    Args:
-        device: Plan for this GPU instead of where the arrays are: "H100", "A100", "RTX 4090",
-            "RTX 5090", "B200" and others, which a wrong name lists. It need not be present.
-
-    Returns:
-        An object whose text gives the kernels and why, their tiles, stages, registers and shared
-        memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
-    """
-    problem, inputs, _ = check_arguments(locals())
-    results = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
-    gradients = (*problem.gradients, *(f"d{name}" for name in results))
+    gradients = (*problem.gradients, *(str(ROWS[name].gradient) for name in results))
     passes = [
         _Pass("forward", FORWARD, (*inputs, *results)),
         _Pass("forward, saving for backward", FORWARD, (*inputs, *results, *problem.saved)),
@@ -195,7 +147,7 @@ def modelled_traffic(explanation: Explanation) -> dict[str, int]:
 def _telling_constants(kernel: Kernel) -> Iterator[str]:
     """The sizes and types, and the name of each flag that is set."""
     for name, value in kernel.constants:
-        if value and value != _IDLE_CONSTANTS.get(name):
+        if value:
             yield name if value is True else f"{name}={value}"
 
 
@@ -216,12 +168,9 @@ def _describe_problem(problem: Problem) -> str:
 
 
 def _options_in_use(problem: Problem) -> Iterator[str]:
-    options = problem.options
-    flags = ("causal", "deterministic", "score_mod", "mask_mod")
-    yield from (name for name in flags if getattr(options, name))
-    for name in ("window", "q_offset", "softcap", "dropout"):
-        if getattr(options, name) != options._field_defaults[name]:
-            yield f"{name}={getattr(options, name)}"
+    for name, value in problem.options._asdict().items():
+        if value != DEFAULTS[name]:
+            yield name if value is True or name in MODS else f"{name}={value}"
     yield from (f"{name}{list(spec.shape)}" for name, spec in problem.operands)
 
 

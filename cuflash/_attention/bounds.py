@@ -1,0 +1,55 @@
+"""Checks the values of index data on the host. On a device, the kernels clamp them instead."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cuflash._attention.problem import Problem
+from cuflash._attention.schema import MAX_Q_OFFSET, label
+from cuflash._core.arrays import Array
+
+
+def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:
+    """Checks the values of those operands of the band that are `known`, as NumPy arrays."""
+    if "q_offset" in known:
+        check_range("q_offset", known["q_offset"], -MAX_Q_OFFSET, MAX_Q_OFFSET)
+    rows = {"q": problem.queries, "kv": problem.keys}
+    rooms: dict[str, Any] = dict(rows)
+    in_use = np.True_  # nothing reads the lengths or the pages of an unused sequence
+    for side in rows:
+        if (starts := known.get(f"{side}_starts")) is not None:
+            rooms[side] = _check_offsets(label(f"{side}_starts"), starts, rows[side])
+            in_use = in_use & (starts[1:] >= 0)
+    lengths = {}
+    for side, room in rooms.items():
+        if (name := f"{side}_lengths") in known:
+            lengths[side] = known[name] * in_use
+            check_range(name, lengths[side], 0, room)
+    if problem.pool and (table := known.get("page_table")) is not None:
+        pages, page_size = problem.pool
+        if "kv" not in lengths:  # so any entry may be one not yet in use
+            check_range("page_table", table, -1, pages - 1)
+        else:
+            used = np.arange(table.shape[-1]) * page_size < lengths["kv"][..., None]
+            check_range("page_table", np.where(used, table, 0), 0, pages - 1)
+
+
+def _check_offsets(what: str, starts: Array, rows: int) -> Array:
+    """Gives each sequence's number of rows. Negative offsets at the end mark unused sequences."""
+    if starts[-1] < 0:
+        trailing = np.logical_and.accumulate(starts[::-1] < 0)[::-1]
+        starts = np.where(trailing, starts.max(initial=0), starts)
+    check_range(what, starts, 0, rows)
+    rooms = np.diff(starts)
+    if (falls := np.flatnonzero(rooms < 0)).size:
+        before, after = starts[falls[0] :][:2]
+        raise ValueError(f"{what} falls from {before} to {after}; it must never decrease")
+    return rooms
+
+
+def check_range(what: str, values: Array, lowest: int, highest: int | Array) -> None:
+    wrong = np.asarray((values < lowest) | (values > highest))
+    if wrong.any():
+        value, limit = (np.broadcast_to(x, wrong.shape)[wrong][0] for x in (values, highest))
+        raise ValueError(f"{what} holds {value}; it must be from {lowest} to {limit}")

@@ -1,0 +1,58 @@
+"""The schema against what is written by hand beside it: signatures, kernels and gradients."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cuflash
+from cuflash._attention.problem import describe_all
+from cuflash._attention.schema import DEFAULTS, KEYWORDS, OPERANDS, OPTIONS, ROWS, Options
+from cuflash._core.arrays import ArraySpec
+from cuflash._cuda.source import read_source
+
+NOT_OPTIONS = {"q", "k", "v", "return_lse", "out", "device"}
+
+
+def functions():
+    yield from (cuflash.attention, cuflash.attention_vjp, cuflash.explain)
+    yield pytest.importorskip("cuflash.jax").attention
+
+
+def test_every_signature_has_the_schemas_keywords_and_defaults():
+    declared = dict.fromkeys(KEYWORDS) | DEFAULTS | {"window": None}
+    del declared["block_size"]  # `block_mask` brings it
+    for function in functions():
+        parameters = inspect.signature(function).parameters.values()
+        assert {x.name: x.default for x in parameters if x.name not in NOT_OPTIONS} == declared
+
+
+def test_the_kernels_declare_every_flag_and_field():
+    words = set(re.findall(r"\w+", read_source("attention/common/problem.cuh")))
+    rows = [row for row in OPERANDS if row.name != "page_table"]  # only sources read that
+    named = {name for row in rows for name in (row.flag, row.element, row.field or row.name)}
+    assert (named | {option.flag for option in OPTIONS.values()}) - words == {None}
+
+
+def test_gradients_has_a_field_for_each_inputs_gradient():
+    declared = {row.gradient for row in (*OPERANDS, *map(ROWS.get, "qkv"))} - {None}
+    assert {field.name for field in dataclasses.fields(cuflash.Gradients)} == declared
+
+
+@pytest.mark.parametrize("name", ["descale_k", "dmask", "ddq"])
+def test_an_undeclared_name_raises(name):
+    specs = dict.fromkeys("qkv", ArraySpec((4, 1, 8), np.dtype(np.float16)))
+    with pytest.raises(KeyError, match=name):
+        describe_all(specs, Options()).spec(name)
+    with pytest.raises(KeyError, match=name):
+        describe_all(specs | {name: specs["q"]}, Options())
+
+
+def test_an_array_option_touches_few_files():
+    root = Path(cuflash.__file__).parents[1]
+    files = [*root.glob("cuflash/**/*.py"), *root.glob("kernels_cu/**/*.cu*")]
+    product = (file for file in files if not {"testing", "reference", "bench"} & {*file.parts})
+    assert 0 < sum("alibi" in file.read_text().lower() for file in product) <= 6
