@@ -9,18 +9,23 @@ serve all of them best go into the table. Entries for other head dims are kept.
 import argparse
 import functools
 import itertools
+import json
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from cuflash._attention.operations import BACKWARD, FORWARD
-from cuflash._attention.pipelines import hopper, hopper_tiles, tile_table
-from cuflash._attention.pipelines.tile_table import Choice
-from cuflash._attention.planning.call import Call
+from cuflash._attention.pipelines import hopper, hopper_backward, hopper_forward, tile_table
+from cuflash._attention.pipelines.hopper import GROUP_ROWS
+from cuflash._attention.pipelines.hopper_backward import Passes, column_registers, sum_registers
+from cuflash._attention.pipelines.hopper_forward import ForwardTiles
+from cuflash._attention.pipelines.tile_table import Launches, Table
+from cuflash._attention.planning.call import Planning
 from cuflash._attention.problem import Problem, describe
 from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec
@@ -33,6 +38,7 @@ from cuflash.bench._cases import normal
 from cuflash.bench._check import Array, Sample, WrongResultError, sum_limit, verify
 from cuflash.bench._timing import race_on_device
 
+Choice: TypeAlias = ForwardTiles | Passes
 Times: TypeAlias = Mapping[Choice, Sequence[float]]  # on each problem
 
 _HEAD_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
@@ -50,6 +56,7 @@ _SHAPES = (
     (2, 5000, 16, 2, True),
     (1, 6000, 1, 1, False),
 )
+_MOST_FRAGMENT_REGISTERS = {128: 214, 192: 134}  # by a tile's rows; so many may well spill
 _WORTH_A_KERNEL = 0.995  # the time that a change, or a second choice, must get under
 
 
@@ -64,13 +71,56 @@ def problems(head_dim: int, value_dim: int) -> list[Problem]:
 
 def candidates(direction: str, problem: Problem, device: Device) -> list[Choice]:
     """The rule's choice, then the others."""
-    call = Call(PlanBuilder(device), problem, {})
-    found: tuple[Choice, ...] = (
-        (hopper_tiles.forward_by_rule(call), *hopper_tiles.forward_candidates(call))
-        if direction == "forward"
-        else (hopper_tiles.backward_by_rule(call), *hopper_tiles.backward_candidates(call))
+    call = Planning(PlanBuilder(device), problem, {})
+    usual = (hopper_forward if direction == "forward" else hopper_backward).by_rule(call)
+    others = (
+        _backward_candidates(call, usual)
+        if isinstance(usual, Passes)
+        else _forward_candidates(call)
     )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys((usual, *others)))
+
+
+def _forward_candidates(call: Planning) -> Iterator[ForwardTiles]:
+    """The tiles that are worth timing for a plain call. Some may spill."""
+    for rows, registers in _MOST_FRAGMENT_REGISTERS.items():
+        for take_turns in (False, True):
+            fitting = (
+                next(hopper_forward.rings(call, rows, columns, take_turns), None)
+                for columns in range(176, 48, -16)
+                if call.value_dim // 2 + columns * 3 // 4 <= registers
+            )
+            yield from list(filter(None, fitting))[:4]
+
+
+def _backward_candidates(call: Planning, usual: Passes) -> Iterator[Passes]:
+    """The passes that are worth timing: the rule's, with one changed at a time."""
+    for index, one in enumerate(usual):
+        widths = (128, 80, 64) if one.fuses_dq else (one.columns + step for step in (16, 0, -16))
+        for columns in widths:
+            fits = (
+                sum_registers(call, one.gradients) + column_registers(call, one.gradients) * columns
+            )
+            if fits > _MOST_FRAGMENT_REGISTERS[one.rows] or columns > 128:
+                continue
+            for other in list(hopper_backward.rings(call, one.gradients, columns))[:2]:
+                if call.head_dim == 2 * GROUP_ROWS or not other.transposes_dq:
+                    yield Passes((*usual[:index], other, *usual[index + 1 :]))
+
+
+def launches(choice: Choice) -> Launches:
+    return (choice,) if isinstance(choice, ForwardTiles) else tuple(map(astuple, choice))
+
+
+def dump(table: Table, device: str) -> str:
+    """The inverse of `tile_table.parse`. A line holds an entry, a speed and the launches' tiles."""
+    lines = (
+        json.dumps([name, round(speed, 3), *choice])
+        for name, speeds in sorted(table.items())
+        for choice, speed in speeds.items()
+    )
+    head = f'"version": {tile_table.VERSION}, "device": {json.dumps(device)}'
+    return f'{{{head}, "choices": [\n  ' + ",\n  ".join(lines) + "\n]}\n"
 
 
 @functools.cache
@@ -79,7 +129,7 @@ def operation_with(direction: str, choice: Choice) -> Operation:
     usual = FORWARD if direction == "forward" else BACKWARD
 
     def planner(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-        table = tile_table.dump({_entry(direction, problem): {choice: 1}}, builder.device.name)
+        table = dump({_entry(direction, problem): {launches(choice): 1}}, builder.device.name)
         builder.policy = Policy(tile_table=table)
         usual.planner(builder, problem, views)
 
@@ -93,8 +143,7 @@ def select(problems: Sequence[Problem], times: Times) -> dict[Choice, float]:
     """
     speeds = {
         choice: statistics.geometric_mean(
-            tile_table.padded_work(problem, choice) / seconds
-            for problem, seconds in zip(problems, own, strict=True)
+            choice.work(problem) / seconds for problem, seconds in zip(problems, own, strict=True)
         )
         for choice, own in times.items()
     }
@@ -208,8 +257,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     earlier = arguments.out if arguments.out.exists() else shipped
     table = dict(tile_table.parse(earlier.read_text(encoding="utf-8")))
     for name, kept in sweep(arguments.head_dim or _HEAD_DIMS, device):
-        table[name] = kept
-        arguments.out.write_text(tile_table.dump(table, device.name), encoding="utf-8")
+        table[name] = {launches(choice): speed for choice, speed in kept.items()}
+        arguments.out.write_text(dump(table, device.name), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import describe
 from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec
+from cuflash._core.datasheets import named_device
 from cuflash.testing._calls import call
 from cuflash.testing._cases import Case
 from tests import emulator
@@ -119,3 +120,26 @@ def test_rounding_to_tf32_keeps_a_nan(backend, precision, bits, name):
     arrays = replace(FLOAT32, given=()).arrays()
     arrays[name].view(np.uint32)[0, 0, 0] = bits
     assert np.isnan(backend.run(arrays, precision=precision)["out"][0, 0, 0])
+
+
+@pytest.mark.parametrize("name", ["A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090"])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_past_the_limit_on_head_dims_there_is_a_plan_or_a_worded_refusal(name, dtype):
+    """So that lifting the limit is safe. A forward pass saves state only if its backward fits."""
+    device, spec = named_device(name), ArraySpec((500, 2, 64), np.dtype(dtype))
+    dims = [(288, 288), (288, 64), (64, 320), (448, 448), (512, 512), (576, 512), (576, 576)]
+
+    def family(operation, problem, *arrays):
+        try:
+            plan = operation.plan(problem, {}, device, ("q", "k", "v", "out", *arrays))
+        except ValueError as error:
+            return str(error).partition("fits in shared memory")[1] or pytest.fail(str(error))
+        assert 0 < max(kernel.shared_bytes for kernel in plan.kernels) <= device.shared_bytes
+        return plan.family
+
+    for precision, (head_dim, value_dim) in itertools.product(["default", "fast", "high"], dims):
+        problem = describe(spec, spec, spec, Options(precision=precision))
+        problem = problem._replace(head_dim=head_dim, value_dim=value_dim)
+        family(FORWARD, problem._replace(queries=1, keys=4096))
+        backward = family(BACKWARD, problem, *problem.saved, "dout", *problem.gradients)
+        assert family(FORWARD, problem, *problem.saved) == backward

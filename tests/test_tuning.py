@@ -6,7 +6,8 @@ import pytest
 import cuflash
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.pipelines import tile_table
-from cuflash._attention.pipelines.hopper_tiles import BackwardPass, ForwardTiles
+from cuflash._attention.pipelines.hopper_backward import BackwardPass, Passes
+from cuflash._attention.pipelines.hopper_forward import ForwardTiles
 from cuflash._core.datasheets import named_device
 from cuflash.bench import _tune
 from cuflash.testing._cases import Case
@@ -15,12 +16,12 @@ from tests.backends import EMULATED, HOPPER, on
 
 H100 = named_device("H100")
 LOW, TALL = ForwardTiles(128, 128, 2, 3, False), ForwardTiles(192, 128, 2, 3, True)
-TRANSPOSED_DQ = (BackwardPass("qkv", 128, 80, 2, 2, 2),)
+TRANSPOSED_DQ = Passes([BackwardPass("qkv", 128, 80, 2, 2, 2)])
 
 
 def test_the_shipped_table_is_as_the_sweep_writes_it():
     text = tile_table.shipped()
-    assert tile_table.dump(tile_table.parse(text), "NVIDIA H100 80GB HBM3") == text
+    assert _tune.dump(tile_table.parse(text), "NVIDIA H100 80GB HBM3") == text
 
 
 def test_a_table_of_another_version_is_refused():
@@ -41,7 +42,7 @@ def test_a_tall_tile_waits_for_long_sequences():
 def test_the_sweep_keeps_the_choices_that_pay(speed, kept):
     problems = [p._replace(queries=n, keys=n) for p in _tune.problems(64, 64) for n in (640, 9984)]
     times = {
-        choice: [tile_table.padded_work(problem, choice) / own for problem in problems]
+        choice: [choice.work(problem) / own for problem in problems]
         for choice, own in ((LOW, 1), (TALL, speed))
     }
     selected = _tune.select(problems, times)
@@ -72,8 +73,8 @@ def test_the_most_unusual_candidates_match_the_reference(backend):
 
 
 def test_a_length_that_takes_other_passes_compiles_nothing(monkeypatch):
-    usual = (BackwardPass("qkv", 128, 64, 2, 2, 2),)
-    table = tile_table.dump({"backward 128 128": {usual: 1, TRANSPOSED_DQ: 1.02}}, "")
+    usual = (("qkv", 128, 64, 2, 2, 2),)
+    table = _tune.dump({"backward 128 128": {usual: 1, _tune.launches(TRANSPOSED_DQ): 1.02}}, "")
     monkeypatch.setattr(tile_table, "shipped", lambda: table)
     short, long = (
         cuflash.explain(*[np.empty((1, n, 1, 128), np.float16)] * 3, device="H100")._passes[-1].plan

@@ -1,70 +1,87 @@
-"""Plans attention: chooses the family of kernels, and stages the arrays that it cannot use."""
+"""Plans attention: chooses a pipeline, and stages the arrays that it cannot use as they lie."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
-from cuflash._attention.pipelines import decode, hopper, portable
+from cuflash._attention.pipelines import FAMILIES, PIPELINES, Pipeline
 from cuflash._attention.planning import spans
 from cuflash._attention.planning.backward import bias_sums
-from cuflash._attention.planning.call import Call
+from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.features import broadcast_operands
 from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import FORMATS, gpu_format
-from cuflash._core.plan import Device, PlanBuilder, View
+from cuflash._core.plan import PlanBuilder, Refusal, View
 
 _MAX_LENGTH = 2**30 - 1  # so that sums of two positions fit an int
 _MAX_ROWS = 2**31 - 1
 
 
-class _Family(NamedTuple):
-    refusal: Callable[[Problem, Device], str | None]
-    can_load: Callable[[View], bool]
-    forward: Callable[[Call], None]
-    backward: Callable[[Call], None]
-
-
-_FAMILIES = {  # fastest first
-    "hopper": _Family(hopper.refusal, hopper.can_load, hopper.forward, hopper.backward),
-    "portable": _Family(portable.refusal, portable.can_load, portable.forward, portable.backward),
-}
-
-
 def plan_forward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q, k and v. Writes out, and whichever of lse and `problem.saved` are in `views`."""
-    builder.family = _choose_family(builder, problem)
-    if _has_queries(problem):
-        family = _FAMILIES[builder.family]
-        if decode.suits(problem, saves_state="stats" in views):
-            family = family._replace(can_load=portable.can_load, forward=decode.forward)
-        forward = functools.partial(spans.forward, family.forward)
-        _plan(builder, family, forward, problem, views, ("q", "k", "v"), ("out",))
+    if chosen := _choose(builder, problem, views):
+        _plan(builder, chosen["forward"], problem, views, ("q", "k", "v"), ("out",))
 
 
 def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    """Reads q, k, v, out, `problem.saved`, dout and, if it is there, dlse. Writes dq, dk and dv."""
-    builder.family = _choose_family(builder, problem)
-    inputs, gradients = ("q", "k", "v", "out", "dout"), ("dq", "dk", "dv")
-    if _has_queries(problem):
-        family = _FAMILIES[builder.family]
+    """Reads q, k, v, out, `problem.saved`, dout and, if it is there, dlse. Writes the gradients."""
+    if chosen := _choose(builder, problem, views):
         views = {**views, **bias_sums(builder, problem, views)}
-        _plan(builder, family, family.backward, problem, views, inputs, gradients)
-    else:
-        for gradient in sorted(views.keys() & problem.gradients):
-            staging.fill(builder, _with_an_axis(views[gradient]))
+        inputs, outputs = ("q", "k", "v", "out", "dout"), ("dq", "dk", "dv")
+        return _plan(builder, chosen["backward"], problem, views, inputs, outputs)
+    for gradient in sorted(views.keys() & problem.gradients):
+        view = views[gradient]
+        staging.fill(
+            builder, view if view.shape else View.contiguous(view.start, [1], view.itemsize)
+        )
 
 
-def _with_an_axis(view: View) -> View:
-    return view if view.shape else view._replace(shape=(1,), strides=(view.itemsize,))
+def _choose(
+    builder: PlanBuilder, problem: Problem, views: Mapping[str, View]
+) -> dict[str, Pipeline]:
+    """Sets the family, and gives its pipeline for each direction. Without queries there is none."""
+    _check_limits(problem)
+    backend = problem.options.backend
+    for family in FAMILIES if backend == "auto" else [backend]:
+        found = FAMILIES[family](problem, builder.device) or _pipelines(
+            family, builder, problem, views
+        )
+        if not isinstance(found, Refusal):
+            why = "it is the fastest that can run" if backend == "auto" else "backend= asks for it"
+            builder.reasons.append(f"The {family} family is used because {why}.")
+            builder.family = family
+            return found
+        builder.reasons.append(f"{found[0].upper()}{found[1:]}.")
+    raise ValueError(
+        f"backend is {backend!r}, which cannot run this call. {' '.join(builder.reasons)}"
+    )
 
 
-def _has_queries(problem: Problem) -> bool:
-    return 0 not in (*problem.batch_shape, problem.queries)
+def _pipelines(
+    family: str, builder: PlanBuilder, problem: Problem, views: Mapping[str, View]
+) -> dict[str, Pipeline] | Refusal:
+    """The two passes of a call that saves state ask alike, so that they get one family."""
+    if 0 in (*problem.batch_shape, problem.queries):
+        return {}
+    primals = {name: view for name, view in views.items() if problem.row(name).name == name}
+    call, chosen = Planning(builder, problem, broadcast_operands(problem, primals)), {}
+    for direction in ("forward", "backward")[: 1 + ("stats" in views)]:
+        refusals = []
+        for each in (x for x in PIPELINES if x.direction == direction and family in x.families):
+            if not isinstance(found := each.planner.configs(_parts(each, call)[0]), Refusal):
+                chosen[direction] = each
+                break
+            refusals.append(found)
+        else:
+            return ", and ".join(refusals)
+    return chosen
 
 
-def _choose_family(builder: PlanBuilder, problem: Problem) -> str:
+def _parts(pipeline: Pipeline, call: Planning) -> list[Planning]:
+    return spans.of_output(call) if pipeline.direction == "forward" else [call]
+
+
+def _check_limits(problem: Problem) -> None:
     gpu_format("q", problem.dtype)
     for name, spec in problem.operands:
         if spec.dtype in FORMATS:
@@ -79,31 +96,11 @@ def _choose_family(builder: PlanBuilder, problem: Problem) -> str:
                 f"{name} has {length:,} positions, and {examples * heads * length:,} over all its "
                 "examples and heads; on a GPU they must be fewer than 2^30 and 2^31"
             )
-    backend = problem.options.backend
-    for name, family in _FAMILIES.items():
-        if backend not in ("auto", name):
-            continue
-        refusal = family.refusal(problem, builder.device)
-        if refusal is None:
-            why = "it is the fastest that can run" if backend == "auto" else "backend= asks for it"
-            builder.reasons.append(f"The {name} family is used because {why}.")
-            return name
-        builder.reasons.append(f"{refusal[0].upper()}{refusal[1:]}.")
-    raise ValueError(
-        f"backend is {backend!r}, which cannot run this call. {' '.join(builder.reasons)}"
-    )
-
-
-def _one_row(builder: PlanBuilder, view: View) -> View:
-    batch, columns = view.shape[:-3], staging.padded_columns(view.shape[-1], view.itemsize)
-    shape, strides = (*batch, 1, view.shape[-2], columns), (*[0] * len(batch), 0, 0, view.itemsize)
-    return View(builder.zeros(columns * view.itemsize), shape, strides, view.itemsize)
 
 
 def _plan(
     builder: PlanBuilder,
-    family: _Family,
-    plan_kernels: Callable[[Call], None],
+    pipeline: Pipeline,
     problem: Problem,
     views: Mapping[str, View],
     inputs: tuple[str, ...],
@@ -114,7 +111,7 @@ def _plan(
         views = {**views, **{name: _one_row(builder, views[name]) for name in ("k", "v")}}
     ready = dict(views)
     for name in inputs:
-        if not (staging.has_vector_rows(views[name]) and family.can_load(views[name])):
+        if not (staging.has_vector_rows(views[name]) and pipeline.can_load(views[name])):
             ready[name] = staging.stage(builder, views[name], len(views[name].shape) - 3)
     for name in outputs:
         if not staging.has_vector_rows(views[name]):
@@ -126,7 +123,18 @@ def _plan(
         )
     if problem.arithmetic.widens:
         builder.reasons.append("Products and softmax are in float64, as precision='high' asks.")
-    plan_kernels(Call(builder, problem, broadcast_operands(problem, ready)))
+    for call in _parts(pipeline, Planning(builder, problem, broadcast_operands(problem, ready))):
+        if isinstance(configs := pipeline.planner.configs(call), Refusal):
+            raise ValueError(f"this call cannot run on the {builder.device.name}: {configs}")
+        pipeline.planner.plan(call, configs[0])
+        for other in configs[1:]:
+            call.add_spares(pipeline.planner.plan, other)
     for name in outputs:
         if name in copied:
             staging.copy(builder, ready[name], views[name])
+
+
+def _one_row(builder: PlanBuilder, view: View) -> View:
+    batch, columns = view.shape[:-3], staging.padded_columns(view.shape[-1], view.itemsize)
+    shape, strides = (*batch, 1, view.shape[-2], columns), (*[0] * len(batch), 0, 0, view.itemsize)
+    return View(builder.zeros(columns * view.itemsize), shape, strides, view.itemsize)

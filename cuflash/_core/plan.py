@@ -25,6 +25,9 @@ HOPPER_SHARED_BYTES = 227 * 1024
 HOPPER_NVRTC = (12, 9)
 """What the Hopper kernels need: a block's shared memory, and the oldest compiler."""
 
+Refusal: TypeAlias = str
+"""Why some kernels cannot run a call, as a clause."""
+
 
 class Device(NamedTuple):
     """What planning needs to know about a GPU."""
@@ -35,6 +38,18 @@ class Device(NamedTuple):
     shared_bytes: int  # the most that one block may use
     l2_bytes: int
     nvrtc: tuple[int, int] = (13, 0)
+
+    @property
+    def hopper_refusal(self) -> Refusal | None:
+        if self.arch != 90:
+            return f"the Hopper kernels need sm_90, and the {self.name} is sm_{self.arch}"
+        if self.shared_bytes < HOPPER_SHARED_BYTES:
+            return f"the Hopper kernels need {HOPPER_SHARED_BYTES} bytes of shared memory a block"
+        if self.nvrtc < HOPPER_NVRTC:
+            return "the Hopper kernels need NVRTC {}.{} or later, not {}.{}".format(
+                *HOPPER_NVRTC, *self.nvrtc
+            )
+        return None
 
 
 class Policy(NamedTuple):

@@ -136,7 +136,7 @@ def check_count(tiles: int) -> int:
     return tiles
 
 
-def split_counts(call: "Call", step: int, most: int) -> list[int]:
+def split_counts(call: "Planning", step: int, most: int) -> list[int]:
     """Ways to split the depth, up to `most` times, that give every split a few steps."""
     if call.builder.policy.frugal:
         return [1]
@@ -145,7 +145,7 @@ def split_counts(call: "Call", step: int, most: int) -> list[int]:
     return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})
 
 
-class Call(NamedTuple):
+class Planning(NamedTuple):
     """A product that the fast kernels can run. The rows of `matrices.out` are contiguous."""
 
     builder: PlanBuilder

@@ -5,16 +5,8 @@ from typing import NamedTuple
 
 from cuflash._core import staging
 from cuflash._core.layout import MAX_PLANES, Planes
-from cuflash._core.plan import (
-    HOPPER_NVRTC,
-    HOPPER_SHARED_BYTES,
-    Device,
-    Kernel,
-    Value,
-    View,
-    round_up,
-)
-from cuflash._matmul.call import Call, Operand, Tiling, split_counts
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, View, round_up
+from cuflash._matmul.call import Operand, Planning, Tiling, split_counts
 
 _ROWS = 128
 _STEP = 64
@@ -38,15 +30,6 @@ _REDUCTION_CYCLES = 4000
 _IDLE_COST = 0.9  # of an idle multiprocessor: the power that it saves speeds up the others
 
 
-def refusal(device: Device) -> str | None:
-    """Why this kernel cannot run on the device, if it cannot."""
-    if device.arch != 90 or device.shared_bytes < HOPPER_SHARED_BYTES:
-        return f"it needs sm_90 with 227 KiB of shared memory, and the {device.name} is not that"
-    if device.nvrtc < HOPPER_NVRTC:
-        return "it needs NVRTC {}.{} or later, not {}.{}".format(*HOPPER_NVRTC, *device.nvrtc)
-    return None
-
-
 def can_load(stored: View) -> bool:
     """Whether TMA can read it. Rows may end anywhere, but must start aligned, and ascend."""
     ascends = stored.shape[-2] == 1 or stored.strides[-2] > 0
@@ -66,10 +49,10 @@ class Tiles(NamedTuple):
     def tiling(self) -> Tiling:
         return Tiling(_ROWS * self.cluster[0], self.width * self.cluster[1], _STEP, self.splits)
 
-    def loaded_width(self, call: Call) -> int:
+    def loaded_width(self, call: Planning) -> int:
         return round_up(self.width, _PANEL) if call.b.row_major else self.width
 
-    def short_sides(self, call: Call) -> tuple[int | None, int | None]:
+    def short_sides(self, call: Planning) -> tuple[int | None, int | None]:
         """How many lines a and b have, if fewer than a tile and each a row of its tensor map.
 
         Only those are loaded, because TMA is slower at filling in zeros than at copying.
@@ -80,16 +63,16 @@ class Tiles(NamedTuple):
             columns if not call.b.row_major and columns < self.width else None,
         )
 
-    def shares_a_short_side(self, call: Call) -> bool:
+    def shares_a_short_side(self, call: Planning) -> bool:
         a, b = self.short_sides(call)
         return bool((a and self.cluster[1] > 1) or (b and self.cluster[0] > 1))
 
-    def loaded_bytes(self, call: Call) -> tuple[int, int]:
+    def loaded_bytes(self, call: Planning) -> tuple[int, int]:
         """Of a and of b, in one stage."""
         (a, b), line_bytes = self.short_sides(call), call.parts * _STEP * 2
         return (a or _ROWS) * line_bytes, (b or self.loaded_width(call)) * line_bytes
 
-    def cycles(self, call: Call) -> float:
+    def cycles(self, call: Planning) -> float:
         """An estimate of the time."""
         matrices, tiling = call.matrices, self.tiling
         rows, columns, depth = matrices.sizes
@@ -119,7 +102,7 @@ def _straddling(operand: Operand) -> float:
     return 1.5 if operand.stored.strides[-2] % 64 else 1
 
 
-def choose_tiles(call: Call) -> Tiles:
+def choose_tiles(call: Planning) -> Tiles:
     multiprocessors = call.builder.device.multiprocessors
     candidates = (
         Tiles(width, cluster, splits)
@@ -133,7 +116,7 @@ def choose_tiles(call: Call) -> Tiles:
     return min(usable, key=lambda tiles: tiles.cycles(call))
 
 
-def plan(call: Call) -> None:
+def plan(call: Planning) -> None:
     tiles = choose_tiles(call)
     stage_bytes = call.parts * (_ROWS + tiles.loaded_width(call)) * _STEP * 2
     # Each math warp's eight rows in matmul/late_writer.cuh, and the ring's barriers.

@@ -1,8 +1,8 @@
 """Plans matmul: chooses the kernel, and repacks the matrices that it cannot load."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from types import ModuleType
 
 from cuflash._core import staging
 from cuflash._core.formats import BFLOAT16, FORMATS, HALVES, gpu_format
@@ -10,9 +10,9 @@ from cuflash._core.plan import Device, Kernel, PlanBuilder, View, ceil_div
 from cuflash._matmul import hopper, portable
 from cuflash._matmul.call import (
     MAX_SIZE,
-    Call,
     Matrices,
     Operand,
+    Planning,
     check_count,
     first_layer,
     is_row_major,
@@ -21,17 +21,7 @@ from cuflash._matmul.call import (
 )
 from cuflash._matmul.problem import Problem
 
-
-class _Family(NamedTuple):
-    refusal: Callable[[Device], str | None]
-    can_load: Callable[[View], bool]
-    plan: Callable[[Call], None]
-
-
-_FAMILIES = {  # fastest first
-    "hopper": _Family(hopper.refusal, hopper.can_load, hopper.plan),
-    "portable": _Family(portable.refusal, portable.can_load, portable.plan),
-}
+_FAMILIES = {"hopper": hopper, "portable": portable}  # each has `can_load` and `plan`
 
 _RUNGS = {  # the side of a block's tile, its threads, and its shared memory
     "uncoalesced": (32, 1024, 0),
@@ -64,8 +54,8 @@ def _choose_kernel(problem: Problem, device: Device) -> str:
         raise ValueError(f"(M, N, K) is {sizes}; on a GPU each must be at most {MAX_SIZE}")
     kernel = problem.options.kernel
     if kernel == "auto":
-        return next(name for name, family in _FAMILIES.items() if not family.refusal(device))
-    refusal = _FAMILIES[kernel].refusal(device) if kernel in _FAMILIES else None
+        return "portable" if device.hopper_refusal else "hopper"
+    refusal = device.hopper_refusal if kernel == "hopper" else None
     if kernel == "tensor_core" and element not in HALVES:
         refusal = f"it takes float16 and bfloat16, not {problem.dtype}"
     if refusal:
@@ -115,7 +105,7 @@ def _plan_rung(builder: PlanBuilder, name: str, problem: Problem, matrices: Matr
 
 
 def _plan_family(
-    builder: PlanBuilder, family: _Family, problem: Problem, matrices: Matrices
+    builder: PlanBuilder, family: ModuleType, problem: Problem, matrices: Matrices
 ) -> None:
     if matrices.out.shape[-1] > 1 and not is_row_major(matrices.out):
         matrices = matrices.transposed()
@@ -128,12 +118,12 @@ def _plan_family(
     parts = problem.arithmetic.parts
     a, b = (_operand(builder, family, view, parts) for view in (matrices.a, matrices.b))
     element = (problem.arithmetic.element if parts == 1 else BFLOAT16).cuda
-    family.plan(Call(builder, matrices, a, b, element, FORMATS[problem.out_dtype].cuda))
+    family.plan(Planning(builder, matrices, a, b, element, FORMATS[problem.out_dtype].cuda))
     if has_gaps:
         staging.copy(builder, matrices.out, out)
 
 
-def _operand(builder: PlanBuilder, family: _Family, view: View, parts: int) -> Operand:
+def _operand(builder: PlanBuilder, family: ModuleType, view: View, parts: int) -> Operand:
     """The matrix in its own order in memory: as it lies if possible, else repacked or split."""
     row_major = is_row_major(view)
     stored = view if row_major else transposed(view)

@@ -1,8 +1,8 @@
 """Plans the mma.sync matmul, which runs on every supported GPU."""
 
 from cuflash._core import staging
-from cuflash._core.plan import Device, Kernel, Value
-from cuflash._matmul.call import Call, Operand, Tiling, first_layer, matrix_values, split_counts
+from cuflash._core.plan import Kernel, Value
+from cuflash._matmul.call import Operand, Planning, Tiling, first_layer, matrix_values, split_counts
 
 _TILE = 128
 _MAX_STAGES = 3
@@ -11,11 +11,7 @@ _BLOCKS_A_MULTIPROCESSOR = 2
 can_load = staging.has_vector_rows
 
 
-def refusal(device: Device) -> None:
-    """It runs anywhere."""
-
-
-def plan(call: Call) -> None:
+def plan(call: Planning) -> None:
     device, matrices = call.builder.device, call.matrices
     # In parts, a stage is larger and the sums take twice the registers.
     step, threads = (64, 128) if call.parts == 1 else (32, 256)

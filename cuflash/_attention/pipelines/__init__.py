@@ -1,1 +1,44 @@
-"""The planners of attention's main kernels."""
+"""The planners of attention's main kernels. Each is a module with the functions of `Planner`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from cuflash._attention.pipelines import (
+    decode,
+    hopper,
+    hopper_backward,
+    hopper_forward,
+    portable,
+    portable_backward,
+    portable_forward,
+)
+from cuflash._attention.planning.call import Planning
+from cuflash._core.plan import Refusal, View
+
+
+class Planner(Protocol):
+    def configs(self, call: Planning) -> Sequence[Any] | Refusal:
+        """The tiles that this call takes, then those that it would take at other lengths."""
+
+    def plan(self, call: Planning, config: Any, /) -> None:
+        """Adds the kernel, and the passes around it, to `call.builder`."""
+
+
+class Pipeline(NamedTuple):
+    planner: Planner
+    direction: Literal["forward", "backward"]
+    families: tuple[str, ...]
+    can_load: Callable[[View], bool] = lambda view: True  # of views with vector rows
+
+
+FAMILIES = {"hopper": hopper.refusal, "portable": portable.refusal}
+"""What `backend=` chooses from, fastest first. A family's two passes compute the same scores."""
+
+PIPELINES = (
+    Pipeline(decode, "forward", ("hopper", "portable")),
+    Pipeline(hopper_forward, "forward", ("hopper",), hopper.can_load),
+    Pipeline(hopper_backward, "backward", ("hopper",), hopper.can_load),
+    Pipeline(portable_forward, "forward", ("portable",)),
+    Pipeline(portable_backward, "backward", ("portable",)),
+)
+"""Fastest first. A call takes the first of its family that has a config for it."""

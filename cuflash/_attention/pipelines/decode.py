@@ -1,4 +1,4 @@
-"""Plans the decoding kernel, which both families use for few queries and for paged caches."""
+"""Plans decode.cu, which both families use for few queries and for paged caches."""
 
 import math
 from dataclasses import replace
@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from cuflash._attention.pipelines.portable import RESERVED_BYTES, register_budget, within_budget
 from cuflash._attention.planning import split
-from cuflash._attention.planning.call import SLAB_ROWS, Call
-from cuflash._attention.problem import Problem
-from cuflash._core.plan import WARP_THREADS, Value, ceil_div, round_up
+from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._core.plan import WARP_THREADS, Refusal, Value, ceil_div, round_up
 
 _MOST_QUERIES = 16
 _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
@@ -29,13 +28,14 @@ _SHAPES = {
 _STAGES = (4, 3, 2)
 
 
-def suits(problem: Problem, *, saves_state: bool) -> bool:
+def _suits(call: Planning) -> bool:
     """Whether to use this kernel rather than the family's own."""
+    problem = call.problem
     if problem.pool:
         return True
     if problem.queries > _MOST_QUERIES or problem.packed:
         return False
-    if saves_state:  # a backward pass must rebuild the scores' very bits
+    if "stats" in call.views:  # a backward pass must rebuild the scores' very bits
         return False
     if problem.has("blocks"):  # this kernel reads the keys of empty blocks too
         return False
@@ -45,37 +45,37 @@ def suits(problem: Problem, *, saves_state: bool) -> bool:
 
 class Tiles(NamedTuple):
     rows: int
-    keys: int
+    columns: int
     warps: int
     stages: int
 
-    def registers(self, call: Call) -> int:
+    def registers(self, call: Planning) -> int:
         """A thread's share of O and S. Split floats need room for both sides' parts."""
-        keys = self.keys * self.rows // SLAB_ROWS // self.warps
+        keys = self.columns * self.rows // SLAB_ROWS // self.warps
         width = call.value_dim + keys * (3 if call.arithmetic.splits_floats else 1)
         return width * call.real_bytes // 8
 
-    def shared_bytes(self, call: Call) -> int:
+    def shared_bytes(self, call: Planning) -> int:
         itemsize = call.element.bytes
-        stages = self.stages * self.keys * (call.head_dim + call.value_dim) * itemsize
+        stages = self.stages * self.columns * (call.head_dim + call.value_dim) * itemsize
         givers = (self.warps - self.rows // SLAB_ROWS) * WARP_THREADS
         parts = givers * split.part_bytes(call, call.value_dim)
         return self.rows * call.head_dim * itemsize + round_up(
             max(stages, parts) + _WORK_BYTES, 128
         )
 
-    def blocks_together(self, call: Call, most: int = _BLOCKS_TOGETHER) -> int:
+    def blocks_together(self, call: Planning, most: int = _BLOCKS_TOGETHER) -> int:
         room = call.builder.device.shared_bytes + RESERVED_BYTES
         return min(room // (self.shared_bytes(call) + RESERVED_BYTES), most)
 
-    def keeps_up_alone(self, call: Call) -> bool:
+    def keeps_up_alone(self, call: Planning) -> bool:
         """Whether one block can take a multiprocessor's share of the memory's bandwidth."""
-        stage = self.keys * (call.head_dim + call.value_dim) * call.element.bytes
+        stage = self.columns * (call.head_dim + call.value_dim) * call.element.bytes
         is_light = self.rows == SLAB_ROWS and self.warps >= 4 and not call.features.needs_registers
         return is_light and (self.stages - 1) * stage >= _BYTES_IN_FLIGHT
 
 
-def _usual_queries(call: Call) -> int:
+def _usual_queries(call: Planning) -> int:
     """Of one sequence. A deterministic call's tiles must not depend on its padding or packing."""
     problem = call.problem
     if problem.options.deterministic:
@@ -83,22 +83,26 @@ def _usual_queries(call: Call) -> int:
     return ceil_div(problem.queries, max(call.problem.sequences, 1))
 
 
-def choose_tiles(call: Call) -> Tiles:
+def configs(call: Planning) -> list[Tiles] | Refusal:
     """The first of which most blocks fit a multiprocessor, with fewer stages if more must."""
+    if not _suits(call):
+        return "the decoding kernel is for few queries and for pages"
     rows = call.problem.group * _usual_queries(call)
     shapes = _SHAPES[next((size for size in _SHAPES if rows <= size), max(_SHAPES))]
     candidates = [Tiles(*shape, stages) for shape in shapes for stages in _STAGES]
-    fitting = within_budget(candidates, lambda tiles: tiles.registers(call), register_budget(call))
+    fitting = within_budget(call, candidates, register_budget(call))
     best = max(fitting, key=lambda tiles: tiles.blocks_together(call))
+    if not best.blocks_together(call):
+        return "no tile of the decoding kernel fits in shared memory"
     # Pages are as fast with fewer stages at any batch size, so there one kernel serves them all.
     if call.problem.options.deterministic or not (call.problem.pool or split.lengths_differ(call)):
-        return best
+        return [best]
     shallower = (best._replace(stages=stages) for stages in _STAGES if stages <= best.stages)
-    return max(shallower, key=lambda tiles: tiles.blocks_together(call, _BALANCED_BLOCKS_TOGETHER))
+    return [max(shallower, key=lambda x: x.blocks_together(call, _BALANCED_BLOCKS_TOGETHER))]
 
 
-def forward(call: Call) -> None:
-    problem, builder, tiles = call.problem, call.builder, choose_tiles(call)
+def plan(call: Planning, tiles: Tiles) -> None:
+    problem, builder = call.problem, call.builder
     why = "follows the page table" if problem.pool else "suits few queries"
     builder.reasons.append(
         f"The decoding kernel {why}, and reads K and V once for each group of heads. "
@@ -114,7 +118,7 @@ def forward(call: Call) -> None:
         kPaged=problem.pool is not None,
         kSplitFloats=call.arithmetic.splits_floats,
         kTileQ=tiles.rows,
-        kTileK=tiles.keys,
+        kTileK=tiles.columns,
         kStages=tiles.stages,
     )
     builder.launch(
@@ -131,12 +135,12 @@ def forward(call: Call) -> None:
     split.combine(call, pieces)
 
 
-def _cache(call: Call, name: str) -> Value:
+def _cache(call: Planning, name: str) -> Value:
     page = call.views[name].strides[-2] if call.problem.pool else 0
     return {"rows": call.tensor(name), "page": page}
 
 
-def _page_table(call: Call) -> Value:
+def _page_table(call: Planning) -> Value:
     if call.problem.pool is None:
         return None
     pages, page_size = call.problem.pool

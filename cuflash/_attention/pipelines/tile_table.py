@@ -6,47 +6,31 @@ lengths. Other head dims, calls with features or high precision, and backward pa
 dQ by atomics go by rule.
 """
 
-import dataclasses
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any, TypeAlias
 
-from cuflash._attention.pipelines import hopper_tiles
-from cuflash._attention.pipelines.hopper_tiles import BackwardPass, ForwardTiles, Passes
-from cuflash._attention.planning.call import Call
+from cuflash._attention.planning.call import Planning
 from cuflash._attention.problem import Problem, visible_pairs
 from cuflash._core.plan import round_up
 
 VERSION = 1
 FILE = "tile_table.json"
 
-Choice: TypeAlias = ForwardTiles | Passes
-Table: TypeAlias = Mapping[str, Mapping[Any, float]]  # `entry` -> choice -> speed
+Launches: TypeAlias = tuple[tuple[Any, ...], ...]  # the fields of each launch's tiles
+Table: TypeAlias = Mapping[str, Mapping[Launches, float]]  # `entry` -> choice -> speed
 
 _COLUMNS_PER_WORK = 128  # what starting and ending a work costs
 _NARROWEST = 64  # what fits these head dims fits narrower ones
 
 
-def forward(call: Call) -> list[ForwardTiles]:
-    """The tiles that suit the call, the best for its lengths first."""
-    usual, listed = hopper_tiles.forward_by_rule(call), _listed(call, "forward")
-    if call.problem.options.deterministic:  # the width orders the sums, so it must not vary
-        listed = [tiles for tiles in listed if tiles.columns == usual.columns]
-    return listed or [usual]
-
-
-def backward(call: Call) -> list[Passes]:
-    listed = call.may_sum_dq and _listed(call, "backward")
-    return listed or [hopper_tiles.backward_by_rule(call)]
-
-
-def _listed(call: Call, direction: str) -> list[Any]:
+def listed(call: Planning, direction: str) -> Mapping[Launches, float]:
     if call.arithmetic.refines or not call.features.is_plain:
-        return []
+        return {}
     table = parse(call.builder.policy.tile_table or shipped())
-    return ranked(call.problem, table.get(entry(direction, call.head_dim, call.value_dim), {}))
+    return table.get(entry(direction, call.head_dim, call.value_dim), {})
 
 
 def entry(direction: str, head_dim: int, value_dim: int) -> str:
@@ -54,17 +38,12 @@ def entry(direction: str, head_dim: int, value_dim: int) -> str:
 
 
 def ranked(problem: Problem, speeds: Mapping[Any, float]) -> list[Any]:
-    return sorted(speeds, key=lambda choice: padded_work(problem, choice) / speeds[choice])
+    """The choices, each of which can count its `work`, with the one that should end first first."""
+    return sorted(speeds, key=lambda choice: choice.work(problem) / speeds[choice])
 
 
-def padded_work(problem: Problem, choice: Choice) -> float:
+def covered(problem: Problem, height: int, width: int, *, key_rows: bool) -> float:
     """How many scores a head's tiles cover: past the ends, and along the edges of the band, too."""
-    if isinstance(choice, ForwardTiles):
-        return _covered(problem, choice.rows, choice.columns, key_rows=False)
-    return sum(_covered(problem, one.rows, one.columns, key_rows=one.key_rows) for one in choice)
-
-
-def _covered(problem: Problem, height: int, width: int, *, key_rows: bool) -> float:
     rows, columns = (problem.keys, problem.queries)[:: 1 if key_rows else -1]
     one_head = problem._replace(batch_shape=(), heads=1)
     seen = visible_pairs(one_head) / max(rows, 1)
@@ -83,28 +62,7 @@ def parse(text: str) -> Table:
     stored = json.loads(text)
     if stored["version"] != VERSION:
         raise ValueError(f"the tile table has version {stored['version']}; it must be {VERSION}")
-    table: dict[str, dict[Choice, float]] = {}
+    table: dict[str, dict[Launches, float]] = {}
     for name, speed, *launches in stored["choices"]:
-        table.setdefault(name, {})[_choice(name, launches)] = speed
+        table.setdefault(name, {})[tuple(map(tuple, launches))] = speed
     return table
-
-
-def _choice(name: str, launches: Sequence[Any]) -> Choice:
-    if name.startswith("forward"):
-        return ForwardTiles(*launches[0])
-    return tuple(BackwardPass(*fields) for fields in launches)
-
-
-def dump(table: Table, device: str) -> str:
-    """The inverse of `parse`. A line holds a choice's entry, its speed and each launch's tiles."""
-    lines = (
-        json.dumps([name, round(speed, 3), *_launches(choice)])
-        for name, speeds in sorted(table.items())
-        for choice, speed in speeds.items()
-    )
-    head = f'"version": {VERSION}, "device": {json.dumps(device)}'
-    return f'{{{head}, "choices": [\n  ' + ",\n  ".join(lines) + "\n]}\n"
-
-
-def _launches(choice: Choice) -> list[tuple[Any, ...]]:
-    return [choice] if isinstance(choice, ForwardTiles) else list(map(dataclasses.astuple, choice))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from cuflash._attention.planning import groups
-from cuflash._attention.planning.call import SLAB_ROWS, Call, Schedule
+from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import Kernel, PlanBuilder, Pointer, Value, View, ceil_div, check_count
@@ -86,7 +86,9 @@ def bias_sums(builder: PlanBuilder, problem: Problem, views: Mapping[str, View])
 
 
 def plan_passes(
-    call: Call, passes: Sequence[FamilyPass], launch: Callable[[Call, FamilyPass, Setting], None]
+    call: Planning,
+    passes: Sequence[FamilyPass],
+    launch: Callable[[Planning, FamilyPass, Setting], None],
 ) -> None:
     """Plans backward_prepare.cu, each pass through `launch`, and the kernels that finish sums."""
     builder, problem = call.builder, call.problem
@@ -151,11 +153,11 @@ def plan_passes(
 
 
 def _plan_pass(
-    launch: Callable[[Call, FamilyPass, Setting], None],
+    launch: Callable[[Planning, FamilyPass, Setting], None],
     one: FamilyPass,
     workspace: Value,
     counter: Pointer,
-    call: Call,
+    call: Planning,
     *,
     split_group: bool = False,
 ) -> None:
@@ -173,7 +175,7 @@ def _plan_pass(
 
 
 def _setting(
-    call: Call, one: Pass, workspace: Value, counter: Pointer, sums: Mapping[str, View]
+    call: Planning, one: Pass, workspace: Value, counter: Pointer, sums: Mapping[str, View]
 ) -> Setting:
     """`sums` stand in for dk and dv, if the pass splits its groups."""
     constants: dict[str, int | str] = {
@@ -203,7 +205,7 @@ def _setting(
     return Setting(constants, params, schedule, counter)
 
 
-def _bias_gradient_step(call: Call, one: Pass) -> int:
+def _bias_gradient_step(call: Planning, one: Pass) -> int:
     """The pass for dK sums dbias, unless it only prepares the later pass for dQ to do so.
 
     Every span finds the same dS, so only the first counts.
@@ -215,7 +217,7 @@ def _bias_gradient_step(call: Call, one: Pass) -> int:
     return _FIND_PEAKS if "k" in one.gradients else _ADD_INTEGERS if one.gradients == "q" else 0
 
 
-def _finish_bias(call: Call) -> None:
+def _finish_bias(call: Planning) -> None:
     views = call.views
     size = math.prod(views["dbias"].shape)
     call.builder.launch(
@@ -228,7 +230,7 @@ def _finish_bias(call: Call) -> None:
     )
 
 
-def _finish_sinks(call: Call, shares: Value, slabs: int) -> None:
+def _finish_sinks(call: Planning, shares: Value, slabs: int) -> None:
     dsinks = call.views["dsinks"]
     calls = math.prod(dsinks.shape[:-1])
     call.builder.launch(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
@@ -34,7 +34,7 @@ class Schedule(NamedTuple):
         return self._replace(works=self.works * pieces, tiles=self.tiles * pieces, pieces=pieces)
 
 
-class Call:
+class Planning:
     """A non-empty problem, on views that the kernels can use as they lie."""
 
     def __init__(self, builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
@@ -96,12 +96,12 @@ class Call:
             real=self.arithmetic.real.cuda,
         )
 
-    def add_spares(self, plan: Callable[["Call"], None]) -> None:
+    def add_spares(self, plan: Callable[..., None], *arguments: Any) -> None:
         """Has the kernels of another plan compiled too, one that other lengths may choose."""
-        other = Call(
+        other = Planning(
             PlanBuilder(self.builder.device, self.builder.policy), self.problem, self.views
         )
-        plan(other)
+        plan(other, *arguments)
         self.builder.spares += [*other.builder.finish().kernels, *other.builder.spares]
 
     def problem_values(self) -> dict[str, Value]:

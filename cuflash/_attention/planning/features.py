@@ -50,7 +50,7 @@ def _pool_by_example(problem: Problem, pool: View) -> View:
 
 
 class Features:
-    """What a problem uses. `views` come from `broadcast_operands`, `batch_axes` from `Call`."""
+    """What a problem uses. `views` come from `broadcast_operands`, `batch_axes` from `Planning`."""
 
     def __init__(
         self, problem: Problem, views: Mapping[str, View], batch_axes: Sequence[int]

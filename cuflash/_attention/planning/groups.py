@@ -6,7 +6,7 @@ they drift apart, so that L2 no longer serves one with what another has read.
 
 import math
 
-from cuflash._attention.planning.call import SLAB_ROWS, Call
+from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import visible_pairs
 from cuflash._core.plan import View, ceil_div
 
@@ -20,14 +20,14 @@ _UNEVEN = 1.5  # the longest work over the average one
 _UNCACHED_SLOWDOWN = 1.4
 
 
-def can_split(call: Call) -> bool:
+def can_split(call: Planning) -> bool:
     problem = call.problem
     if problem.options.deterministic or problem.arithmetic.widens:  # the sums are float32 atomics
         return False
     return problem.group > 1 and problem.keys > 0 and not call.builder.policy.frugal
 
 
-def split_pays(call: Call, tile_rows: int) -> bool:
+def split_pays(call: Planning, tile_rows: int) -> bool:
     """Whether a work for each query head should finish sooner."""
     problem, device = call.problem, call.builder.device
     group, tiles = problem.group, ceil_div(problem.keys, tile_rows)
@@ -50,14 +50,14 @@ def split_pays(call: Call, tile_rows: int) -> bool:
     return split + _FINISHING_COST * works / device.multiprocessors + _LAUNCHES_COST < whole
 
 
-def cleared_sums(call: Call, gradient: str) -> View:
+def cleared_sums(call: Planning, gradient: str) -> View:
     """Scratch in which to sum "dk" or "dv"."""
     width = call.head_dim if gradient == "dk" else call.value_dim
     shape = (*call.views[gradient].shape[:-1], width)
     return View.contiguous(call.builder.zeros(4 * math.prod(shape)), shape, 4)
 
 
-def finish(call: Call, gradient: str, sums: View) -> None:
+def finish(call: Planning, gradient: str, sums: View) -> None:
     """Plans group_finish.cu. Gradients are new arrays or scratch, and so contiguous."""
     target, rows = call.views[gradient], math.prod(sums.shape[:-1])
     call.builder.launch(

@@ -3,10 +3,9 @@
 Each span takes a launch of its own, which computes the scores anew.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from cuflash._attention.planning.call import Call
+from cuflash._attention.planning.call import Planning
 from cuflash._core.plan import View, ceil_div, round_up
 
 WIDEST = 128
@@ -27,7 +26,7 @@ class Span(NamedTuple):
 WHOLE = Span(0, 0)
 
 
-def cut(call: Call, columns: int) -> list[Span]:
+def cut(call: Planning, columns: int) -> list[Span]:
     """As few as will do, and alike in width."""
     if not call.arithmetic.widens or columns <= WIDEST:
         return [WHOLE]
@@ -35,13 +34,12 @@ def cut(call: Call, columns: int) -> list[Span]:
     return [Span(first, min(width, columns - first)) for first in range(0, columns, width)]
 
 
-def forward(plan_kernels: Callable[[Call], None], call: Call) -> None:
+def of_output(call: Planning) -> list[Planning]:
     """A span of the output is attention to that span of v, so its kernels know nothing of spans."""
-    for span in cut(call, call.value_dim):
-        plan_kernels(call if span == WHOLE else _narrowed(call, span))
+    return [call if span == WHOLE else _narrowed(call, span) for span in cut(call, call.value_dim)]
 
 
-def _narrowed(call: Call, span: Span) -> Call:
+def _narrowed(call: Planning, span: Span) -> Planning:
     problem = call.problem._replace(value_dim=min(span.width, call.problem.value_dim - span.first))
     views = {name: span.of(call.views[name]) for name in ("v", "out")}
-    return Call(call.builder, problem, {**call.views, **views})
+    return Planning(call.builder, problem, {**call.views, **views})

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from cuflash._attention.planning.call import SLAB_ROWS, Call
+from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import Problem, visible_pairs
 from cuflash._core.plan import Value, ceil_div, round_up
 
@@ -36,26 +36,29 @@ class Split(NamedTuple):
     results: dict[str, Value]  # of `struct Results`
 
 
-def part_bytes(call: Call, columns: int) -> int:
+def part_bytes(call: Planning, columns: int) -> int:
     """The size of a thread's `struct Part`."""
     return (4 + columns // 2) * call.real_bytes
 
 
-def for_prefill(call: Call, tile_rows: int, blocks_together: int = 1) -> Split:
-    """Cuts every work alike, where the longest would otherwise leave multiprocessors idle."""
+def prefill_pieces(call: Planning, tile_rows: int, blocks_together: int = 1) -> int:
+    """Into how many to cut each work's keys, where the longest would leave multiprocessors idle."""
     problem = call.problem
-    units = _Units(1, problem.heads, problem.queries, {"kTileQ": SLAB_ROWS})
     if problem.packed or problem.options.deterministic or call.builder.policy.frugal:
-        return _evenly(call, units, 1)
+        return 1
     longest = _keys_in_sight(problem, tile_rows)
     walked = visible_pairs(problem) * ceil_div(problem.queries, tile_rows) // problem.queries
     excess = longest * call.builder.device.multiprocessors // max(walked, 1)  # over a fair share
-    if excess < 2:
-        return _evenly(call, units, 1)
-    return _evenly(call, units, min(excess * blocks_together, longest // _LEAST_PREFILL_KEYS))
+    return min(excess * blocks_together, longest // _LEAST_PREFILL_KEYS) if excess > 1 else 1
 
 
-def for_decoding(call: Call, tile_rows: int, blocks_together: int) -> Split:
+def for_prefill(call: Planning, pieces: int) -> Split:
+    """Cuts every work alike."""
+    units = _Units(1, call.problem.heads, call.problem.queries, {"kTileQ": SLAB_ROWS})
+    return _evenly(call, units, pieces)
+
+
+def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     """Cuts the keys of each tile of rows so that the batch fills the GPU."""
     problem = call.problem
     rows, constants = problem.group * problem.queries, {"kPacksHeads": True, "kTileQ": tile_rows}
@@ -81,13 +84,13 @@ def for_decoding(call: Call, tile_rows: int, blocks_together: int) -> Split:
     return _evenly(call, units, min(pieces, most), _LEAST_DECODE_KEYS)
 
 
-def lengths_differ(call: Call) -> bool:
+def lengths_differ(call: Planning) -> bool:
     """Whether they may, among the batch's sequences. Only the device knows."""
     sequences = call.examples * max(call.problem.sequences, 1)
     return call.problem.has("kv_lengths") and sequences > 1
 
 
-def combine(call: Call, split: Split) -> None:
+def combine(call: Planning, split: Split) -> None:
     """Plans combine.cu, if any unit can have several pieces."""
     if not split.cut:
         return
@@ -113,7 +116,7 @@ def _keys_in_sight(problem: Problem, queries: int) -> int:
     return min(width + queries, problem.keys)
 
 
-def _evenly(call: Call, units: _Units, pieces: int, piece_keys: int = 0) -> Split:
+def _evenly(call: Planning, units: _Units, pieces: int, piece_keys: int = 0) -> Split:
     most, count = max(1, min(pieces, _MOST_PIECES)), call.examples * units.per_example
     if most > 1:
         call.builder.reasons.append(
@@ -128,7 +131,7 @@ def _evenly(call: Call, units: _Units, pieces: int, piece_keys: int = 0) -> Spli
     return Split(units, most, count * most, cut, values, _results(call, units, cut * most))
 
 
-def _balanced(call: Call, units: _Units, most: int, target: int) -> Split:
+def _balanced(call: Planning, units: _Units, most: int, target: int) -> Split:
     builder, count = call.builder, call.examples * units.per_example
     builder.reasons.append(
         f"The GPU reads kv_lengths and splits the batch's keys into about {target} even pieces."
@@ -156,7 +159,7 @@ def _balanced(call: Call, units: _Units, most: int, target: int) -> Split:
     return Split(units, most, count + target, cut, values, results)
 
 
-def _results(call: Call, units: _Units, slots: int) -> dict[str, Value]:
+def _results(call: Planning, units: _Units, slots: int) -> dict[str, Value]:
     results = call.tensors("out", "lse", "stats", "residual")
     if rows := slots * units.heads * units.rows:
         scratch = call.builder.scratch

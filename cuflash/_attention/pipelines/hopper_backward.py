@@ -1,0 +1,129 @@
+"""Plans hopper_backward.cu."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cuflash._attention.pipelines import hopper, tile_table
+from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
+from cuflash._attention.planning.backward import Pass, Setting, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._attention.problem import Problem
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, round_up
+
+_DS_STAGES = 2
+
+
+@dataclass(frozen=True)
+class BackwardPass(Pass):
+    row_stages: int
+    score_stages: int
+    value_stages: int
+
+    @property
+    def transposes_dq(self) -> bool:
+        return self.fuses_dq and self.columns % GROUP_ROWS != 0
+
+    def shared_bytes(self, call: Planning) -> int:
+        head_dim, value_dim = call.head_dim, call.value_dim
+        values = self.rows * (self.row_stages * head_dim + (self.gradients != "v") * value_dim)
+        values += self.columns * (self.score_stages * head_dim + self.value_stages * value_dim)
+        values += self.fuses_dq * _DS_STAGES * self.rows * round_up(self.columns, 32)
+        stats_stages = self.score_stages if self.key_rows else self.row_stages
+        stats = stats_stages * self.queries // SLAB_ROWS * slab_stats_bytes()
+        return round_up(2 * values + stats + BOOKKEEPING_BYTES, 1024)
+
+
+class Passes(tuple[BackwardPass, ...]):
+    def work(self, problem: Problem) -> float:
+        return sum(
+            tile_table.covered(problem, x.rows, x.columns, key_rows=x.key_rows) for x in self
+        )
+
+
+def configs(call: Planning) -> list[Passes] | Refusal:
+    listed = tile_table.listed(call, "backward") if call.may_sum_dq else {}
+    speeds = {Passes(BackwardPass(*row) for row in rows): x for rows, x in listed.items()}
+    if speeds:
+        return tile_table.ranked(call.problem, speeds)
+    return [usual] if (usual := by_rule(call)) else "no tile of the Hopper backward pass fits"
+
+
+def by_rule(call: Planning) -> Passes | None:
+    """As few passes as keep their accumulators in registers."""
+    if call.head_dim <= 128 and call.may_sum_dq and (fused := _widest(call, "qkv")):
+        return Passes([fused])
+    # With more than 128 sums, S and dP would be so narrow that two passes are faster.
+    together = sum_registers(call, "kv") <= 128 and _widest(call, "kv")
+    passes = [_widest(call, each) for each in (("kv", "q") if together else "vkq")]
+    return Passes(filter(None, passes)) if all(passes) else None
+
+
+def _widest(call: Planning, gradients: str) -> BackwardPass | None:
+    """The widest tile whose S and dP fit beside the gradients, with the deepest rings that fit."""
+    widths: tuple[int, ...] = (128, 64) if gradients == "qkv" else (128, 96, 80, 64, 48, 32)
+    budget = FRAGMENT_REGISTERS - sum_registers(call, gradients)
+    if call.features.needs_registers:
+        widths = tuple(width for width in widths if width <= 64)
+        has_mod = len(gradients) == 1 and call.problem.options.score_mod is not None
+        budget -= 16 * (_sums_dbias(call, gradients) or has_mod or call.features.scales_vary)
+    fitting = (width for width in widths if column_registers(call, gradients) * width <= budget)
+    return next((one for width in fitting for one in rings(call, gradients, width)), None)
+
+
+def rings(call: Planning, gradients: str, columns: int) -> Iterator[BackwardPass]:
+    for stages in ((2, 3, 3), (2, 2, 2), (1, 2, 2), *[(1, 2, 1)] * (columns <= 64)):
+        one = BackwardPass(gradients, 128, columns, *stages)
+        # A fused dQ must hold its keys into the next work.
+        holds_keys = one.row_stages > 1 or not one.fuses_dq
+        if holds_keys and one.shared_bytes(call) <= HOPPER_SHARED_BYTES:
+            yield one
+
+
+def sum_registers(call: Planning, gradients: str) -> int:
+    """The registers of a math thread that hold gradients."""
+    return ((gradients != "v") * call.head_dim + ("v" in gradients) * call.value_dim) // 2
+
+
+def column_registers(call: Planning, gradients: str) -> float:
+    """The registers that each column of a tile takes."""
+    if gradients == "v":
+        return 1 if call.arithmetic.refines else 0.75
+    return 1.5 if _sums_dbias(call, gradients) and call.problem.options.softcap else 1
+
+
+def _sums_dbias(call: Planning, gradients: str) -> bool:
+    return "dbias" in call.views and gradients != "v"
+
+
+def plan(call: Planning, passes: Passes) -> None:
+    plan_passes(call, passes, _launch)
+
+
+def _launch(call: Planning, tiles: BackwardPass, setting: Setting) -> None:
+    kernel = call.kernel(
+        "pipelines/hopper_backward",
+        hopper.threads(tiles.rows),
+        tiles.shared_bytes(call),
+        (tiles.columns, call.head_dim, call.value_dim, min(call.head_dim, 64)),
+        **setting.constants,
+        kTransposedDq=tiles.transposes_dq,
+        kRowStages=tiles.row_stages,
+        kScoreStages=tiles.score_stages,
+        kValueStages=tiles.value_stages,
+    )
+    operands = {
+        operand: hopper.tma_tensor(
+            call,
+            name,
+            tiles.rows if operand.endswith("rows") else tiles.columns,
+            call.head_dim if operand.startswith("score") else call.value_dim,
+        )
+        for operand, name in tiles.operands.items()
+    }
+    call.builder.launch(
+        kernel,
+        min(setting.schedule.works, call.builder.device.multiprocessors),
+        **operands,
+        **setting.params,
+        schedule={**setting.schedule._asdict(), "counter": setting.counter},
+    )

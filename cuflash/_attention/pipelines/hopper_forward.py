@@ -1,0 +1,87 @@
+"""Plans hopper_forward.cu."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cuflash._attention.pipelines import hopper, tile_table
+from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS
+from cuflash._attention.planning import split
+from cuflash._attention.planning.call import Planning
+from cuflash._attention.problem import Problem
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, round_up
+
+
+class ForwardTiles(NamedTuple):
+    rows: int
+    columns: int
+    q_stages: int
+    kv_stages: int
+    take_turns: bool
+
+    def work(self, problem: Problem) -> float:
+        return tile_table.covered(problem, self.rows, self.columns, key_rows=False)
+
+    def shared_bytes(self, call: Planning) -> int:
+        head_dim, value_dim = call.head_dim, call.value_dim
+        values = self.q_stages * self.rows * head_dim
+        values += self.kv_stages * self.columns * (head_dim + value_dim)
+        return round_up(2 * values + BOOKKEEPING_BYTES, 1024)
+
+
+def configs(call: Planning) -> list[ForwardTiles] | Refusal:
+    if call.problem.pool:
+        return "only the decoding kernel reads pages"
+    if (usual := by_rule(call)) is None:
+        return "no tile of the Hopper forward pass fits"
+    speeds = {ForwardTiles(*row): x for (row,), x in tile_table.listed(call, "forward").items()}
+    if call.problem.options.deterministic:  # the width orders the sums, so it must not vary
+        speeds = {tiles: x for tiles, x in speeds.items() if tiles.columns == usual.columns}
+    return tile_table.ranked(call.problem, speeds) or [usual]
+
+
+def by_rule(call: Planning) -> ForwardTiles | None:
+    """The widest tile that surely fits."""
+    widths: tuple[int, ...] = (128, 112, 96, 80) if call.value_dim <= 192 else (80,)
+    if call.arithmetic.refines:  # P then takes as many registers as S
+        widths = tuple(n for n in (128, 96, 64) if call.value_dim // 2 + n <= FRAGMENT_REGISTERS)
+    take_turns = 64 < call.value_dim <= 128
+    return next((tiles for n in widths for tiles in rings(call, 128, n, take_turns)), None)
+
+
+def rings(call: Planning, rows: int, columns: int, take_turns: bool) -> Iterator[ForwardTiles]:
+    """The tile with each depth of rings that fits, deepest first."""
+    for stages in ((2, 3), (2, 2), (1, 2)):
+        tiles = ForwardTiles(rows, columns, *stages, take_turns)
+        if tiles.shared_bytes(call) <= HOPPER_SHARED_BYTES:
+            yield tiles
+
+
+def plan(call: Planning, tiles: ForwardTiles) -> None:
+    pieces = split.for_prefill(call, split.prefill_pieces(call, tiles.rows))
+    kernel = call.kernel(
+        "pipelines/hopper_forward",
+        hopper.threads(tiles.rows),
+        tiles.shared_bytes(call),
+        wgmma_widths=(tiles.columns, call.value_dim),
+        kSplitKeys=pieces.most > 1,
+        kTileQ=tiles.rows,
+        kTileK=tiles.columns,
+        kQStages=tiles.q_stages,
+        kKvStages=tiles.kv_stages,
+        kTakeTurns=tiles.take_turns,
+    )
+    problem = call.map_tiles(tiles.rows, tiles.columns, key_rows=False)
+    schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)
+    most = schedule.works if call.builder.policy.frugal else call.builder.device.multiprocessors
+    counter = call.builder.zeros(4) if schedule.works > most else None
+    call.builder.launch(
+        kernel,
+        min(schedule.works, most),
+        q=hopper.tma_tensor(call, "q", tiles.rows, call.head_dim),
+        k=hopper.tma_tensor(call, "k", tiles.columns, call.head_dim),
+        v=hopper.tma_tensor(call, "v", tiles.columns, call.value_dim),
+        problem=problem,
+        schedule={**schedule._asdict(), "counter": counter},
+        results=pieces.results,
+    )
+    split.combine(call, pieces)

@@ -1,0 +1,81 @@
+"""Plans portable_backward.cu."""
+
+from dataclasses import dataclass
+
+from cuflash._attention.pipelines.portable import BLACKWELL, SMALL_SHAPES, choose, register_budget
+from cuflash._attention.planning import spans
+from cuflash._attention.planning.backward import Pass, Setting, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._core.formats import HALVES
+from cuflash._core.plan import WARP_THREADS, Refusal, round_up
+
+_TILE_ALIGNMENT = 128
+_SHAPES = ((128, 64, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8))
+
+
+@dataclass(frozen=True)
+class BackwardPass(Pass):
+    warps: int
+    stages: int
+    span: spans.Span = spans.WHOLE
+
+    def registers(self, call: Planning) -> int:
+        """A thread's share of the gradients, S and dP, with the same room for split floats."""
+        kept = (self.gradients != "v") * call.head_dim + ("v" in self.gradients) * call.value_dim
+        kept = self.span.width or kept
+        width = kept + self.columns * (3 if call.arithmetic.splits_floats else 2)
+        return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
+
+    def shared_bytes(self, call: Planning) -> int:
+        values = self.rows * (call.head_dim + (self.gradients != "v") * call.value_dim)
+        values += (
+            self.stages
+            * self.columns
+            * (call.head_dim + call.value_dim + self.fuses_dq * self.rows)
+        )
+        slabs = (self.stages if self.key_rows else 1) * self.queries // SLAB_ROWS
+        stats = slabs * slab_stats_bytes(call.real_bytes)
+        return values * call.element.bytes + round_up(stats, _TILE_ALIGNMENT)
+
+
+def configs(call: Planning) -> list[list[BackwardPass]] | Refusal:
+    """As few passes as keep their accumulators in registers."""
+    shapes = (*_SHAPES, *SMALL_SHAPES) if call.element in HALVES else SMALL_SHAPES
+    narrowest = BackwardPass("kv", 64, 64 // call.element.bytes, warps=4, stages=1)
+    groups = ["kv"] if narrowest.registers(call) <= register_budget(call) else ["v", "k"]
+    has_widest_floats = call.arithmetic.splits_floats and call.head_dim > 192
+    if not call.may_sum_dq or (has_widest_floats and call.builder.device.arch >= BLACKWELL):
+        groups.append("q")
+    else:
+        groups[-1] = "q" + groups[-1]
+    passes = []
+    for gradients in groups:
+        for span in spans.cut(call, call.value_dim if gradients == "v" else call.head_dim):
+            each = (BackwardPass(gradients, *x, stages, span) for x in shapes for stages in (2, 1))
+            if (chosen := choose(call, each, register_budget(call))) is None:
+                return "no tile of the portable backward pass fits in shared memory"
+            passes.append(chosen)
+    return [passes]
+
+
+def plan(call: Planning, passes: list[BackwardPass]) -> None:
+    plan_passes(call, passes, _launch)
+
+
+def _launch(call: Planning, tiles: BackwardPass, setting: Setting) -> None:
+    kernel = call.kernel(
+        "pipelines/portable_backward",
+        threads=tiles.warps * WARP_THREADS,
+        shared_bytes=tiles.shared_bytes(call),
+        wgmma_widths=(),
+        kSplitFloats=call.arithmetic.splits_floats,
+        **setting.constants,
+        kStages=tiles.stages,
+        kSpanStart=tiles.span.first,
+        kSpanWidth=tiles.span.width,
+    )
+    operands = {operand: call.tensor(name) for operand, name in tiles.operands.items()}
+    schedule = setting.schedule
+    call.builder.launch(
+        kernel, schedule.works, **operands, **setting.params, schedule=schedule._asdict()
+    )
