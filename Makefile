@@ -17,7 +17,7 @@ RUN := $(VENV)/bin/python -m
 CONSTRAINTS ?= .ci/constraints.txt
 INSTALL := $(RUN) pip install --disable-pip-version-check $(addprefix --constraint ,$(CONSTRAINTS))
 BASE := $(VENV)/installed-base$(CUDA)
-CPP_SOURCES = $(shell find kernels_cu tests/emulator -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
+CPP_SOURCES = $(shell find kernels_cu tests/support/emulator -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 DEV := $(VENV)/installed-dev$(CUDA)
 
 .PHONY: demo test bench lint format variants same sanitize tune oldest newest clean
@@ -42,10 +42,10 @@ format: $(DEV)
 	$(VENV)/bin/clang-format -i $(CPP_SOURCES)
 
 variants: $(DEV)
-	$(RUN) tests.compile_variants
+	$(RUN) tests.tools.compile_variants
 
 same: $(DEV)
-	$(RUN) tests.same $(ARGS)
+	$(RUN) tests.tools.same $(ARGS)
 
 # These two make environments of their own.
 oldest newest:
@@ -59,9 +59,9 @@ TOOLS ?= memcheck initcheck synccheck
 SANITIZE := compute-sanitizer --error-exitcode 1 --print-limit 20 --show-backtrace device
 memcheck_FLAGS := --padding 4096 --destroy-on-device-error kernel --report-api-errors no
 sanitize: $(DEV)
-	$(RUN) tests.launch_every_kernel $(ARGS)
+	$(RUN) tests.tools.launch_every_kernel $(ARGS)
 	status=0; $(foreach tool,$(TOOLS),$(SANITIZE) --tool $(tool) $($(tool)_FLAGS) \
-		$(RUN) tests.launch_every_kernel $(ARGS) || status=1;) exit $$status
+		$(RUN) tests.tools.launch_every_kernel $(ARGS) || status=1;) exit $$status
 
 clean:
 	rm -rf $(VENV) build dist cuflash.egg-info

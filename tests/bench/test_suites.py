@@ -1,0 +1,252 @@
+"""The suites of `cuflash bench`, in small: on NumPy's arrays, and on a GPU on CuPy's."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+import cuflash
+from cuflash._attention.planner import plan_forward
+from cuflash._attention.problem import describe
+from cuflash._attention.schema import Options
+from cuflash._cli import bench, main
+from cuflash._core.arrays import ArraySpec
+from cuflash.bench import _ablation, _attention, _decoding, _matmul, _measure, _softmax, _variants
+from cuflash.bench._attention import BOTH, FORWARD, Attention, Shape, direct
+from cuflash.bench._cases import normal
+from cuflash.bench._check import Sample, WrongResultError, sum_limit, verify
+from cuflash.bench._suites import SUITES
+from cuflash.reference._attention import Dense
+from tests.support import emulator
+
+pytest.importorskip("matplotlib")
+
+SMALL = Shape(2, 256, 2, 2, 16, True)
+CACHES = {"even": (1, [64, 64]), "ragged": (4, [1030, 40, 700])}
+SMALL_SUITES = {  # the cases, and the keys of a row
+    "variants": (
+        functools.partial(_variants.cases, shape=SMALL),
+        "variant|forward|forward share|backward|backward share|both|both share|error",
+    ),
+    "decode": (
+        functools.partial(_decoding.cases, caches=CACHES),
+        "case|contiguous|pages of 16|error",
+    ),
+    "prefill": (
+        functools.partial(_decoding.prefill, shapes=[Shape(1, 300, 1, 1, 16, True, queries=40)]),
+        "case|pass|split|not split|ratio|MiB|error",
+    ),
+    "matmul": (
+        functools.partial(_matmul.shapes, shapes=[(9, 17, 33, "float32")]),
+        "case|cuflash|cuBLAS|ratio|error|cuBLAS error",
+    ),
+    "sweep": (functools.partial(_matmul.sweep, sizes=[8, 9]), "size|divisible by|cuflash|cuBLAS"),
+}
+GPU_SUITES = {
+    "ladder": (functools.partial(_matmul.ladder, size=64), "kernel|TFLOP/s|of cuBLAS"),
+    "roofline": (functools.partial(_matmul.roofline, size=4), "case|FLOP/byte|TFLOP/s|GB/s"),
+    "softmax": (
+        functools.partial(_softmax.cases, arrays=[((5, 70), 0, "bfloat16")]),
+        "case|cuflash|copy|ratio|error",
+    ),
+    "ablation": (_ablation.cases, "case|ms|TFLOP/s|modelled MB|measured MB"),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_sample(monkeypatch):
+    monkeypatch.setattr(_attention, "_CHECKED_SCORES", 1)
+
+
+@pytest.fixture
+def rows_of(monkeypatch, tmp_path):
+    """Runs the command on other cases."""
+
+    def run(xp, name, cases):
+        monkeypatch.setattr(bench, "_choose", lambda names: (names, xp, "a device"))
+        monkeypatch.setattr(_measure, "race", lambda calls, wait: dict.fromkeys(calls, 1e-6))
+        monkeypatch.setitem(SUITES, name, SUITES[name]._replace(cases=cases))
+        assert main(["bench", "--out", str(tmp_path), name]) == 0
+        for ending in SUITES[name].plots:
+            assert (tmp_path / f"{name}{ending}.png").read_bytes().startswith(b"\x89PNG")
+        return json.loads((tmp_path / f"{name}.json").read_text())["rows"]
+
+    return run
+
+
+@pytest.mark.parametrize("name", SMALL_SUITES)
+def test_a_suite_passes_its_checks_and_keeps_its_keys(rows_of, name):
+    cases, keys = SMALL_SUITES[name]
+    assert {"|".join(row) for row in rows_of(np, name, cases)} == {keys}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["decode", *GPU_SUITES])
+def test_a_suite_runs_on_a_gpu(rows_of, monkeypatch, name):
+    monkeypatch.setattr(_ablation, "_profile", list)
+    cases, keys = (SMALL_SUITES | GPU_SUITES)[name]
+    assert {"|".join(row) for row in rows_of(pytest.importorskip("cupy"), name, cases)} == {keys}
+
+
+def jax_arrays():
+    return (
+        pytest.importorskip("cupy") if pytest.importorskip("jax").default_backend() == "gpu" else np
+    )
+
+
+def test_the_steps_of_the_ring_add_up_to_the_one_device_result(rows_of):
+    xp = jax_arrays()
+    from cuflash.bench._ring import cases
+
+    (row,) = rows_of(xp, "ring", lambda xp: cases(xp, [16], ranks=2, heads=2, dim=16))
+    assert "|".join(row) == "case|forward step, ms|backward step, ms|one device, ms|difference"
+    assert row["case"] == "2 x 16"
+    assert 0 < row["difference"] < 0.01
+
+
+def test_a_training_step_matches_xlas(rows_of):
+    xp = jax_arrays()
+    from cuflash.bench._training import cases
+
+    (row,) = rows_of(xp, "train", lambda xp: cases(xp, Shape(2, 32, 2, 2, 16, True), 1, 64))
+    assert 0 < row["error"] < 0.02
+
+
+def check(case, contender="cuflash", margin=1):
+    run = case.contenders[contender]()
+    return verify(run.results(), case.samples(), margin * min(case.limit, run.limit))
+
+
+def spy(monkeypatch, change):
+    """`change` gets the arguments of each call of attention, and gives those to use."""
+    for name in ("attention", "attention_vjp"):
+        real = getattr(cuflash, name)
+        monkeypatch.setattr(cuflash, name, lambda real=real, **given: real(**change(given)))
+
+
+def ignore(monkeypatch, option):
+    def change(given):
+        assert given.pop(option) is not None
+        return given
+
+    spy(monkeypatch, change)
+
+
+OPTIONS = {  # the variant that shows each
+    "causal": "causal",
+    "window": "window of 32",
+    "cu_seqlens": "packed",
+    "segment_ids": "documents",
+    "block_mask": "25% of blocks",
+    "dropout": "dropout",
+    "softcap": "soft cap",
+    "alibi_slopes": "ALiBi",
+    "bias": "dense bias",
+}
+
+
+def variant(label, direction, xp=np, shape=SMALL):
+    return next(
+        c for c in _variants.cases(xp, shape) if (c.label, c.direction) == (label, direction)
+    )
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("option", OPTIONS)
+def test_ignoring_an_option_errs_by_ten_times_the_limit(monkeypatch, option, direction):
+    ignore(monkeypatch, option)
+    with pytest.raises(WrongResultError, match="relative error"):
+        check(variant(OPTIONS[option], direction), margin=10)
+
+
+def test_every_option_of_the_variants_is_tested_and_its_visible_pairs_are_counted(monkeypatch):
+    calls, seen = [], set()
+    spy(monkeypatch, lambda given: calls.append(given) or given)
+    for case in _variants.cases(np, SMALL):
+        if case.direction == FORWARD:
+            case.contenders["cuflash"]().call()
+            seen |= set(calls[-1])
+            options = {n: x for n, x in calls[-1].items() if n in {*"qkv", *OPTIONS, "seed"}}
+            assert Dense(**options).visible.sum() * 4 * SMALL.head_dim == case.flops
+    assert seen == {*"qkv", *OPTIONS, "seed", "backend", "deterministic", "precision"}
+
+
+@pytest.mark.parametrize("option", ["causal", "kv_lengths"])
+def test_ignoring_an_option_of_decoding_errs_by_ten_times_the_limit(monkeypatch, option):
+    ignore(monkeypatch, option)
+    with pytest.raises(WrongResultError, match="relative error"):
+        check(list(_decoding.cases(np, CACHES))[-1], "contiguous", margin=10)
+
+
+def test_ignoring_the_order_of_pages_errs_by_ten_times_the_limit(monkeypatch):
+    spy(monkeypatch, lambda given: given | {"page_table": np.arange(8, dtype="i").reshape(2, 4)})
+    with pytest.raises(WrongResultError, match="relative error"):
+        check(next(_decoding.cases(np, CACHES)), "pages of 16", margin=10)
+
+
+def test_a_wide_window_is_not_hidden_by_the_large_results_of_the_first_rows(monkeypatch):
+    attention = Attention(np, Shape(1, 1500, 1, 1, 16, True, left=409), gradients=False)
+    ignore(monkeypatch, "window")
+    with pytest.raises(WrongResultError, match="relative error"):
+        check(attention.case(FORWARD, {"cuflash": direct()}, epsilons=4), margin=10)
+
+
+def test_one_more_rounding_fails_high_precision_and_other_bits_fail_determinism(monkeypatch):
+    """NumPy's path has neither fault, with or without the option, so they are put in."""
+    real, random = cuflash.attention, np.random.default_rng(0)
+
+    def rounded_twice(q, k, v, **options):
+        out = real(*(x.astype(np.float32) for x in (q, k, v)), **options)
+        return (out * (1 + 2.0**-8 * random.uniform(-0.7, 0.7, out.shape))).astype(q.dtype)
+
+    monkeypatch.setattr(cuflash, "attention", rounded_twice)
+    check(variant("causal", FORWARD))
+    with pytest.raises(WrongResultError, match="relative error"):
+        check(variant("high precision", FORWARD), margin=5)
+    with pytest.raises(WrongResultError, match="differs between two"):
+        check(variant("deterministic", FORWARD))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["precision", "deterministic"])
+def test_ignoring_how_to_compute_fails_on_a_gpu(monkeypatch, option):
+    label = {"precision": "high precision"}.get(option, option)
+    case = variant(label, BOTH, pytest.importorskip("cupy"), Shape(2, 4096, 8, 8, 128, True))
+    check(case)
+    ignore(monkeypatch, option)
+    with pytest.raises(WrongResultError):
+        check(case, margin=4)
+
+
+def test_the_profile_is_summed_between_holds():
+    launches = [
+        ("hold", 1, 1),
+        ("first", "1,000", 20),
+        ("second", 3, 0),
+        ("hold", 1, 1),
+        ("x", 4, 5),
+    ]
+    lines = ["==PROF== Connected", '"ID","Kernel Name","Metric Name","Metric Value"']
+    for kernel, read, written in launches:
+        lines.append(f'"0","{kernel}","dram__bytes_read.sum","{read}"')
+        lines.append(f'"0","{kernel}","dram__bytes_write.sum","{written}"')
+    assert _ablation.read_profile("\n".join(lines)) == [1023, 9]
+
+
+@pytest.mark.emulated
+def test_the_one_stage_ring_is_another_kernel_with_the_same_result():
+    arrays = {name: normal(np, (300, 1, 128), "bfloat16", seed) for seed, name in enumerate("qkv")}
+    spec = ArraySpec(arrays["q"].shape, arrays["q"].dtype)
+    problem, plans, results = describe(spec, spec, spec, Options()), [], []
+    for planner in (plan_forward, _ablation._plan_one_stage):
+        results.append(np.zeros(*spec))
+        call = arrays | {"out": results[-1]}
+        plans.append(
+            FORWARD._replace(planner=planner).plan(problem, emulator.views(call), emulator.HOPPER)
+        )
+        emulator.run(plans[-1], call)
+    assert plans[0].kernels != plans[1].kernels
+    assert np.array_equal(*results)
+    exact = Sample("out", ..., cuflash.reference.attention(**arrays))
+    verify({"out": results[1]}, [exact], sum_limit("bfloat16"))

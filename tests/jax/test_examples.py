@@ -1,0 +1,57 @@
+"""The two GPT examples, on models that are small enough for a CPU and need no download."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+_EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def main_of(name, *packages):
+    for package in packages:
+        pytest.importorskip(package)
+    return runpy.run_path(str(_EXAMPLES / name))["main"]
+
+
+def test_training_follows_xlas_loss_curve(tmp_path):
+    main, file = main_of("train_gpt.py", "flax", "optax"), tmp_path / "losses.json"
+    small = ["--steps=12", "--tokens=32", "--layers=1", "--heads=1", f"--json={file}"]
+    theirs, ours = (main([*small, f"--attention={name}"]) for name in ("xla", "cuflash"))
+    assert ours[-1] < ours[0] - 1
+    np.testing.assert_allclose(ours, theirs, rtol=2.0**-8)  # a GPU trains in bfloat16
+    assert json.loads(file.read_text()) == ours
+
+
+def test_training_refuses_a_text_that_is_missing_or_too_short(tmp_path, capsys):
+    main, file = main_of("train_gpt.py", "flax", "optax"), tmp_path / "text"
+    for message in ("No such file", "the text has 5 bytes"):
+        with pytest.raises(SystemExit):
+            main([str(file)])
+        assert message in capsys.readouterr().err
+        file.write_text("short")
+
+
+def test_perplexity_is_xlas_on_a_checkpoint_in_gpt2s_format(tmp_path):
+    main = main_of("gpt2_perplexity.py", "jax", "huggingface_hub", "safetensors", "tokenizers")
+    from safetensors.numpy import save_file
+
+    shapes = {"wte.weight": (3, 16), "wpe.weight": (40, 16)}
+    layers = {"ln_f": (16,), "h.0.ln_1": (16,), "h.0.ln_2": (16,)}
+    layers |= {"h.0.attn.c_attn": (16, 48), "h.0.attn.c_proj": (16, 16)}
+    layers |= {"h.0.mlp.c_fc": (16, 64), "h.0.mlp.c_proj": (64, 16)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    normal = np.random.default_rng(0).standard_normal
+    weights = {name: normal(shape, np.float32) / 2 for name, shape in shapes.items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "c": 2}, "merges": []}
+    config = {"n_layer": 1, "n_head": 2, "n_positions": 40, "layer_norm_epsilon": 1e-5}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "text").write_text("abacbbc" * 9)
+
+    results = main([str(tmp_path / "text"), f"--model={tmp_path}"])
+    assert results["cuflash"] == pytest.approx(results["xla"], rel=1e-5)

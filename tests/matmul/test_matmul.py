@@ -1,0 +1,293 @@
+"""`cuflash.matmul` against float64: in NumPy, in the emulator and on the GPU."""
+
+import functools
+import itertools
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+
+import cuflash
+from cuflash._cuda.device import import_cupy
+from cuflash._cuda.source import read_source
+from cuflash._matmul import api as _matmul
+from cuflash._matmul import hopper as matmul_hopper
+from cuflash._matmul.problem import LADDER
+from cuflash.testing._cases import Layout, layouts
+from tests.support import emulator
+from tests.support.executors import plans_of
+from tests.support.runners import EMULATED_HOPPER, EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
+
+HOPPER = (EMULATED_HOPPER, Gpu("hopper"))
+KERNELS = (*HOPPER, EMULATED_PORTABLE, Gpu("portable"))
+RUNGS = [Emulated(rung, emulator.CONSUMER, rung) for rung in LADDER] + [*map(Gpu, LADDER)]
+DTYPES = ("bfloat16", "float16", "float32")
+TRANSPOSED = Layout(swap=(-1, -2))
+
+
+def normal(shape, dtype="bfloat16", layout=None, seed=0):
+    array = (layout or Layout()).empty(shape, dtype) if shape else np.empty((), dtype)
+    array[...] = np.random.default_rng([seed, *shape]).normal(size=shape)
+    return array
+
+
+def assert_product(result, a, b, precision="default"):
+    """Each element may be off by its own rounding, and by that of its float32 terms."""
+    exact = cuflash.reference.matmul(a, b)
+    assert result.shape == exact.shape
+    splits = precision == "fast" and a.dtype == "float32"
+    summing = 2.0**-15 if splits else 2.0**-24 * (8 + a.shape[-1] ** 0.5)
+    info = ml_dtypes.finfo(result.dtype)
+    allowed = summing * cuflash.reference.matmul(abs(a), abs(b)) + float(info.smallest_subnormal)
+    allowed += float(info.eps) / 2 * (abs(exact) + allowed)
+    assert np.all(abs(result.astype(np.float64) - exact) <= allowed)
+
+
+def check(runner, a, b, **options):
+    result = runner.matmul(a, b, **options)
+    assert_product(result, a, b, options.get("precision", "default"))
+    return result
+
+
+sizes = (
+    st.sampled_from([64, 128, 256, 63, 65, 127, 129, 257, 8, 72, 264])
+    | st.integers(1, 300)
+    | st.sampled_from([1, 2, 7, 0])
+)
+
+
+@st.composite
+def calls(draw):
+    """The arguments of any valid call."""
+    rows, columns, depth = draw(sizes), draw(sizes), draw(sizes)
+    batches = draw(mutually_broadcastable_shapes(num_shapes=2, max_dims=2, max_side=3))
+    a_shape, b_shape = (
+        (depth,) if draw(st.integers(0, 7)) == 7 else (*batch, *core)
+        for batch, core in zip(batches.input_shapes, [(rows, depth), (depth, columns)], strict=True)
+    )
+    dtype, seed = draw(st.sampled_from(DTYPES)), draw(st.integers(0, 99))
+    call = {
+        name: normal(shape, dtype, draw(st.none() | layouts(len(shape))), seed + (name == "b"))
+        for name, shape in {"a": a_shape, "b": b_shape}.items()
+    }
+    call["precision"] = draw(st.sampled_from(["default", "high", "fast"]))
+    out_dtype = draw(st.sampled_from([dtype, dtype, *DTYPES]))
+    shape = np.matmul(np.zeros(a_shape, bool), np.zeros(b_shape, bool)).shape
+    if shape and draw(st.booleans()):
+        call["out"] = draw(layouts(len(shape), writable=True)).empty(shape, out_dtype)
+    else:
+        call["out_dtype"] = out_dtype
+    return call
+
+
+@on(NUMPY, *KERNELS)
+def test_any_shapes_views_and_dtypes(runner):
+    @settings(max_examples=round(runner.effort * settings().max_examples))
+    @given(calls())
+    def run(call):
+        result = check(runner, **call)
+        assert result.dtype == call.get("out_dtype", result.dtype)
+
+    with mock.patch.object(_matmul, "_TILE", 100):
+        run()
+
+
+@on(*RUNGS)
+def test_the_ladder_takes_ragged_strided_batches(runner):
+    a = normal((2, 131, 45), layout=Layout(steps=((-2, -1),), offset=1))
+    check(runner, a, normal((45, 150), layout=TRANSPOSED))
+
+
+@on(*HOPPER)
+@pytest.mark.parametrize(
+    ("width", "cluster", "splits", "a_layout", "b_layout"),
+    [
+        (256, (2, 1), 1, None, None),
+        (224, (1, 2), 1, TRANSPOSED, None),
+        (192, (1, 1), 1, None, TRANSPOSED),
+        (224, (2, 1), 1, TRANSPOSED, TRANSPOSED),
+        (128, (1, 2), 3, None, TRANSPOSED),
+        (64, (2, 1), 2, TRANSPOSED, None),
+    ],
+)
+def test_every_hopper_tile(runner, width, cluster, splits, a_layout, b_layout):
+    """Several tiles a block, with depths that end both before and after a tile has been written."""
+    tiles = matmul_hopper.Tiles(width, cluster, splits)
+    with mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles):
+        for columns, depth in ((523, 650), (520, 72)):
+            a, b = normal((264, depth), layout=a_layout), normal((depth, columns), layout=b_layout)
+            check(runner, a, b)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("right", "wrong", "report"),
+    [
+        ("at.advance()) shared.ring.claim(at);", "at.advance()) {}", "which has exited"),
+        ("stage()], lane_index())", "stage()], cluster_rank())", "in flight|still copying"),
+        ("start % (1 << 14)", "start", "stray bits"),
+        ("cluster_share_mbarriers();", ";", "not initialised"),
+    ],
+)
+def test_faults_planted_in_the_cluster_protocol_are_found(right, wrong, report):
+    assert read_source("matmul/hopper.cu").count(right) == 1
+    faulty = functools.partial(emulator.run, read=lambda f: read_source(f).replace(right, wrong))
+    tiles = matmul_hopper.Tiles(64, (2, 1), 1)
+    with (
+        mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles),
+        mock.patch.object(emulator, "run", faulty),
+        pytest.raises(emulator.KernelError, match=report),
+    ):
+        EMULATED_HOPPER.matmul(normal((256, 1024)), normal((1024, 128)))
+
+
+@on(*KERNELS)
+def test_rows_of_the_result_start_and_end_anywhere(runner):
+    for columns, offset in itertools.product((1, 6, 9, 25, 64), (0, 3)):
+        out = Layout(padding=((-1, 1),), offset=offset).empty((19, columns), "bfloat16")
+        check(runner, normal((19, 8)), normal((8, columns)), out=out)
+
+
+@on(NUMPY, *KERNELS)
+def test_a_long_depth_with_few_tiles(runner):
+    check(runner, normal((3, 5000)), normal((5000, 21)))
+
+
+@on(NUMPY, *KERNELS)
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((9,), (9,)),
+        ((9,), (2, 9, 5)),
+        ((2, 5, 9), (9,)),
+        ((3, 1, 9), (9, 5)),
+        ((2, 1, 5, 9), (3, 9, 4)),
+        ((5, 0), (0, 4)),
+        ((0,), (0,)),
+        ((0, 9), (9, 4)),
+        ((0, 5, 9), (9, 4)),
+    ],
+)
+def test_vectors_broadcasts_and_zero_sizes(runner, a, b):
+    check(runner, normal(a), normal(b, seed=1))
+
+
+@on(NUMPY, *KERNELS)
+def test_float32_is_as_accurate_as_float32_arithmetic(runner):
+    """Positive terms would show truncated sums as a bias."""
+    a, b = (abs(normal(shape, "float32")) for shape in ((40, 2048), (2048, 40)))
+    exact = cuflash.reference.matmul(a, b)
+    in_order = np.cumsum(a[:, :, None] * b, axis=1, dtype=np.float32)[:, -1]
+    assert np.linalg.norm(runner.matmul(a, b) - exact) <= np.linalg.norm(in_order - exact)
+
+
+@on(NUMPY, *KERNELS)
+@pytest.mark.parametrize("precision", ["default", "fast"])
+def test_float32_keeps_infinities_nan_and_its_largest_values(runner, precision):
+    largest = np.finfo(np.float32).max
+    a = np.float32([np.inf, -np.inf, np.nan, 0, 1 / 3, -1.001, largest * 0.999])[:, None]
+    b = np.float32([np.inf, -np.inf, np.nan, 0, 1 / 3, -0.999])[None]
+    with np.errstate(invalid="ignore"):
+        expected = a * b
+    np.testing.assert_allclose(runner.matmul(a, b, precision=precision), expected, rtol=2.0**-14)
+
+
+def plan(a, b, device=emulator.HOPPER, **options):
+    """The plan of a call, which is not run."""
+    return plans_of(lambda: cuflash.matmul(a, b, **options), device)[0]
+
+
+@pytest.mark.parametrize("device", [emulator.HOPPER, emulator.CONSUMER])
+def test_transposed_and_broadcast_arrays_are_not_copied(device):
+    for a, b, out in itertools.product([Layout(), TRANSPOSED], repeat=3):
+        arrays = a.empty((3, 264, 72), "float16"), b.empty((72, 520), "float16")
+        found = plan(*arrays, device, out=out.empty((3, 264, 520), "float16"))
+        assert [kernel.name for kernel in found.kernels] == [f"matmul_{found.family}"]
+
+
+@pytest.mark.parametrize("shape", [(1792,) * 3, (1793,) * 3, (128, 4096, 14336), (1, 8, 1 << 17)])
+def test_the_tiles_fill_an_h100(shape):
+    rows, columns, depth = shape
+    a, b = np.empty((rows, depth), "float16"), np.empty((depth, columns), "float16")
+    steps = plan(a, b, emulator.HOPPER._replace(multiprocessors=132)).steps
+    (blocks,) = (step.blocks for step in steps if step.kernel.name == "matmul_hopper")
+    assert blocks >= 0.8 * 132
+
+
+square = np.zeros((4, 4), "float32")
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"a": [[1.0]]}, TypeError, "a is of type list"),
+        ({"a": square.astype(int)}, TypeError, "a has dtype int64"),
+        ({"b": square.astype("float16")}, TypeError, "b has dtype float16; it must match a's"),
+        ({"b": square[0, 0, ...]}, ValueError, r"b has shape \(\)"),
+        ({"b": square[:3]}, ValueError, "a's 4 columns must match b's 3 rows"),
+        ({"a": square.reshape(2, 2, 4), "b": square.reshape(4, 4, 1)}, ValueError, "broadcast"),
+        ({"out": square[:3].copy()}, ValueError, r"out has shape \(3, 4\); it must be \(4, 4\)"),
+        ({"out": square.astype(int)}, TypeError, "out has dtype int64"),
+        ({"out": square.copy(), "out_dtype": "float16"}, TypeError, "must match out_dtype"),
+        ({"out": square.T}, ValueError, "out overlaps a"),
+        ({"out_dtype": "int8"}, TypeError, "out_dtype is 'int8'"),
+        ({"out_dtype": "no such"}, TypeError, "out_dtype is 'no such'"),
+        ({"precision": "best"}, ValueError, "precision is 'best'"),
+        ({"kernel": "cublas"}, ValueError, "kernel is 'cublas'; it must be one of"),
+        ({"kernel": "hopper"}, ValueError, "the arrays are on the CPU"),
+    ],
+)
+def test_bad_input_is_named(changes, error, message):
+    with pytest.raises(error, match=message):
+        cuflash.matmul(**{"a": square, "b": square} | changes)
+
+
+def test_what_a_gpu_cannot_run_is_named():
+    with pytest.raises(ValueError, match="kernel is 'hopper', which cannot run this call"):
+        plan(square, square, emulator.CONSUMER, kernel="hopper")
+    with pytest.raises(ValueError, match="it takes float16 and bfloat16, not float32"):
+        plan(square, square, kernel="tensor_core")
+    with pytest.raises(TypeError, match="the result has dtype float64"):
+        plan(square, square, out_dtype=float)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["auto", "portable", "shared"])
+def test_a_batch_goes_past_65535(kernel):
+    check(Gpu(kernel), normal((65537, 1, 1)), normal((65537, 1, 1), seed=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["auto", "portable"])
+def test_offsets_go_past_32_bits(kernel):
+    cupy = import_cupy()
+    a, b = normal((47_001, 8), "float16"), normal((8, 47_001), "float16")
+    out = cuflash.matmul(cupy.asarray(a), cupy.asarray(b), kernel=kernel)
+    assert_product(out[::-1000].get(), a[::-1000], b)
+
+
+@pytest.mark.gpu
+def test_a_chain_of_calls_waits_for_each_result_also_in_a_graph():
+    """Each launch starts before the last has ended, and reuses its scratch memory."""
+    cupy = import_cupy()
+    start = cupy.asarray(normal((1001, 1001), "float16"))
+    shift = cupy.asarray(np.roll(np.eye(1001, dtype="float16"), 1, axis=1))
+
+    def chain():
+        x = start
+        for _ in range(20):
+            x = cuflash.matmul(x, shift)
+        return x
+
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        eager = chain()
+        stream.begin_capture()
+        captured = chain()
+        stream.end_capture().launch(stream)
+        for result in (eager, captured):
+            assert np.array_equal(result.get(), np.roll(start.get(), 20, axis=1))

@@ -1,0 +1,120 @@
+"""`cuflash.softmax` against float64: in NumPy, in the emulator and on the GPU."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cuflash
+from cuflash.testing._cases import Layout, layouts
+from tests.support import emulator
+from tests.support.runners import EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
+
+EMULATED_HOPPER = Emulated("hopper", emulator.HOPPER._replace(multiprocessors=8))  # a whole cluster
+RUNNERS = (NUMPY, EMULATED_HOPPER, Gpu("auto"))
+
+
+def logits(shape, dtype, layout=None, size=3):
+    x = (layout or Layout()).empty(shape, dtype)
+    x[...] = np.random.default_rng(shape).normal(0, size, shape)
+    return x
+
+
+def check(runner, x, axis):
+    """An element may be off by its own rounding, and by that of its exponent in float32."""
+    result = runner.softmax(x, axis)
+    assert (result.shape, result.dtype) == (x.shape, x.dtype)
+    exponent = x.astype(np.float64)
+    exponent -= exponent.max(axis, keepdims=True, initial=-1e300)
+    exact = np.exp(exponent)
+    exact /= np.maximum(exact.sum(axis, keepdims=True), 1)
+    info = ml_dtypes.finfo(x.dtype)
+    relative = float(info.eps) / 2 + 2.0**-22 * (4 + np.minimum(-exponent, 100))
+    allowed = relative * exact + max(float(info.smallest_subnormal), 2.0**-126) * (exact > 0)
+    assert np.all(abs(result.astype(np.float64) - exact) <= allowed)
+
+
+@st.composite
+def calls(draw):
+    shape = draw(st.lists(st.sampled_from([3, 8, 1, 17, 24, 0]), min_size=1, max_size=3))
+    axis = draw(st.integers(-len(shape), len(shape) - 1))
+    shape[axis] = draw(st.integers(0, 40) | st.integers(1, 30_000 // max(1, np.prod(shape))))
+    dtype = draw(st.sampled_from(["float32", "bfloat16", "float16"]))
+    layout = draw(st.none() | layouts(len(shape)))
+    return logits(tuple(shape), dtype, layout, draw(st.sampled_from([3, 30, 0.1]))), axis
+
+
+@on(*RUNNERS)
+def test_any_shape_view_axis_and_dtype(runner):
+    @settings(max_examples=round(runner.effort * settings().max_examples))
+    @given(calls())
+    def run(call):
+        check(runner, *call)
+
+    run()
+
+
+@on(*RUNNERS, EMULATED_PORTABLE)
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((3, 50257), 1, "bfloat16"),
+        ((2, 300_000), 1, "float32"),
+        ((700, 24), 0, "float16"),
+        ((17_000, 5), 0, "float32"),
+    ],
+)
+def test_long_axes_with_masked_stretches(runner, shape, axis, dtype):
+    """On a GPU these take a cluster, or are streamed. One row is masked whole, and one by half."""
+    x = logits(shape, dtype)
+    rows = np.moveaxis(x, axis, -1)
+    rows[0], rows[1, : shape[axis] // 2] = -np.inf, -np.inf
+    check(runner, x, axis)
+
+
+@on(*RUNNERS[1:])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((7, 160_000), 1), ((5000, 200), 0), ((150_000, 4), 0)]
+)
+def test_a_streamed_axis_is_written_while_later_ones_are_measured(runner, shape, axis):
+    """The first two outlast the writers' lag, and the third takes several rounds."""
+    check(runner, logits(shape, "float32"), axis)
+
+
+@on(*RUNNERS)
+def test_extreme_values(runner):
+    largest, inf, nan = np.finfo(np.float32).max, np.inf, np.nan
+    rows = {
+        (largest, -largest, largest): (0.5, 0, 0.5),
+        (-largest, -inf, -largest): (0.5, 0, 0.5),
+        (-inf, -inf, -inf): (0, 0, 0),
+        (-inf, nan, -inf): (nan, nan, nan),
+        (0, inf, 1): (nan, nan, nan),
+    }
+    np.testing.assert_allclose(runner.softmax(np.float32([*rows])), [*rows.values()], rtol=1e-6)
+
+
+def test_the_result_keeps_the_order_of_the_axes_in_memory():
+    x = np.zeros((2, 3, 4), "float32").transpose(2, 0, 1)
+    assert cuflash.softmax(x).strides == x.strides
+
+
+@pytest.mark.parametrize(
+    ("x", "axis", "error", "message"),
+    [
+        ([1.0], 0, TypeError, "x is of type list"),
+        (np.zeros(2, int), 0, TypeError, "x has dtype int64"),
+        (np.zeros(2), 1, ValueError, "axis is 1"),
+        (np.zeros(()), -1, ValueError, "axis is -1"),
+        (np.zeros(2), None, TypeError, "axis is None"),
+    ],
+)
+def test_bad_input_is_named(x, axis, error, message):
+    with pytest.raises(error, match=message):
+        cuflash.softmax(x, axis)
+
+
+def test_a_gpu_refuses_float64():
+    with pytest.raises(TypeError, match="on a GPU it must be"):
+        EMULATED_HOPPER.softmax(np.zeros(2))

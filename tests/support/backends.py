@@ -1,0 +1,194 @@
+"""Every way to run attention, behind one interface: NumPy arrays in, NumPy arrays out.
+
+All of them go through the public functions, with every new array and all scratch memory full of
+NaN, and check that the call wrote to none of the caller's memory but `out`. On a GPU, the new
+arrays and the scratch also lie between guard zones.
+"""
+
+import contextlib
+import copy
+import functools
+import zlib
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import example, given, seed, settings
+
+import cuflash
+from cuflash._attention import bounds
+from cuflash._attention.schema import ROWS
+from cuflash.testing import _tolerance as tolerance
+from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
+from cuflash.testing._cases import arguments, unpaged
+from cuflash.testing._guards import guarded_memory
+from tests.support import emulator, executors
+
+_HALVES = ("float16", "bfloat16")
+_CONSUMER_SHARED_BYTES = 101376
+
+
+class Backend:
+    """The NumPy path, and the base of the others."""
+
+    longest = 400  # the longest sequence that property tests draw
+    effort = 1.0  # their share of the profile's examples
+
+    around = contextlib.nullcontext  # entered around each call, once the executor is in place
+
+    def __init__(self, name, dtypes, marks=()):
+        self.name, self.dtypes, self.marks = name, dtypes, marks
+
+    def __repr__(self):
+        return self.name
+
+    def within(self, around):
+        """This backend, with calls made in the context that `around()` gives."""
+        other = copy.copy(self)
+        other.around = around
+        return other
+
+    def param(self, *values):
+        """This backend, with its marks, as a row for `pytest.mark.parametrize`."""
+        return pytest.param(self, *values, marks=self.marks, id="-".join(map(str, (self, *values))))
+
+    def check(self, case):
+        """Runs a `Case` and holds every result to the reference."""
+        arrays = case.arrays()
+        results = self.run(arrays, return_lse=case.return_lse, **case.options)
+        for name, result in results.items():
+            like = arrays.get(ROWS[name].name, arrays["q"])
+            assert result.dtype == ("float32" if name == "lse" else like.dtype), name
+        arrays.pop("out", None)
+        tolerance.assert_close(
+            results, tolerance.expect(**unpaged(arguments(arrays, case.options)))
+        )
+
+    def run(self, arrays, **options):
+        """Like `call`."""
+        before = {name: memory_of(array)[0].copy() for name, array in arrays.items()}
+        results = self._call(arrays, options)
+        if "out" in arrays:
+            assert results["out"] is arrays["out"]
+            out = results["out"] = arrays["out"].copy()
+            start = memory_of(arrays["out"])[1]
+            np.ndarray(out.shape, out.dtype, before["out"], start, arrays["out"].strides)[...] = out
+        for name, array in arrays.items():
+            assert np.array_equal(memory_of(array)[0], before[name]), f"wrote in or around {name}"
+        return results
+
+    def _call(self, arrays, options):
+        with executors.with_results_of_nan(), self.around():
+            return call(cuflash, arrays, **options)
+
+
+class Emulated(Backend):
+    """The real plans and kernel source, run on the host in the NumPy path's place."""
+
+    longest = 200
+    effort = 0.5
+
+    def __init__(self, family, dtypes):
+        super().__init__(f"emulated-{family}", dtypes, [pytest.mark.emulated])
+        self.family = family
+
+    def _call(self, arrays, options):
+        device = emulator.HOPPER if self.family == "hopper" else emulator.CONSUMER
+        # These NumPy arrays stand for arrays on a device, whose values the host does not check.
+        unchecked = mock.patch.object(bounds, "check_bounds")
+        with executors.emulating(device), unchecked, self.around():
+            return call(cuflash, arrays, backend=self.family, **options)
+
+
+@functools.cache  # or each call would be planned anew
+def _planned_for(device, operation):
+    def planner(builder, problem, views):
+        builder.device = device(builder.device)
+        operation.planner(builder, problem, views)
+
+    return operation._replace(planner=planner)
+
+
+class Gpu(Backend):
+    """One family of kernels, planned for the real GPU or for one with less shared memory."""
+
+    def __init__(self, name, dtypes, family, shared_bytes=None):
+        marker = pytest.mark.gpu(arch=90) if family == "hopper" else pytest.mark.gpu
+        super().__init__(name, dtypes, [marker])
+        self.family, self.shared_bytes = family, shared_bytes
+
+    def device(self, real):
+        return real._replace(shared_bytes=min(real.shared_bytes, self.shared_bytes or 2**31))
+
+    def call(self, arrays, **options):
+        """Like `call`, on CuPy arrays."""
+        retarget = executors.changed(lambda each, *rest: (_planned_for(self.device, each), *rest))
+        with retarget, self.around(), guarded_memory():
+            return call(cuflash, arrays, backend=self.family, **options)
+
+    def _call(self, arrays, options):
+        on_gpu = {name: to_gpu(array) for name, array in arrays.items()}
+        results = self.call(on_gpu, **options)
+        for name, array in arrays.items():
+            copy_back(array, on_gpu[name])
+        return {
+            name: arrays[name] if result is on_gpu.get(name) else result.get()
+            for name, result in results.items()
+        }
+
+
+class Jax(Backend):
+    """`cuflash.jax` under jit on JAX's default device. JAX has neither views nor `out=`."""
+
+    effort = 0.5
+
+    def run(self, arrays, *, return_lse=True, **options):
+        jax = pytest.importorskip("jax")
+        from cuflash.jax import attention
+
+        def both(inputs, dout, dlse):
+            def forward(varied):
+                result = attention(**arguments(inputs | varied, options), return_lse=return_lse)
+                return {"out": result[0], "lse": result[1]} if return_lse else {"out": result}
+
+            if dout is None:
+                return forward({})
+            varied = {name: inputs[name] for name in DIFFERENTIABLE if name in inputs}
+            results, backward = jax.vjp(forward, varied)
+            cotangents = {"out": dout}
+            if return_lse:
+                cotangents["lse"] = jax.numpy.zeros_like(results["lse"]) if dlse is None else dlse
+            return results | {f"d{name}": found for name, found in backward(cotangents)[0].items()}
+
+        inputs = {name: array.copy() for name, array in arrays.items() if name != "out"}
+        dout, dlse = inputs.pop("dout", None), inputs.pop("dlse", None)
+        return jax.device_get(jax.jit(both)(inputs, dout, dlse))
+
+
+NUMPY = Backend("numpy", (*_HALVES, "float32", "float64"))
+JAX = Jax("jax", (*_HALVES, "float32"))
+HOPPER = Gpu("hopper", _HALVES, "hopper")
+PORTABLE = Gpu("portable", (*_HALVES, "float32"), "portable")
+PORTABLE_99K = Gpu("portable-99k", PORTABLE.dtypes, "portable", _CONSUMER_SHARED_BYTES)
+EMULATED = (Emulated("hopper", HOPPER.dtypes), Emulated("portable", PORTABLE.dtypes))
+BACKENDS = (NUMPY, JAX, HOPPER, PORTABLE, PORTABLE_99K, *EMULATED)
+
+
+def on(*backends):
+    """Runs a test once for each `backend`."""
+    return pytest.mark.parametrize("backend", [backend.param() for backend in backends])
+
+
+def check_drawn(backend, strategy, label, always=None, share=1.0):
+    """Checks the case `always`, then `share` of the backend's examples. `label` seeds the draws."""
+
+    @settings(max_examples=round(settings.default.max_examples * backend.effort * share))
+    @given(strategy)
+    def check(case):
+        backend.check(case)
+
+    if always is not None:
+        check = example(always)(check)
+    if settings.default.derandomize:  # or else every test would draw the same cases
+        check = seed(zlib.crc32(f"{backend} {label}".encode()))(check)
+    check()

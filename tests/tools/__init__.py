@@ -1,0 +1,1 @@
+"""The programs behind `make variants`, `make sanitize` and `make same`."""

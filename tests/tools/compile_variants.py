@@ -1,0 +1,240 @@
+"""Compiles kernel variants with NVRTC, and fails on a spill or a "Potential Performance Loss".
+
+    python -m tests.tools.compile_variants [--all] [WORD ...]
+
+The variants are those that real calls plan. By default the calls cover every kernel file, every
+tile shape and every feature, and take the architectures in turn, so that CI has time for them.
+`--all` plans every call for every architecture. Words keep the calls whose label has all of them.
+"""
+
+import argparse
+import itertools
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+import cuflash
+from cuflash._core.datasheets import named_device
+from cuflash._cuda import compile as compiler
+from cuflash.testing import _mods as mods
+from tests.support import executors
+from tests.support.executors import plans_of
+
+BFLOAT16 = ml_dtypes.bfloat16
+DEVICES = {
+    named_device(name).arch: named_device(name)
+    for name in ("A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090")
+}
+TOKENS, HEADS = 4096, 4
+HEAD_DIMS = [(dim, dim) for dim in range(32, 257, 32)] + [(192, 128), (64, 256), (256, 64)]
+
+_LENGTHS = np.zeros(2, np.int32)
+_PER_HEAD = np.zeros(HEADS, np.float32)
+FEATURES = {
+    "lengths and segments": {
+        "kv_lengths": _LENGTHS,
+        "segment_ids": np.zeros((2, TOKENS), np.int32),
+    },
+    "softcap": {"softcap": 30.0},
+    "alibi and sinks": {"alibi_slopes": _PER_HEAD, "sinks": _PER_HEAD},
+    "bias": {"bias": np.zeros((HEADS, 1, TOKENS), BFLOAT16)},
+    "dropout": {"dropout": 0.1, "seed": 0},
+    "deterministic": {"deterministic": True},
+    "high": {"precision": "high"},
+    "mods": {
+        "score_mod": mods.TABLE(table=np.zeros((HEADS, 9), np.float32), gain=1.0, reach=4),
+        "mask_mod": mods.PREFIX(prefix=_LENGTHS),
+    },
+}
+TRACED = {
+    "traced window": {"window": np.zeros(2, np.int32)},
+    "traced scale": {"scale": _PER_HEAD[:, None, None]},
+    "traced scales": {"scale": np.zeros(TOKENS, np.float32)},
+}
+
+
+def differentiated(q, k, v, **options):
+    cuflash.attention(q, k, v, causal=True, **options)
+    out, backward = cuflash.attention_vjp(q, k, v, causal=True, **options)
+    backward(out)
+
+
+def attention(dtype, dims, tokens=TOKENS, group=1, **options):
+    q, v = (np.empty((2, tokens, HEADS, dim), dtype) for dim in dims)
+    return partial(differentiated, q, q[:, :, ::group], v[:, :, ::group], **options)
+
+
+def two_batch_axes(dim, **options):
+    q = np.empty((2, 2, TOKENS, HEADS, dim), BFLOAT16).swapaxes(0, 1)  # so they do not merge
+    return partial(differentiated, q, q, q, **options)
+
+
+def placed(call):
+    """`call` as one device's part of a larger one, which only sharding and rings ask for."""
+    return with_operands(call, origin=np.zeros(4, np.int32))
+
+
+def with_operands(call, **arrays):
+    """`call` with operands that only cuflash.jax passes."""
+
+    def changed():
+        with executors.with_operands(**arrays):
+            call()
+
+    return changed
+
+
+def forward(dtype, dim, queries, group=1, page_size=None, **options):
+    """Few queries against many keys, which are split."""
+    q, k = np.empty((2, queries, group, dim), dtype), np.empty((2, TOKENS, 1, dim), dtype)
+    if page_size:
+        k = k.reshape(-1, page_size, 1, dim)
+        table = np.zeros((2, TOKENS // page_size), np.int32)
+        options |= {"page_table": table, "kv_lengths": _LENGTHS}
+    return partial(cuflash.attention, q, k, k, **options)
+
+
+def packed_pages():
+    q, pool = np.empty((3, HEADS, 128), BFLOAT16), np.empty((512, 16, 1, 128), BFLOAT16)
+    indices = {"page_table": np.zeros((2, 256), np.int32), "kv_lengths": _LENGTHS}
+    cuflash.attention(q, pool, pool, cu_seqlens=[0, 1, 3], **indices)
+
+
+def matmul(dtype, m, n, k, **options):
+    return partial(cuflash.matmul, np.empty((m, k), dtype), np.empty((k, n), dtype), **options)
+
+
+def softmax(dtype, shape, axis):
+    return partial(cuflash.softmax, np.empty(shape, dtype), axis)
+
+
+def merge(dtype):
+    out, lse = np.empty((8, HEADS, 64), dtype), np.empty((8, HEADS), np.float32)
+    return partial(cuflash.merge_attention, [out], [lse])
+
+
+def hopper_calls():
+    for dims in HEAD_DIMS:
+        yield f"attention bfloat16 {dims}", attention(BFLOAT16, dims)
+    for dim in (64, 128):
+        yield f"attention float16 {dim}", attention(np.float16, (dim, dim))
+    for dtype in (BFLOAT16, np.float16):  # short sequences take a lower tile
+        yield f"attention {np.dtype(dtype).name} short", attention(dtype, (64, 64), tokens=1024)
+    for (name, options), dim in itertools.product(FEATURES.items(), (64, 128, 256)):
+        yield f"attention {dim} {name}", attention(BFLOAT16, (dim, dim), **options)
+    for name, arrays in TRACED.items():
+        yield f"attention 128 {name}", with_operands(attention(BFLOAT16, (128, 128)), **arrays)
+    for dim in (64, 128, 256):
+        yield f"attention float16 {dim} high", attention(np.float16, (dim, dim), precision="high")
+        yield f"attention {dim} grouped", attention(BFLOAT16, (dim, dim), group=HEADS)
+        yield f"split {dim}", forward(BFLOAT16, dim, 128)
+        yield f"attention {dim} axes", two_batch_axes(dim)
+        yield (
+            f"attention {dim} placed",
+            placed(attention(BFLOAT16, (dim, dim), **FEATURES["dropout"])),
+        )
+    for shape in ((4096,) * 3, (1792,) * 3, (1793,) * 3, (128, 4096, 14336)):
+        yield f"matmul bfloat16 {shape}", matmul(BFLOAT16, *shape)
+    yield "matmul float32", matmul(np.float32, 2048, 2048, 2048)
+
+
+def portable_calls():
+    for dims in HEAD_DIMS:
+        yield f"attention bfloat16 {dims}", attention(BFLOAT16, dims, backend="portable")
+    for dim in (64, 128, 256):
+        yield f"attention float32 {dim}", attention(np.float32, (dim, dim))
+        high = attention(np.float16, (dim, dim), precision="high", backend="portable")
+        yield f"attention float16 {dim} high", high
+        yield f"attention doubles {dim}", attention(np.float32, (dim, dim), precision="high")
+    yield "attention grouped", attention(BFLOAT16, (128, 128), group=HEADS, backend="portable")
+    yield "attention float32 96", attention(np.float32, (96, 96))
+    for dim in (96, 128):
+        lengths = attention(np.float32, (dim, dim), kv_lengths=_LENGTHS)
+        yield f"attention float32 {dim} lengths", lengths
+    features = FEATURES["lengths and segments"] | FEATURES["bias"] | FEATURES["high"]
+    yield "attention doubles features", attention(np.float32, (128, 128), **features)
+    yield "attention tf32", attention(np.float32, (128, 128), precision="fast")
+    yield "attention float16", attention(np.float16, (128, 128), backend="portable")
+    for name, options in FEATURES.items():
+        yield (
+            f"attention 128 {name}",
+            attention(BFLOAT16, (128, 128), backend="portable", **options),
+        )
+    for dim in (64, 128):
+        yield f"attention {dim} axes", two_batch_axes(dim, backend="portable")
+    dropping = attention(BFLOAT16, (128, 128), backend="portable", **FEATURES["dropout"])
+    yield "attention placed", placed(dropping)
+    traced = TRACED["traced window"] | TRACED["traced scale"]
+    plain = attention(BFLOAT16, (128, 128), backend="portable")
+    yield "attention traced", with_operands(plain, **traced)
+    yield "decode traced", with_operands(forward(BFLOAT16, 128, 1, HEADS), **traced)
+    yield "split", forward(BFLOAT16, 128, 128, backend="portable")
+    yield "split float32", forward(np.float32, 256, 128)
+    yield "decode high", forward(np.float16, 128, 1, HEADS, precision="high")
+    yield "decode doubles", forward(np.float32, 128, 1, HEADS, precision="high")
+    yield "decode", forward(BFLOAT16, 128, 1, HEADS)
+    yield "decode paged 256", forward(BFLOAT16, 256, 8, HEADS, page_size=16)
+    yield "decode paged float32", forward(np.float32, 256, 1, HEADS, page_size=16)
+    yield "decode packed pages", packed_pages
+    scores = FEATURES["alibi and sinks"] | FEATURES["dropout"] | FEATURES["mods"]
+    yield "decode features", forward(BFLOAT16, 128, 16, HEADS, **scores)
+    for dtype in (BFLOAT16, np.float32):
+        name = np.dtype(dtype).name
+        yield f"merge {name}", merge(dtype)
+        yield f"matmul {name}", matmul(dtype, 1025, 1025, 1025, kernel="portable")
+        for shape, axis in (
+            ((4096, 4096), 1),
+            ((64, 50257), 1),
+            ((4096, 4096), 0),
+            ((4, 1 << 20), 1),
+            ((8192, 1001), 0),
+            ((8, 512, 1001), 1),
+        ):
+            yield f"softmax {name} {shape} {axis}", softmax(dtype, shape, axis)
+    for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):
+        yield f"matmul {rung}", matmul(BFLOAT16, 1024, 1024, 1024, kernel=rung)
+
+
+def labelled_kernels(every_arch):
+    def kernels(call, device):
+        return [k for plan in plans_of(call, device) for k in (*plan.kernels, *plan.spares)]
+
+    for label, call in hopper_calls():
+        yield f"hopper {label}", kernels(call, DEVICES[90])
+    turns = itertools.cycle(DEVICES)
+    for label, call in portable_calls():
+        for arch in DEVICES if every_arch else [next(turns)]:
+            yield f"portable sm_{arch} {label}", kernels(call, DEVICES[arch])
+
+
+def problems_of(kernel):
+    return compiler.inspect(kernel).problems
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--all", action="store_true", help="every call on every architecture")
+    parser.add_argument("words", nargs="*", help="keep the calls whose label has all of these")
+    arguments = parser.parse_args()
+    labels = {
+        kernel: label
+        for label, kernels in labelled_kernels(arguments.all)
+        if all(word in label for word in arguments.words)
+        for kernel in kernels
+    }
+    failed = 0
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for kernel, problems in zip(labels, pool.map(problems_of, labels), strict=True):
+            if problems:
+                failed += 1
+                print(f"{labels[kernel]}: {kernel.file}: {'; '.join(problems)}", flush=True)
+    print(f"kernels: {len(labels) - failed} passed, {failed} failed")
+    return 1 if failed or not labels else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
