@@ -158,7 +158,7 @@ def release_early(monkeypatch, file, wait, release, refill):
 
 
 RELEASES = {  # ring -> the file, the wait, the release and the refill
-    "k": (FORWARD, "finish_products<1>(s);", "shared.k_ring.release(k_at);", "keys.load("),
+    "k": (FORWARD, "finish_products<1>(s);", "shared.k_ring.release(k_at);", ".load_keys("),
     "q": (
         FORWARD,
         "finish_products<1>(s);",

@@ -62,12 +62,12 @@ DEVICE Range keys_seen(const Problem& problem, const Work& work) {
 
 DEVICE void load_queries(Shared& shared, const Params& params, const Work& work) {
   const Problem& problem = params.problem;
-  const auto source = [&](int row) {
+  const auto line = [&](int row) {
     const HeadAndRow own = unpack_row(problem, work.row + row);
     return params.q.at<Element>(problem, work.example, work.head + own.head,
                                 work.row_start + own.row);
   };
-  shared.q.load(source, work.band.rows * problem.group - work.row, problem.head_dim);
+  shared.q.load(line, work.band.rows * problem.group - work.row, problem.head_dim);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -85,12 +85,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   const Range seen = keys_seen(problem, work);
   const Range tiles = seen.in_tiles(kTileK).piece(piece, pieces.count);
-  CacheReader<kTileK> cache(params.k, params.v, params.pages, problem, work, seen);
+  CacheSource<kTileK> source(params.k, params.v, params.pages, problem, work, seen);
   const auto look_up = [&](int tile) {
-    if (tile < tiles.end) cache.look_up(tile * kTileK);
+    if (tile < tiles.end) source.look_up(tile * kTileK);
   };
   const auto load_stage = [&](int tile) {
-    if (tile < tiles.end) cache.load(shared.stages[u32(tile) % kStages], problem, tile * kTileK);
+    if (tile < tiles.end) {
+      Stage& stage = shared.stages[u32(tile) % kStages];
+      source.load_keys(stage.k, tile * kTileK);
+      source.load_values(stage.v, tile * kTileK);
+    }
     look_up(tile + 1);
     copy_async_commit();
   };

@@ -78,27 +78,26 @@ DEVICE void produce(const Params& params, Shared& shared) {
     shared.steps[slot] = walk.remaining;
     shared.work_ring.publish(work_at, 0);
 
-    const int kv_head = u32(work.head) / problem.group;
+    const int key_head = u32(work.head) / problem.group;
     const TmaRows queries(params.q, problem, work.example, work.head, work.row_start,
                           work.band.rows);
-    const TmaRows keys(params.k, problem, work.example, kv_head, work.column_start,
-                       work.band.columns);
-    const TmaRows values(params.v, problem, work.example, kv_head, work.column_start,
-                         work.band.columns);
+    TmaSource source(params.k, params.v, problem, work, key_head);
     if constexpr (kQStages == 1) queries.prefetch(shared.q[0], work.row);
     for (bool first = true; walk.remaining; first = false) {
       const Visit visit = walk.next();
+      source.look_up(visit.column);
       // As late as hides its latency, so that the next work goes to the block that is free first.
       if (walk.remaining == 0) ticket = params.schedule.draw_ticket();
       const int stage = shared.k_ring.claim(k_at);
       shared.visits[stage] = visit;
-      keys.load(shared.k[stage], visit.column, shared.k_ring.publish(k_at, sizeof(shared.k[0])));
+      source.load_keys(shared.k[stage], visit.column,
+                       shared.k_ring.publish(k_at, sizeof(shared.k[0])));
       if (first) {
         auto& q = shared.q[shared.q_ring.claim(q_at)];
         queries.load(q, work.row, shared.q_ring.publish(q_at, sizeof(q)));
       }
       auto& v = shared.v[shared.v_ring.claim(v_at)];
-      values.load(v, visit.column, shared.v_ring.publish(v_at, sizeof(v)));
+      source.load_values(v, visit.column, shared.v_ring.publish(v_at, sizeof(v)));
     }
   }
   const int slot = shared.work_ring.claim(work_at);

@@ -46,16 +46,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
             first_row = threadIdx.x / 32 * kSlabs * kSlabRows;
   const Plane q = {params.q,       work.example,   work.head,
                    work.row_start, work.band.rows, problem.head_dim};
-  const Plane k = {params.k,          work.example,      key_head,
-                   work.column_start, work.band.columns, problem.head_dim};
-  const Plane v = {params.v,          work.example,      key_head,
-                   work.column_start, work.band.columns, problem.value_dim};
+  PlaneSource source(params.k, params.v, problem, work, key_head);
 
   Walk<false, kTileQ, kTileK> walk(problem, work);
   Visit upcoming;
   const auto load_keys = [&] {
     upcoming = walk.next();
-    k.load(shared.k, problem, upcoming.column);
+    source.look_up(upcoming.column);
+    source.load_keys(shared.k, upcoming.column);
   };
   bool more = walk.remaining;
   if (more) {
@@ -69,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   while (more) {
     const Visit visit = upcoming;
     finish_loads();
-    v.load(shared.v, problem, visit.column);
+    source.load_values(shared.v, visit.column);
     multiply(s, shared.q.rows<kLeft>(first_row), shared.k.rows<kRight>());
 
     finish_loads();

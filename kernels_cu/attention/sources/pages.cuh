@@ -1,5 +1,6 @@
-// Where a key's row of K or V lies: straight in its example's array, or with kPaged in the page of
-// a pool that the page table names. Page ids are clamped here, so none leads outside the pool.
+// The source (plane.cuh) for a cache, by cp.async. A key's row lies straight in its example's
+// array, or with kPaged in the page of a pool that the page table names. Page ids are clamped here,
+// so none leads outside the pool.
 #pragma once
 #include "attention/common/work.cuh"
 #include "portable/tile.cuh"
@@ -19,11 +20,12 @@ struct Cache {
 // Reads the keys in `seen` of one key head of one sequence, kKeys at a time. No other row is read,
 // nor its page id.
 template <int kKeys>
-class CacheReader {
+class CacheSource {
  public:
-  DEVICE CacheReader(const Cache& k, const Cache& v, const PageTable& pages, const Problem& problem,
+  DEVICE CacheSource(const Cache& k, const Cache& v, const PageTable& pages, const Problem& problem,
                      const Work& work, Range seen)
-      : pages(pages),
+      : problem(problem),
+        pages(pages),
         seen(seen),
         keys(k, problem, work),
         values(v, problem, work),
@@ -31,7 +33,7 @@ class CacheReader {
             (kPackedPages ? work.sequence * pages.ids.strides[0] : 0)) {}
 
   // Each warp fetches the page ids of the keys from `first` on, a key to a lane, for the next
-  // `load`. Called a step early, it keeps the copies from waiting for the table.
+  // loads. Called a step early, it keeps the copies from waiting for the table.
   DEVICE void look_up(int first) {
     if constexpr (kPaged) {
       UNROLL for (int i = 0; i < kPlaces; ++i) {
@@ -42,11 +44,15 @@ class CacheReader {
     }
   }
 
-  // The block starts copying the rows from `first` on into the consecutive tiles of K and of V.
-  template <class Stage>
-  DEVICE void load(Stage& stage, const Problem& problem, int first) const {
-    copy(stage.k, keys, first, problem.head_dim);
-    copy(stage.v, values, first, problem.value_dim);
+  // These fill an array of consecutive tiles.
+  template <class Tiles>
+  DEVICE void load_keys(Tiles& tiles, int first) const {
+    copy(tiles, keys, first, problem.head_dim);
+  }
+
+  template <class Tiles>
+  DEVICE void load_values(Tiles& tiles, int first) const {
+    copy(tiles, values, first, problem.value_dim);
   }
 
  private:
@@ -91,6 +97,7 @@ class CacheReader {
 
   DEVICE u32 nearest_seen(int key) const { return clamp(key, seen.begin, seen.end - 1); }
 
+  const Problem& problem;
   const PageTable& pages;
   const Range seen;
   const Head keys, values;

@@ -1,6 +1,16 @@
-// How the portable attention kernels fetch their tiles.
+// The source for plain arrays, by cp.async.
+//
+// A walk (walk.cuh) says which tiles of keys a forward work visits, and a source says where their
+// rows of K and V lie. Every source in this folder offers, for the tile whose first key is `first`:
+//
+//   look_up(first)            finds the rows, if that takes a read of memory
+//   load_keys(tile, first)    starts copying them; a TMA source also takes the barrier to report to
+//   load_values(tile, first)  the same for V
+//
+// A pipeline calls them in that order for one tile after another, and looks up as early as it can.
+// Rows past the sequence's length read as zero.
 #pragma once
-#include "attention/common/problem.cuh"
+#include "attention/common/work.cuh"
 #include "portable/tile.cuh"
 
 // One head of one sequence of an array, as far as its real rows and columns go.
@@ -20,6 +30,32 @@ struct Plane {
     };
     tile.load(source, rows - first, columns);
   }
+};
+
+class PlaneSource {
+ public:
+  DEVICE PlaneSource(const Tensor& k, const Tensor& v, const Problem& problem, const Work& work,
+                     int key_head)
+      : problem(problem),
+        keys{k, work.example, key_head, work.column_start, work.band.columns, problem.head_dim},
+        values{v, work.example, key_head, work.column_start, work.band.columns, problem.value_dim} {
+  }
+
+  DEVICE void look_up(int) {}
+
+  template <class Tile>
+  DEVICE void load_keys(Tile& tile, int first) const {
+    keys.load(tile, problem, first);
+  }
+
+  template <class Tile>
+  DEVICE void load_values(Tile& tile, int first) const {
+    values.load(tile, problem, first);
+  }
+
+ private:
+  const Problem& problem;
+  const Plane keys, values;
 };
 
 // Afterwards every warp sees all that the block has started copying, and is done with what it read

@@ -8,7 +8,7 @@
 // entered so that the sequence ends where it does. Two more axes correct the address: one adds the
 // sequence's end, and the other takes 2^30 rows off again, by wrapping around 2^64.
 #pragma once
-#include "attention/common/problem.cuh"
+#include "attention/common/work.cuh"
 #include "ptx/sm90.cuh"
 
 struct TmaTensor {
@@ -54,4 +54,28 @@ class TmaRows {
 
   const TensorMap& map;
   const int plane, end, length;
+};
+
+// The source (plane.cuh) for plain arrays, by TMA.
+class TmaSource {
+ public:
+  DEVICE TmaSource(const TmaTensor& k, const TmaTensor& v, const Problem& problem, const Work& work,
+                   int key_head)
+      : keys(k, problem, work.example, key_head, work.column_start, work.band.columns),
+        values(v, problem, work.example, key_head, work.column_start, work.band.columns) {}
+
+  DEVICE void look_up(int) {}
+
+  template <class Tile>
+  DEVICE void load_keys(Tile& tile, int first, Mbarrier& barrier) const {
+    keys.load(tile, first, barrier);
+  }
+
+  template <class Tile>
+  DEVICE void load_values(Tile& tile, int first, Mbarrier& barrier) const {
+    values.load(tile, first, barrier);
+  }
+
+ private:
+  const TmaRows keys, values;
 };
