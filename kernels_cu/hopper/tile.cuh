@@ -37,7 +37,7 @@ struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
   static constexpr int kPanelColumns = kColumns % 64 ? 32 : 64;
   static constexpr int kRowBytes = kPanelColumns * sizeof(T), kPanelBytes = kRows * kRowBytes;
-  static_assert(sizeof(T) == 2 && kRows % 16 == 0 && kColumns % 32 == 0);
+  static_assert(kIs16Bit<T> && kRows % 16 == 0 && kColumns % 32 == 0);
   u8 bytes[kRows * kColumns * sizeof(T)];
 
   // Before swizzling.

@@ -33,7 +33,7 @@ struct Factor {
         const float high = __uint_as_float(words[word]), low = value - high;
         corrections[word] =
             kSide == kLeft ? pack_pair(bf16(), high, low) : pack_pair(bf16(), low, high);
-      } else if constexpr (sizeof(Element) == 4) {
+      } else if constexpr (kSameType<Element, float>) {
         words[word] = round_to_tf32<true>(value);
       }
     }
@@ -54,7 +54,7 @@ template <class T>
 DEVICE Factor<kLeft> fragment_factor(const Real* values) {
   Factor<kLeft> factor;
   UNROLL for (int word = 0; word < 4; ++word) {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (kIs16Bit<T>) {
       factor.words[word] = pack_pair(T(), values[2 * word], values[2 * word + 1]);
       factor.corrections[word] =
           pack_remainders<T>(factor.words[word], values[2 * word], values[2 * word + 1]);
@@ -101,7 +101,7 @@ DEVICE void add_step(Real (&d)[kSlabs][kValues], const Factor<kLeft> (&left)[kSl
 template <int kSlabs, int kValues, class A, class B>
 DEVICE void multiply(Real (&d)[kSlabs][kValues], A a, B b) {
   static_assert(A::kDepth == B::kDepth);
-  constexpr int kUnrolled = sizeof(Element) == 4               ? 32
+  constexpr int kUnrolled = kSameType<Element, float>          ? 32
                             : B::kDepth == 256 && kValues == 8 ? 128
                                                                : B::kDepth;
   clear(d);

@@ -58,7 +58,7 @@ class Operand {
  private:
   // ldmatrix cannot transpose floats. Plain loads can, and they also deal each step out as evens
   // and odds, which is how a fragment lies. Both sides must then be transposed, or a fragment.
-  static constexpr bool kScalar = kTransposed && sizeof(Element) == 4;
+  static constexpr bool kScalar = kTransposed && kSameType<Element, float>;
   const u8* bytes;
   u32 start;
 };
@@ -127,7 +127,7 @@ struct alignas(128) SharedTile {
     const u32 start = offset(first + slab_row(0), slab_column(0));
     UNROLL for (int i = 0; i < kColumns / 2; i += 2) {
       u8* target = moved(bytes, start, 8 * half_of(i), i / 4 * 8);
-      if constexpr (sizeof(T) == 4) {
+      if constexpr (kSameType<T, float>) {
         *reinterpret_cast<float2*>(target) = {float(values[i]), float(values[i + 1])};
       } else {
         *reinterpret_cast<u32*>(target) = pack_pair(T(), values[i], values[i + 1]);

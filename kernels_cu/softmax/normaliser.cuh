@@ -61,7 +61,7 @@ DEVICE int softmax_index(int own) { return own * kTeams + team_index(); }
 // Adds a zero that the compiler cannot see. It would otherwise keep the unpacked values from one
 // use to the next, in twice the registers.
 DEVICE void keep_packed(Vectors& vectors, u32 zero) {
-  if constexpr (sizeof(Element) == 2) {
+  if constexpr (kIs16Bit<Element>) {
     UNROLL for (uint4& vector : vectors)
         vector = {vector.x + zero, vector.y + zero, vector.z + zero, vector.w + zero};
   }

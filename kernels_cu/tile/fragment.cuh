@@ -82,7 +82,7 @@ DEVICE void quad_transpose(u32 (&words)[4]) {
 // 16-byte vectors, and may be none. Every lane of the warp must call it.
 template <class T, int kValues>
 DEVICE void store_row(T* row, int columns, const Real (&values)[kValues], int half) {
-  if constexpr (sizeof(T) >= 4) {
+  if constexpr (!kIs16Bit<T>) {
     UNROLL for (int i = 2 * half; i < kValues; i += 4) {
       if (slab_column(i) < columns)
         *reinterpret_cast<Two<T>*>(row + slab_column(i)) = {T(values[i]), T(values[i + 1])};

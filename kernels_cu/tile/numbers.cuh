@@ -7,7 +7,16 @@
 // with precision="high", where it is double.
 using Real = PLANNED;
 
-constexpr bool kDoubles = sizeof(Real) == 8;
+template <class A, class B>
+constexpr bool kSameType = false;
+template <class T>
+constexpr bool kSameType<T, T> = true;
+
+// The types that travel in pairs, two to a register (`pack_pair`).
+template <class T>
+constexpr bool kIs16Bit = kSameType<T, f16> || kSameType<T, bf16>;
+
+constexpr bool kDoubles = kSameType<Real, double>;
 constexpr Real kLn2 = 0.6931471805599453, kLog2E = 1.4426950408889634;
 
 // Neighbours that move to or from memory together.
@@ -50,7 +59,7 @@ DEVICE float to_float(T value) {
 
 template <class T>
 DEVICE T from_float(float value) {
-  if constexpr (sizeof(T) == 4) {
+  if constexpr (kSameType<T, float>) {
     return value;
   } else {
     return {u16(pack_pair(T(), value, 0))};

@@ -7,7 +7,7 @@ constexpr int kVectorBytes = 16;
 template <class T>
 DEVICE float element(const uint4& vector, int i) {
   const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
-  if constexpr (sizeof(T) == 4)
+  if constexpr (kSameType<T, float>)
     return __uint_as_float(words[i]);
   else
     return i % 2 ? unpack_pair(T(), words[i / 2]).y : unpack_pair(T(), words[i / 2]).x;
@@ -17,7 +17,7 @@ template <class T>
 DEVICE uint4 pack_vector(const float (&values)[kVectorBytes / sizeof(T)]) {
   u32 words[4];
   UNROLL for (int i = 0; i < 4; ++i) {
-    if constexpr (sizeof(T) == 4)
+    if constexpr (kSameType<T, float>)
       words[i] = __float_as_uint(values[i]);
     else
       words[i] = pack_pair(T(), values[2 * i], values[2 * i + 1]);

@@ -8,16 +8,11 @@
 //
 // float32 needs none of this, for its Real is then double (tile/numbers.cuh).
 #pragma once
+#include "attention/common/constants.cuh"
 #include "tile/fragment.cuh"
 
-DEVICE constexpr bool has_narrow_range(f16) { return true; }
-template <class T>
-DEVICE constexpr bool has_narrow_range(T) {
-  return false;
-}
-
 constexpr int kWeightParts = kHighPrecision && !kDoubles ? 2 : 1;
-constexpr bool kNeedsGain = kHighPrecision && has_narrow_range(Element());
+constexpr bool kNeedsGain = kHighPrecision && kSameType<Element, f16>;
 
 // In the forward pass a row's largest weight is 1, so this is every row's gain.
 constexpr float kPeak = 0x1p14f;

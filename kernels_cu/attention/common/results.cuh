@@ -61,7 +61,7 @@ struct Results {
       const bool blank = scales.factors[half] == 0;  // must be 0, even beside a NaN in V
       store_row(line, blank ? 0 : columns, output, half);
       if (blank) clear_row(line, 2 * kValues < kValueDim ? min(columns, 2 * kValues) : columns);
-      if constexpr (sizeof(T) == 2) {
+      if constexpr (kIs16Bit<T>) {
         if (residual.data && columns)
           store_residuals<T>(
               residual.at<u8>(problem, example, head + down.head * half, row + down.row * half) +

@@ -15,7 +15,7 @@ struct Logit {
 
 // The hardware's tanh is good to 11 bits, which a cap of 30 would turn into errors of 1% in P.
 DEVICE Real capping_tanh(Real x) {
-  if constexpr (sizeof(Element) == 4 || kHighPrecision) return tanh(x);
+  if constexpr (kSameType<Element, float> || kHighPrecision) return tanh(x);
   const Real y = fma(Real(-2), reciprocal_approx(1 + exp2_approx(2 * kLog2E * x)), Real(1));
   return fabs(x) < 1.0f / 256 ? x : y;  // near 0, the difference above cancels
 }

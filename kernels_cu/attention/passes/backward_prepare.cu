@@ -28,7 +28,7 @@ DEVICE void load_eight(float (&values)[8], const T* row, int column, int columns
     const u32 kept = column + first < columns ? ~0u : 0;
     const u32 words[4] = {loaded.x & kept, loaded.y & kept, loaded.z & kept, loaded.w & kept};
     UNROLL for (int w = 0; w < 4; ++w) {
-      if constexpr (sizeof(T) == 4) {
+      if constexpr (kSameType<T, float>) {
         values[first + w] = __uint_as_float(words[w]);
       } else {
         const float2 pair = unpack_pair(T(), words[w]);
