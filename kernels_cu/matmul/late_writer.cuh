@@ -21,8 +21,9 @@ class LateWriter {
 
   // The previous slab must be flushed.
   DEVICE void take(const Slab<T>& target, const float (&values)[kColumns / 2]) {
-    UNROLL for (int i = 0; i < kColumns / 2; i += 2) pairs[half_of(i)][i / 4] =
-        pack_pair(T(), values[i], values[i + 1]);
+    UNROLL for (int i = 0; i < kColumns / 2; i += 2) {
+      pairs[half_of(i)][i / 4] = pack_pair(T(), values[i], values[i + 1]);
+    }
     slab = target;
     next = 0;
   }
@@ -48,8 +49,9 @@ class LateWriter {
 
   DEVICE void stage(const u32 (&half)[kVectors]) {
     __syncwarp();
-    UNROLL for (int i = 0; i < kVectors; i += 4)
-        store_matrices(&buffer.rows[lane_index() % 8][i + lane_index() / 8], half + i);
+    UNROLL for (int i = 0; i < kVectors; i += 4) {
+      store_matrices(&buffer.rows[lane_index() % 8][i + lane_index() / 8], half + i);
+    }
     __syncwarp();
   }
 

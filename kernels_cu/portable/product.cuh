@@ -108,8 +108,9 @@ DEVICE void multiply(Real (&d)[kSlabs][kValues], A a, B b) {
   NO_UNROLL for (int done = 0; done < B::kDepth; done += kUnrolled) {
     UNROLL for (int depth = 0; depth < kUnrolled; depth += kStep) {
       Factor<kLeft> left[kSlabs];
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab) left[slab] =
-          read_factor(a, slab * kSlabRows, depth);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        left[slab] = read_factor(a, slab * kSlabRows, depth);
+      }
       add_step(d, left, b, depth);
     }
     a.advance(kUnrolled);
@@ -126,18 +127,21 @@ DEVICE void accumulate(Real (&d)[kSlabs][kValues], const Real (&a)[kSlabs][kFrag
   constexpr int kSteps = B::kDepth / kStep;
   Factor<kLeft> left[kSteps][kSlabs];
   UNROLL for (int step = 0; step < kSteps; ++step) {
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) left[step][slab] =
-        fragment_factor<Element>(a[slab] + step * kStep / 2);
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      left[step][slab] = fragment_factor<Element>(a[slab] + step * kStep / 2);
+    }
     if constexpr (!kSplitFloats) add_step<kParts>(d, left[step], b, step * kStep);
   }
   if constexpr (kSplitFloats) {
     constexpr int kPart = 16 / kSlabs;  // four independent chains of mma.sync
     UNROLL for (int first = 0; first < kValues; first += kPart) {
       Real part[kSlabs][kPart] = {};
-      UNROLL for (int step = 0; step < kSteps; ++step)
-          add_step(part, left[step], b, step * kStep, 2 * first);
-      UNROLL for (int i = 0; i < kSlabs * kPart; ++i) d[i / kPart][first + i % kPart] +=
-          part[i / kPart][i % kPart];
+      UNROLL for (int step = 0; step < kSteps; ++step) {
+        add_step(part, left[step], b, step * kStep, 2 * first);
+      }
+      UNROLL for (int i = 0; i < kSlabs * kPart; ++i) {
+        d[i / kPart][first + i % kPart] += part[i / kPart][i % kPart];
+      }
     }
   }
 }

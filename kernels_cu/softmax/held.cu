@@ -35,8 +35,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     Normaliser* of_group = params.of_chunks + i64(blockIdx.x - chunk) * kSoftmaxes;
     gather(of_group + chunk * kSoftmaxes, normalisers);
     cluster_barrier();
-    NO_UNROLL for (int i = threadIdx.x; i < kSoftmaxes; i += kThreads) of_block()[i] =
-        merged<kMaxCluster>(of_group + i, chunks);
+    NO_UNROLL for (int i = threadIdx.x; i < kSoftmaxes; i += kThreads) {
+      of_block()[i] = merged<kMaxCluster>(of_group + i, chunks);
+    }
     take_totals(normalisers);
   } else {
     merge_over_team(normalisers);

@@ -62,8 +62,9 @@ DEVICE int softmax_index(int own) { return own * kTeams + team_index(); }
 // use to the next, in twice the registers.
 DEVICE void keep_packed(Vectors& vectors, u32 zero) {
   if constexpr (kIs16Bit<Element>) {
-    UNROLL for (uint4& vector : vectors)
-        vector = {vector.x + zero, vector.y + zero, vector.z + zero, vector.w + zero};
+    UNROLL for (uint4& vector : vectors) {
+      vector = {vector.x + zero, vector.y + zero, vector.z + zero, vector.w + zero};
+    }
   }
 }
 
@@ -74,38 +75,44 @@ DEVICE void clear(Normalisers& normalisers) {
 DEVICE void measure(Normalisers& normalisers, Vectors& vectors, u32 zero) {
   const auto value = [&](int i) { return element<Element>(vectors[i / kRun], i % kRun); };
   float highest[kOwn], sums[kOwn] = {};
-  UNROLL for (int i = 0; i < kVectors * kRun; ++i) highest[i % kOwn] =
-      i < kOwn ? value(i) : fmaxf(highest[i % kOwn], value(i));
+  UNROLL for (int i = 0; i < kVectors * kRun; ++i) {
+    highest[i % kOwn] = i < kOwn ? value(i) : fmaxf(highest[i % kOwn], value(i));
+  }
   UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i].raise_to(highest[i]);
   keep_packed(vectors, zero);
-  UNROLL for (int i = 0; i < kVectors * kRun; ++i) sums[i % kOwn] +=
-      normalisers[i % kOwn].weight(value(i));
+  UNROLL for (int i = 0; i < kVectors * kRun; ++i) {
+    sums[i % kOwn] += normalisers[i % kOwn].weight(value(i));
+  }
   UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i].sum += sums[i];
   keep_packed(vectors, zero);
 }
 
 DEVICE uint4 normalise(const Normalisers& normalisers, const uint4& vector) {
   float values[kRun];
-  UNROLL for (int i = 0; i < kRun; ++i) values[i] =
-      normalisers[i % kOwn].probability(element<Element>(vector, i));
+  UNROLL for (int i = 0; i < kRun; ++i) {
+    values[i] = normalisers[i % kOwn].probability(element<Element>(vector, i));
+  }
   return pack_vector<Element>(values);
 }
 
 DEVICE void merge_over_warp(Normaliser& normaliser) {
   float highest = normaliser.maximum;
-  UNROLL for (int flip = 1; flip < kInWarp; flip *= 2) highest =
-      fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, flip * kSpacing));
+  UNROLL for (int flip = 1; flip < kInWarp; flip *= 2) {
+    highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, flip * kSpacing));
+  }
   normaliser.raise_to(highest);
-  UNROLL for (int flip = 1; flip < kInWarp; flip *= 2) normaliser.sum +=
-      __shfl_xor_sync(kAllLanes, normaliser.sum, flip * kSpacing);
+  UNROLL for (int flip = 1; flip < kInWarp; flip *= 2) {
+    normaliser.sum += __shfl_xor_sync(kAllLanes, normaliser.sum, flip * kSpacing);
+  }
 }
 
 // Of `count` normalisers, at most kMost, that lie kSoftmaxes apart.
 template <int kMost>
 DEVICE Normaliser merged(const Normaliser* first, int count = kMost) {
   Normaliser result = first[0];
-  UNROLL for (int i = 1; i < kMost; ++i)
-      result.merge(i < count ? first[i * kSoftmaxes] : Normaliser::empty());
+  UNROLL for (int i = 1; i < kMost; ++i) {
+    result.merge(i < count ? first[i * kSoftmaxes] : Normaliser::empty());
+  }
   return result;
 }
 
@@ -117,12 +124,14 @@ DEVICE void gather(Normaliser* totals, Normalisers& normalisers) {
   auto& of_warps = shared_memory<Shared>().of_warps;
   UNROLL for (Normaliser& normaliser : normalisers) merge_over_warp(normaliser);
   if (member_index() % kInWarp == 0) {
-    UNROLL for (int i = 0; i < kOwn; ++i) of_warps[member_index() / kInWarp][softmax_index(i)] =
-        normalisers[i];
+    UNROLL for (int i = 0; i < kOwn; ++i) {
+      of_warps[member_index() / kInWarp][softmax_index(i)] = normalisers[i];
+    }
   }
   __syncthreads();
-  NO_UNROLL for (int i = threadIdx.x; i < kSoftmaxes; i += kThreads) totals[i] =
-      merged<kTeam / kInWarp>(&of_warps[0][i]);
+  NO_UNROLL for (int i = threadIdx.x; i < kSoftmaxes; i += kThreads) {
+    totals[i] = merged<kTeam / kInWarp>(&of_warps[0][i]);
+  }
 }
 
 // After a block-wide barrier, each thread takes its own from `of_block`.

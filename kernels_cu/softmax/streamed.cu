@@ -51,8 +51,9 @@ DEVICE void write_chunk(const Params& params, u32 group, u32 chunk) {
   __syncthreads();
   clear(normalisers);
   NO_UNROLL for (int other = member_index(); other < params.axis.chunks; other += kTeam) {
-    UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i].merge(
-        of_chunk(params, group, other)[softmax_index(i)]);
+    UNROLL for (int i = 0; i < kOwn; ++i) {
+      normalisers[i].merge(of_chunk(params, group, other)[softmax_index(i)]);
+    }
   }
   merge_over_team(normalisers);
   NO_UNROLL for (int round = 0;;) {

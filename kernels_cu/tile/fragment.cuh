@@ -91,8 +91,9 @@ DEVICE void store_row(T* row, int columns, const Real (&values)[kValues], int ha
     static_assert(kValues % 16 == 0, "a quad trades 32 columns at a time, to write 8 a lane");
     UNROLL for (int i = 2 * half; i < kValues; i += 16) {
       u32 words[4];
-      UNROLL for (int w = 0; w < 4; ++w) words[w] =
-          pack_pair(T(), values[i + 4 * w], values[i + 4 * w + 1]);
+      UNROLL for (int w = 0; w < 4; ++w) {
+        words[w] = pack_pair(T(), values[i + 4 * w], values[i + 4 * w + 1]);
+      }
       quad_transpose(words);
       const int column = i / 16 * 32 + lane_index() % 4 * 8;
       if (column < columns)

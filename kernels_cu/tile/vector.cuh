@@ -32,8 +32,9 @@ DEVICE uint4 realign(uint4 low, uint4 high, int shift) {
   u32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
   UNROLL for (int i = 0; i < 6; ++i) words[i] = shift & 8 ? words[i + 2] : words[i];
   UNROLL for (int i = 0; i < 5; ++i) words[i] = shift & 4 ? words[i + 1] : words[i];
-  UNROLL for (int i = 0; i < 4; ++i) words[i] =
-      __byte_perm(words[i], words[i + 1], 0x3210 + 0x1111 * (shift & 3));
+  UNROLL for (int i = 0; i < 4; ++i) {
+    words[i] = __byte_perm(words[i], words[i + 1], 0x3210 + 0x1111 * (shift & 3));
+  }
   return {words[0], words[1], words[2], words[3]};
 }
 

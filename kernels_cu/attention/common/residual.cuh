@@ -30,8 +30,9 @@ template <class T, int kValues>
 DEVICE void store_residuals(u8* row, const float (&values)[kValues], int half) {
   UNROLL for (int i = 2 * half; i < kValues; i += 16) {
     u32 pairs[4];
-    UNROLL for (int w = 0; w < 4; ++w) pairs[w] =
-        residual_pair<T>(values[i + 4 * w], values[i + 4 * w + 1]);
+    UNROLL for (int w = 0; w < 4; ++w) {
+      pairs[w] = residual_pair<T>(values[i + 4 * w], values[i + 4 * w + 1]);
+    }
     reinterpret_cast<uint2*>(row)[i / 16 * 4 + lane_index() % 4] = {
         __byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
   }

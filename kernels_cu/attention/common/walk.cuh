@@ -92,8 +92,9 @@ class Walk<kKeyRows, kRows, kColumns, true> {
     head = heads * work.head;
     line = tile_map_line(problem, work, head);
     NO_UNROLL for (int h = 0; h < heads && tiles.count; ++h) {
-      NO_UNROLL for (int w = first_word(); w <= last_word(); ++w) remaining +=
-          __popc(own_tiles(line[h * head_stride + w], w));
+      NO_UNROLL for (int w = first_word(); w <= last_word(); ++w) {
+        remaining += __popc(own_tiles(line[h * head_stride + w], w));
+      }
     }
     word = first_word() - 1;
   }

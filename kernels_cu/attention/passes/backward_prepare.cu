@@ -111,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     if (lane_index() == 0) params.workspace.dsinks[slab] = dsinks;
   }
   if (params.workspace.dq_sums) {
-    UNROLL for (int column = 0; column < kHeadDim; column += 8) *
-        params.workspace.dq_sum(slab, column) = {};
+    UNROLL for (int column = 0; column < kHeadDim; column += 8) {
+      *params.workspace.dq_sum(slab, column) = {};
+    }
   }
 }

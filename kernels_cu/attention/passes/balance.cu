@@ -39,8 +39,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int first_keys = threadIdx.x < params.units ? look_up(threadIdx.x) : 0;
   const auto keys_of = [&](int unit) { return unit < kThreads ? first_keys : look_up(unit); };
   u64 keys = 0;
-  NO_UNROLL for (int unit = threadIdx.x; unit < params.units; unit += kThreads) keys +=
-      keys_of(unit);
+  NO_UNROLL for (int unit = threadIdx.x; unit < params.units; unit += kThreads) {
+    keys += keys_of(unit);
+  }
   UNROLL for (int step = 1; step < 32; step *= 2) keys += __shfl_xor_sync(kAllLanes, keys, step);
   if (lane_index() == 0) atomicAdd(&shared.keys, keys);
   __syncthreads();

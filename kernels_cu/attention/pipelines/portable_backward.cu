@@ -189,8 +189,9 @@ class Block {
       Real dq[kHeight][kWidth / 2];
       multiply(dq, shared.ds[stage].columns<kLeft>(slab * kSlabRows),
                shared.score_rows.columns<kRight>(column));
-      UNROLL for (int i = 0; i < kHeight; ++i)
-          params.workspace.add_dq<kVectorSums>(tile_slab + slab + i, column, dq[i]);
+      UNROLL for (int i = 0; i < kHeight; ++i) {
+        params.workspace.add_dq<kVectorSums>(tile_slab + slab + i, column, dq[i]);
+      }
     }
   }
 

@@ -29,14 +29,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     UNROLL for (int k = 0; k < kStep; ++k) {
       UNROLL for (int i = 0; i < kOwn; ++i) {
-        UNROLL for (int j = 0; j < kOwn; ++j) sums[i][j] +=
-            shared.a[row + i * kApart][k] * shared.b[k][column + j * kApart];
+        UNROLL for (int j = 0; j < kOwn; ++j) {
+          sums[i][j] += shared.a[row + i * kApart][k] * shared.b[k][column + j * kApart];
+        }
       }
     }
     __syncthreads();
   }
   UNROLL for (int i = 0; i < kOwn; ++i) {
-    UNROLL for (int j = 0; j < kOwn; ++j)
-        block.write(row + i * kApart, column + j * kApart, sums[i][j]);
+    UNROLL for (int j = 0; j < kOwn; ++j) {
+      block.write(row + i * kApart, column + j * kApart, sums[i][j]);
+    }
   }
 }

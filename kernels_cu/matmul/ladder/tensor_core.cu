@@ -38,6 +38,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
     __syncthreads();
   }
-  UNROLL for (int i = 0; i < kTile / 2; ++i)
-      block.write(row + slab_row(half_of(i)), slab_column(i), sums[i]);
+  UNROLL for (int i = 0; i < kTile / 2; ++i) {
+    block.write(row + slab_row(half_of(i)), slab_column(i), sums[i]);
+  }
 }
