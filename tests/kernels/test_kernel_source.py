@@ -1,7 +1,10 @@
 """What holds of the kernels' text: confirmed layouts, declared constants, and layered includes."""
 
 import functools
+import re
 from dataclasses import replace
+from importlib import resources
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +66,35 @@ def test_defaults_fill_the_text_and_the_layout():
     assert "constexpr bool kAlibi = true;" in source(kAlibi=True)
     assert read_type("Array", source()).size == 40
     assert read_type("Array", source(kBatchAxes=2)).size == 48
+
+
+TILE = {".", "ptx", "tile"}  # the first is the folder of plan.cuh
+FAMILIES = TILE | {"portable", "hopper"}
+COMMON = TILE | {"attention/common", "attention/features"}
+LAYERS = {  # a folder -> those that its files may include from
+    ".": TILE,
+    "ptx": {"ptx"},
+    "tile": TILE,
+    "portable": TILE | {"portable"},
+    "hopper": TILE | {"hopper"},
+    "attention/common": COMMON,
+    "attention/features": COMMON | {"plan"},  # the mods' bodies
+    "attention/passes": COMMON,
+    "attention/sources": COMMON | FAMILIES,
+    "attention/pipelines": COMMON | FAMILIES | {"attention/sources"},
+    "matmul": FAMILIES | {"matmul"},
+    "matmul/ladder": TILE | {"matmul", "matmul/ladder"},
+    "softmax": TILE | {"softmax"},
+}
+
+
+def test_includes_point_down_the_layers():
+    root = Path(resources.files("cuflash.kernels_cu"))
+    includes = [
+        (path.relative_to(root), Path(header))
+        for path in root.rglob("*.cu*")
+        for header in re.findall(r'#include "(.+)"', path.read_text())
+    ]
+    assert {file.parent.as_posix() for file, _ in includes} == LAYERS.keys()
+    for file, header in includes:
+        assert header.parent.as_posix() in LAYERS[file.parent.as_posix()], f"{file}: {header}"

@@ -4,9 +4,9 @@
 //   dS = P * (dP - delta),  where delta = rowsum(dO * O) - dlse
 //   dQ = scale * dS K                       dK = scale * dS^T Q
 #pragma once
-#include "attention/features/bias_gradient.cuh"
 #include "attention/common/softmax.cuh"
 #include "attention/common/workspace.cuh"
+#include "attention/features/bias_gradient.cuh"
 
 // The statistics of a fragment's queries, which are its columns with kKeyRows, or else its rows.
 template <bool kKeyRows, int kValues>

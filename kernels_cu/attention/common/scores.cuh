@@ -1,9 +1,9 @@
 // From products to scores: where the band and the features meet a warp's fragment. Every kernel
 // goes through here, and none names a feature.
 #pragma once
+#include "attention/common/walk.cuh"
 #include "attention/features/logits.cuh"
 #include "attention/features/visibility.cuh"
-#include "attention/common/walk.cuh"
 
 // Where a warp's fragment lies in the score matrix.
 struct Slab {

@@ -5,9 +5,9 @@
 // the end, but for huge logits it is itself large enough to overflow. Such "extreme" rows subtract
 // their maximum from the scores first, on a branch that ordinary data never takes.
 #pragma once
-#include "attention/features/dropout.cuh"
 #include "attention/common/precision.cuh"
 #include "attention/common/scores.cuh"
+#include "attention/features/dropout.cuh"
 
 // What the forward pass saves of a row: its probabilities are exp2((score - shift) * c - log_sum).
 // Two numbers, because one float is too coarse to hold a huge maximum and the sum.

@@ -1,8 +1,8 @@
 // The user's score_mod and mask_mod. The plan supplies the two included bodies: a declaration for
 // each named argument, and a return of the user's expression.
 #pragma once
-#include "attention/features/dual.cuh"
 #include "attention/common/work.cuh"
+#include "attention/features/dual.cuh"
 
 #undef INFINITY
 #define INFINITY (-minus_infinity())

@@ -3,8 +3,8 @@
 //
 // A block writes one word, and each of its 32 warps looks at one tile of kRows by kColumns. They
 // meet in shared memory, across one block barrier.
-#include "attention/features/visibility.cuh"
 #include "attention/common/walk.cuh"
+#include "attention/features/visibility.cuh"
 
 // The tiles of the pipeline that the map is for.
 constexpr int kRows = PLANNED;

@@ -13,9 +13,9 @@
 // surround the merge, which reuses the stages' memory.
 //
 // Planner. cuflash/_attention/pipelines/decode.py.
-#include "attention/sources/pages.cuh"
 #include "attention/common/results.cuh"
 #include "attention/common/split.cuh"
+#include "attention/sources/pages.cuh"
 #include "portable/product.cuh"
 #include "ptx/grid.cuh"
 
