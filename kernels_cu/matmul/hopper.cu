@@ -14,6 +14,9 @@
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
 //
+// Words. A work is one tile of the result over one split of the depth, and a ticket is its number
+// (matmul/problem.cuh). A slab is 16 rows in a warp's registers (tile/fragment.cuh).
+//
 // Planner. cuflash/_matmul/hopper.py.
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"

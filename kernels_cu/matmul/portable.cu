@@ -12,6 +12,9 @@
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
 //
+// Words. A work is one tile of the result over one split of the depth (matmul/problem.cuh). A slab
+// is 16 rows in a warp's registers (tile/fragment.cuh).
+//
 // Planner. cuflash/_matmul/portable.py.
 #include "matmul/slab.cuh"
 #include "portable/product.cuh"

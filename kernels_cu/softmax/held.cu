@@ -9,6 +9,10 @@
 // Barriers. If a team spans warps or blocks, the warps hand their normalisers to one thread for
 // each softmax and take back the result: a block-wide barrier each way, and the cluster's between.
 //
+// Words. A group is the softmaxes that a block works on together. Their axis is cut into chunks, a
+// block each, and a chunk into rounds (share.cuh). A team is the threads that share a softmax, and
+// its normaliser is its maximum and its sum (normaliser.cuh).
+//
 // Planner. cuflash/_softmax/planner.py.
 #include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"

@@ -11,6 +11,10 @@
 // its writers wait for. They wait only for earlier tickets, and a block draws its ticket once it
 // runs, so it does not matter how many blocks run at once or in which order they start.
 //
+// Words. A group is the softmaxes that a block works on together. Their axis is cut into chunks, a
+// block each, and a chunk into rounds (share.cuh). A team is the threads that share a softmax, and
+// its normaliser is its maximum and its sum (normaliser.cuh).
+//
 // Planner. cuflash/_softmax/planner.py.
 #include "ptx/grid.cuh"
 #include "softmax/share.cuh"

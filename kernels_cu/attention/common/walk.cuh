@@ -1,5 +1,5 @@
-// The tiles of columns that a work visits: those in which it sees anything. With kKeyRows it visits
-// them for each query head of the group in turn, unless kSplitGroup gives each its own work.
+// A work's walk: the tiles of columns in which it sees anything, a visit for each. With kKeyRows it
+// visits them for each query head of the group in turn, unless kSplitGroup gives each its own work.
 #pragma once
 #include "attention/common/work.cuh"
 

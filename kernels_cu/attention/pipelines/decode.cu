@@ -12,6 +12,10 @@
 // Barriers. One a step, which hands over the oldest stage and frees the one before it. Two more
 // surround the merge, which reuses the stages' memory.
 //
+// Words. A work is the tile of rows that a block keeps (work.cuh), and a visit is the keys that a
+// warp takes in one step. A slab is 16 rows in a warp's registers (tile/fragment.cuh). A unit is
+// that tile over all key heads, and each of its pieces has a slot, for its part (split.cuh).
+//
 // Planner. cuflash/_attention/pipelines/decode.py.
 #include "attention/common/results.cuh"
 #include "attention/common/split.cuh"

@@ -23,6 +23,10 @@
 //   value_columns   dO (V)                      after dV, or else after dP
 //   ds              dS^T, from the math warps   after dS K, in the next step
 //
+// Words. A work is the tile of rows that a block keeps (work.cuh). Its walk is the tiles of columns
+// that it sees, and a visit is one of them (walk.cuh). A slab is 16 rows in a warp's registers
+// (tile/fragment.cuh). A ticket is a work's number (schedule.cuh).
+//
 // Planner. cuflash/_attention/pipelines/hopper_backward.py.
 #include "attention/common/pass.cuh"
 #include "attention/common/schedule.cuh"

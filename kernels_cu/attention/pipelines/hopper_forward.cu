@@ -24,6 +24,10 @@
 //
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
 //
+// Words. A work is the tile of rows that a block keeps (work.cuh). Its walk is the tiles of columns
+// that it sees, and a visit is one of them (walk.cuh). A slab is 16 rows in a warp's registers
+// (tile/fragment.cuh). A ticket is a work's number (schedule.cuh).
+//
 // Planner. cuflash/_attention/pipelines/hopper_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"

@@ -18,6 +18,10 @@
 // kStaggered, half of the warps put their dS K off until just before the next barrier. The two
 // warps that share a tensor core then take their exponentials at different times.
 //
+// Words. A work is the tile of rows that a block keeps (work.cuh). Its walk is the tiles of columns
+// that it sees, and a visit is one of them (walk.cuh). A slab is 16 rows in a warp's registers
+// (tile/fragment.cuh).
+//
 // Planner. cuflash/_attention/pipelines/portable_backward.py.
 #include "attention/common/pass.cuh"
 #include "attention/common/schedule.cuh"

@@ -13,6 +13,10 @@
 // Barriers. Two a step. V loads during Q K^T, and the next K during P V, so each barrier both
 // hands over one tile and frees the other.
 //
+// Words. A work is the tile of rows that a block keeps (work.cuh). Its walk is the tiles of columns
+// that it sees, and a visit is one of them (walk.cuh). A slab is 16 rows in a warp's registers
+// (tile/fragment.cuh).
+//
 // Planner. cuflash/_attention/pipelines/portable_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"
