@@ -63,8 +63,8 @@ def name_source_lines(program, message):
     def describe(match):
         command = ["addr2line", "--inlines", "-e", program, *match[1].split()]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        places = re.findall(r"((?:\w+/)?\w+\.cuh?:\d+)", output)
-        places = [place for place in places if not place.startswith("ptx/")]
+        places = re.findall(r"\w[\w/]*\.cuh?:\d+", output)
+        places = [place for place in places if "ptx/" not in place]
         return f" ({', from '.join(places)})" if places else ""
 
     return re.sub(r" @((?: 0x[0-9a-f]+)*)", describe, message)
@@ -94,7 +94,9 @@ def _cached(name, inputs, make):
 
 def _gcc(*arguments, source=""):
     try:
-        done = subprocess.run(["g++", *arguments], input=source, capture_output=True, text=True)
+        # From the root, so that the debugging information names files just as `#line` does.
+        command = ["g++", *arguments]
+        done = subprocess.run(command, input=source, capture_output=True, text=True, cwd="/")
     except FileNotFoundError:
         raise RuntimeError("the emulator needs g++ 11 or later: install it") from None
     if done.returncode:
