@@ -12,9 +12,9 @@ from cuflash._cuda.device import import_cupy
 from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import Normal, variants
-from tests.attention.test_variants_deterministic import assert_same_bits
 from tests.support import emulator
 from tests.support.backends import EMULATED, HOPPER, PORTABLE, PORTABLE_99K, check_drawn, on
+from tests.support.checks import assert_same_bits
 
 DECODERS = (HOPPER, PORTABLE_99K, EMULATED[1])
 EVERYTHING = "positions masks bias softcap alibi sinks dropout table_mod prefix_mod"

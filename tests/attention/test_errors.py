@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import cuflash
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Case, Layout
+from tests.support import ROOT
 
 GOOD = Case("float16", (2,), queries=5, keys=7, kv_heads=2, group=2)
 Q, K = (2, 5, 4, 64), (2, 7, 2, 64)
@@ -178,6 +178,5 @@ try:
 except UnavailableError as error:
     print(error)
 """
-    root = Path(cuflash.__file__).parents[1]
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert printed.startswith("8.0\nthe CUDA kernels need CuPy: install")

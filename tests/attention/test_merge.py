@@ -2,7 +2,6 @@
 
 import itertools
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,6 +9,7 @@ import cuflash
 from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Layout, poisoned
 from tests.support import emulator, executors
+from tests.support.checks import assert_merged
 
 SHAPE = (2, 9, 3, 40)
 LAYOUTS = [
@@ -54,20 +54,7 @@ def random_parts(count, dtype, shape=SHAPE, layouts=LAYOUTS[:1]):
 
 
 def check(merge, outs, lses):
-    """One rounding to the dtype, after float32 sums with approximate exponentials."""
-    out, lse = merge(outs, lses)
-    assert (out.dtype, out.shape) == (outs[0].dtype, outs[0].shape)
-    assert (lse.dtype, lse.shape) == (np.float32, lses[0].shape)
-    logits = np.array(lses, np.float64)
-    shifted = logits - logits.max(axis=0)
-    total = np.exp(shifted).sum(axis=0)
-    terms = (np.exp(shifted) / total)[..., None] * np.array(outs).astype(np.float64)
-    exact, working = terms.sum(axis=0), (16 + 4 * len(outs)) * 2.0**-24
-    info = ml_dtypes.finfo(out.dtype)
-    allowed = float(info.eps) / 2 * (abs(exact) + float(info.tiny)) + working * abs(terms).sum(0)
-    assert (abs(out.astype(np.float64) - exact) <= allowed).all()
-    exact_lse = logits.max(axis=0) + np.log(total)
-    assert (abs(lse - exact_lse) <= working + 2.0**-24 * abs(exact_lse)).all()
+    assert_merged(*merge(outs, lses), outs, lses)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])

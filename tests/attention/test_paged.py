@@ -1,7 +1,6 @@
 """`page_table`: keys and values in a pool of pages."""
 
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,25 +8,12 @@ import pytest
 import cuflash
 from cuflash._cuda.device import import_cupy
 from cuflash.testing import _tolerance as tolerance
-from cuflash.testing._cases import Case, Layout, poisoned
+from cuflash.testing._cases import Layout, poisoned
+from tests.support import ROOT
 from tests.support.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE_99K, on
+from tests.support.inputs import packed, paged
 
 ON_DEVICE = (JAX, HOPPER, PORTABLE_99K, EMULATED[1])
-
-
-def paged(lengths, page_size, queries=2, layout=None):
-    """A call's arrays with a shuffled pool that is NaN wherever unused, and the same without."""
-    pages = -(-max(lengths) // page_size) + 1
-    operands = {"kv_lengths": np.int32(lengths)}
-    shape = ((len(lengths),), queries, pages * page_size, 2, 2)
-    plain = Case("bfloat16", *shape, given=(), operands=operands).arrays()
-    table = np.random.default_rng(0).permutation(len(lengths) * pages).astype(np.int32)
-    arrays = plain | {"page_table": table.reshape(-1, pages)}
-    for name in ("k", "v"):
-        arrays[name] = (layout or Layout()).empty((table.size + 2, page_size, 2, 64), "bfloat16")
-        arrays[name][table] = plain[name].reshape(-1, page_size, 2, 64)
-    arrays["page_table"][np.arange(pages) * page_size >= np.c_[lengths]] = -1
-    return arrays, plain
 
 
 def check(backend, arrays, plain, **options):
@@ -75,16 +61,6 @@ def test_page_ids_on_the_device_are_clamped(backend):
         plain[name] = arrays[name][[[0, 1, 2], [2, 0, 0]]].reshape(2, 48, 2, 64)
     arrays["page_table"] = np.int32([[-(2**31), 1, 2**31 - 1], [3, -1, 0]])
     check(backend, arrays, plain)
-
-
-def packed(counts, lengths, page_size=16, first=0, spare=0):
-    """A paged call on `counts` packed queries, and the same with them padded, as a batch."""
-    arrays, plain = paged(lengths, page_size, queries=max(counts))
-    real = np.arange(max(counts)) < np.c_[counts]
-    padding = (poisoned((rows, 4, 64), "bfloat16") for rows in (first, spare))
-    arrays["q"] = np.concatenate([next(padding), plain["q"][real], next(padding)])
-    arrays["cu_seqlens"] = np.int32(first + np.cumsum([0, *counts]))
-    return arrays, plain | {"q_lengths": np.int32(counts)}
 
 
 def check_packed(backend, arrays, plain, **options):
@@ -237,7 +213,7 @@ def test_decoding_in_a_scan_equals_one_causal_pass():
 
 @pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
 def test_the_example_generates_what_one_causal_pass_predicts(library):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
+    example = runpy.run_path(str(ROOT / "examples" / "generate.py"))
     xp = import_cupy() if library == "cupy" else np
     model, prompts = example["Model"](xp), xp.arange(2 * 21).reshape(2, 21)
     tokens, logits = example["generate"](model, prompts, 20)

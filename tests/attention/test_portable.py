@@ -16,9 +16,8 @@ from cuflash._core.datasheets import named_device
 from cuflash.testing._calls import call
 from cuflash.testing._cases import Case
 from tests.support import emulator
-from tests.support.backends import EMULATED, PORTABLE, PORTABLE_99K, Gpu, on
+from tests.support.backends import EMULATED_PORTABLE, PORTABLE, PORTABLE_99K, Gpu, on
 
-EMULATED_PORTABLE = next(backend for backend in EMULATED if backend.family == "portable")
 FLOAT32 = Case("float32", queries=70, keys=100, given=("dout",))
 AMPERE = emulator.CONSUMER._replace(name="A100", arch=80, shared_bytes=166912)
 BLACKWELL = emulator.CONSUMER._replace(name="RTX 5090", arch=120)
@@ -71,7 +70,7 @@ class ScalarAtomics(Gpu):
         return real._replace(arch=80)
 
 
-@on(ScalarAtomics("portable-sm80", PORTABLE.dtypes, "portable"))
+@on(ScalarAtomics("portable-sm80", family="portable"))
 def test_dq_is_summed_with_scalar_atomics(backend):
     backend.check(Case(batch=(2,), queries=300, keys=700, group=2, options={"causal": True}))
 

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from cuflash._attention.problem import describe_all
 from cuflash._attention.schema import DEFAULTS, KEYWORDS, OPERANDS, OPTIONS, ROWS, Options
 from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.source import read_source
+from tests.support import ROOT
 
 NOT_OPTIONS = {"q", "k", "v", "return_lse", "out", "device"}
 
@@ -52,7 +52,6 @@ def test_an_undeclared_name_raises(name):
 
 
 def test_an_array_option_touches_few_files():
-    root = Path(cuflash.__file__).parents[1]
-    files = [*root.glob("cuflash/**/*.py"), *root.glob("kernels_cu/**/*.cu*")]
+    files = [*ROOT.glob("cuflash/**/*.py"), *ROOT.glob("kernels_cu/**/*.cu*")]
     product = (file for file in files if not {"testing", "reference", "bench"} & {*file.parts})
     assert 0 < sum("alibi" in file.read_text().lower() for file in product) <= 6

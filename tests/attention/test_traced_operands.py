@@ -89,7 +89,7 @@ def test_jax_maps_over_scales_and_windows_and_finds_the_scales_gradient(jax):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_scales_and_windows(jax, kind):
     from cuflash.jax import dot_product_attention
-    from tests.jax.test_sharding import mesh_of, place
+    from tests.support.meshes import mesh_of, place
 
     random, heads = np.random.default_rng(0), jax.P("data", None, "model")
     shapes = {"q": (2, 6, 4, 8), "k": (2, 6, 2, 8), "scale": (2, 1, 1)}
@@ -111,7 +111,7 @@ def test_sharded_scales_and_windows(jax, kind):
 
 def test_known_scalars_stay_options_and_other_tracers_are_refused(jax):
     from cuflash.jax import attention, dot_product_attention, ring_attention
-    from tests.jax.test_attention import calls_of
+    from tests.support.jax_calls import calls_of
 
     q, half, two = np.ones((4, 1, 8), np.float32), jax.numpy.float32(0.5), jax.numpy.int32(2)
     for attend in (

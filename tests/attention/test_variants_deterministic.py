@@ -10,11 +10,7 @@ from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import Normal
 from tests.support.backends import BACKENDS, EMULATED, HOPPER, PORTABLE, on
-
-
-def assert_same_bits(results, others):
-    for name, result in results.items():
-        assert result.tobytes() == others[name].tobytes(), name
+from tests.support.checks import assert_same_bits
 
 
 def upload_repeated(array, copies):

@@ -15,6 +15,7 @@ from cuflash import testing
 from cuflash._cli import demo, info, main
 from cuflash._cuda.device import UnavailableError
 from cuflash.testing import _fuzz
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -147,8 +148,8 @@ def test_info_says_what_to_install(installed, cuda, nvrtc, advice):
 
 
 def in_a_new_python(code, *argv, **options):
-    command, root = [sys.executable, "-c", code, *argv], Path(__file__).parents[2]
-    return subprocess.run(command, cwd=root, stderr=subprocess.PIPE, text=True, **options)
+    command = [sys.executable, "-c", code, *argv]
+    return subprocess.run(command, cwd=ROOT, stderr=subprocess.PIPE, text=True, **options)
 
 
 def test_the_commands_work_without_the_optional_packages(file):
@@ -184,7 +185,7 @@ def on_a_full_disk(monkeypatch, tmp_path, capsys, no_gpu):
 
 @pytest.mark.parametrize("form", [[], ["--json"]])
 def test_a_full_standard_output_gets_one_line_and_status_2(on_a_full_disk, file, form):
-    finding = str(Path(__file__).parents[1] / "support" / "findings" / "paged.json")
+    finding = str(ROOT / "tests" / "support" / "findings" / "paged.json")
     fuzz = ["fuzz", "--backend", "numpy", "--variants", "1", "--examples", "1", "--seed", "0"]
     for argv in (["info"], ["demo", file], ["replay", finding], fuzz):
         assert on_a_full_disk(*argv, *form) == (2, f"cuflash {argv[0]}: {FULL}")

@@ -1,34 +1,18 @@
-"""The calls of launch_every_kernel.py: between guard zones, out of memory, and on many threads."""
+"""A call for every kernel: between guard zones, out of memory, and on many threads."""
 
 import gc
 import itertools
-import os
-import subprocess
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cuflash
 from cuflash._core.datasheets import named_device
-from cuflash._cuda.device import find_device, import_cupy
+from cuflash._cuda.device import import_cupy
 from cuflash.testing._calls import copy_back, memory_of
 from cuflash.testing._guards import guarded_memory
-from tests.tools.launch_every_kernel import CALLS, FILES, calls_for, download, plans, upload
-
-# Between them they make every kind of allocation: results, saved state, uploads and scratch.
-SOME = [
-    "hopper attention lengths",
-    "hopper matmul ragged",
-    "portable attention views",
-    "portable attention decode",
-    "portable matmul deep",
-    "merge",
-    "softmax streamed",
-]
+from tests.support.every_kernel import CALLS, FILES, SOME, calls_for, download, plans, upload
+from tests.support.processes import run_python
 
 
 def over(labels):
@@ -129,36 +113,9 @@ def test_backward_can_be_called_again_after_running_out_of_memory(label):
     )
 
 
-def call_from_threads(threads=6, repeats=8):
-    """Each thread has its own values and stream, and they start on each call together."""
-    calls = [call for label, call in calls_for(find_device()).items() if label in SOME]
-    barrier = threading.Barrier(threads)
-
-    def work(seed):
-        stream = import_cupy().cuda.Stream(non_blocking=True)
-        try:
-            with stream:
-                for call in calls[:: 1 if seed % 2 else -1]:
-                    inputs = call.inputs(seed)
-                    copies = [upload(inputs) for _ in range(repeats)]
-                    barrier.wait()
-                    for results in [call.run(each) for each in copies]:
-                        call.check(inputs, download(results))
-        except threading.BrokenBarrierError:
-            pass  # another thread failed, and says why
-        except BaseException:
-            barrier.abort()
-            raise
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, range(threads)))
-
-
 @pytest.mark.gpu
 def test_threads_plan_compile_and_run_at_once(tmp_path):
     """In a new process with an empty cache, so that every first call compiles."""
-    code = "from tests.cuda.test_every_kernel import call_from_threads; call_from_threads()"
-    environment = os.environ | {"CUPY_CACHE_DIR": str(tmp_path)}
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", code], cwd=root, env=environment, check=True)
+    code = "from tests.support.every_kernel import call_from_threads; call_from_threads()"
+    run_python(code, CUPY_CACHE_DIR=str(tmp_path))
     assert any(tmp_path.iterdir())

@@ -16,7 +16,7 @@ from cuflash.testing._calls import call
 from cuflash.testing._cases import Case, arguments
 from cuflash.testing._variants import Normal, Pattern, Segments
 from tests.support.backends import HOPPER, PORTABLE, PORTABLE_99K, on
-from tests.tools.launch_every_kernel import download, upload
+from tests.support.every_kernel import download, upload
 
 pytestmark = pytest.mark.gpu
 

@@ -13,13 +13,11 @@ from unittest import mock
 
 import pytest
 
-from cuflash._core.datasheets import named_device
 from cuflash._cuda import compile as compiler
 from cuflash._cuda import launch
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy, nvrtc_version
-from tests.tools.launch_every_kernel import CALLS, plans
-
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
+from tests.support.every_kernel import plan_of
 
 
 def each_file(change):
@@ -72,10 +70,6 @@ def finish(process):
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
     return errors
-
-
-def plan_of(label):
-    return plans([CALLS[label]], named_device("H100"))[0]
 
 
 @pytest.fixture
@@ -199,13 +193,13 @@ def test_threads_may_be_the_first_to_compile(tmp_path):
     code = """
 from concurrent.futures import ThreadPoolExecutor
 from cuflash._cuda.compile import inspect
-from tests.cuda.test_kernel_cache import plan_of
+from tests.support.every_kernel import plan_of
 list(ThreadPoolExecutor(4).map(inspect, plan_of("portable matmul deep").kernels[-1:] * 4))
 """
     finish(start(code, tmp_path))
 
 
-CALL = "from tests.tools.launch_every_kernel import CALLS; CALLS[{!r}].on_gpu()".format
+CALL = "from tests.support.every_kernel import CALLS; CALLS[{!r}].on_gpu()".format
 
 
 @pytest.mark.gpu

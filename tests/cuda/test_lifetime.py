@@ -16,11 +16,10 @@ import cuflash
 from cuflash._cuda import dlpack, driver, lifetime
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash.testing._cases import Case
-from tests.tools.launch_every_kernel import CALLS, download, upload
+from tests.support import ROOT
+from tests.support.every_kernel import CALLS, download, upload
+from tests.support.streams import Foreign, capture, stall
 
-SPIN = """extern "C" __global__ void spin() {
-  for (long long start = clock64(); clock64() - start < 400000000;) {}
-}"""
 # Between them they have every kind of memory: counters, sums, copies, uploads and saved state.
 LABELS = [
     "hopper attention many works",
@@ -56,16 +55,6 @@ def used_bytes(cupy):
     return cupy.cuda.get_allocator().__self__.used_bytes()
 
 
-def capture(cupy, function, mode=None):
-    stream = cupy.cuda.get_current_stream()
-    stream.begin_capture(mode)
-    try:
-        results = function()
-    finally:
-        graph = stream.end_capture()
-    return graph, results
-
-
 def take_free_memory(cupy):
     """Arrays of 7s over all that the pool has free for this stream."""
     pool, taken = cupy.cuda.get_allocator().__self__, []
@@ -83,10 +72,6 @@ def graph_threads():
 
 def loans_are_settled():
     lifetime._waiter.submit(int).result()
-
-
-def stall(cupy):
-    cupy.RawKernel(SPIN, "spin")((1,), (1,), ())
 
 
 @pytest.mark.gpu
@@ -146,19 +131,6 @@ def test_a_graph_replays_with_the_stream_ordered_allocator(cupy):
     for _ in range(2):
         graph.launch()
     call.check(inputs, download(results))
-
-
-class Foreign:
-    """Another library's array, which gives its memory away as soon as the consumer lets go."""
-
-    def __init__(self, array):
-        self._array = array
-
-    def __dlpack_device__(self):
-        return self._array.__dlpack_device__()
-
-    def __dlpack__(self, **options):
-        return self._array.__dlpack__(**options)
 
 
 def library_with_stream(stream):
@@ -293,13 +265,12 @@ def test_only_the_arrays_gpu_is_opened(monkeypatch):
 def test_a_process_ends_cleanly_with_a_graph_and_a_loan_outstanding():
     code = """if True:
         import cupy, cuflash
-        from tests.cuda.test_lifetime import Foreign, capture, stall
+        from tests.support.streams import Foreign, capture, stall
         cupy.cuda.Stream(non_blocking=True).use()
         x = cupy.ones((4, 1 << 20), "f4")
         graph, _ = capture(cupy, lambda: cuflash.softmax(x))
         stall(cupy)
         cuflash.softmax(Foreign(x))
     """
-    root = Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -4,12 +4,9 @@
 import ctypes
 import functools
 import itertools
-import os
 import shutil
 import subprocess
 import sys
-import textwrap
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -20,27 +17,25 @@ from cuflash._core.operation import Operation
 jax = pytest.importorskip("jax")
 
 from cuflash import MaskMod
-from cuflash._core.plan import SCRATCH, Device, Plan, Pointer, Zero
+from cuflash._core.plan import SCRATCH, Plan, Pointer, Zero
 from cuflash.jax import _call, _handlers, _primitive, _xla
 from cuflash.testing import assert_matmul_close
 from cuflash.testing._cases import Case, poisoned
 from cuflash.testing._tolerance import assert_close, expect
-from tests.jax.test_attention import attributes, both_passes, causal, draw, specifications, with_lse
 from tests.support import emulator
+from tests.support.jax_calls import (
+    H100,
+    attributes,
+    both_passes,
+    causal,
+    draw,
+    lower_for,
+    specifications,
+    with_lse,
+)
+from tests.support.processes import run_python
 
-_H100 = Device("H100", 90, 132, 232448, 50 << 20)
 _names = (f"cuflash_test_{number}" for number in itertools.count())
-
-
-def run_python(code, *arguments, **environment):
-    """What a fresh process prints."""
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    root, environment = Path(__file__).parents[2], os.environ | environment
-    done = subprocess.run(
-        command, cwd=root, env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def call_on_cpu(handler, operands, results, **keywords):
@@ -159,7 +154,7 @@ def forward_call(inputs, **fields):
 def fake_gpu(monkeypatch):
     """Mocks in place of the device, the planner and `Program`."""
     gpu = mock.Mock()
-    gpu.find_device.return_value = _H100
+    gpu.find_device.return_value = H100
     gpu.plan.return_value = Plan((Zero(Pointer(SCRATCH), 1),), 512, "fake", ())
     monkeypatch.setattr(_primitive, "find_device", gpu.find_device)
     monkeypatch.setattr(_handlers, "find_device", gpu.find_device)
@@ -170,14 +165,6 @@ def fake_gpu(monkeypatch):
     _handlers._cuda_program.cache_clear()
 
 
-def lower_for(platforms, function, *arguments):
-    """Lowers afresh, and leaves nothing that was planned for a fake GPU in JAX's caches."""
-    jax.clear_caches()
-    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=platforms)
-    jax.clear_caches()
-    return lowered
-
-
 def test_cuda_lowering_adds_scratch_and_repeats_an_unmapped_operand(fake_gpu):
     q, k, v, _, _ = draw((3,))
     lowered = lower_for(("cuda",), jax.vmap(causal, (0, None, None)), q, k[0], v[0])
@@ -185,7 +172,7 @@ def test_cuda_lowering_adds_scratch_and_repeats_an_unmapped_operand(fake_gpu):
     assert call["scratch_bytes"] == 512
     assert "-> (tensor<3x24x4x64xbf16>, tensor<512xui8>)" in lowered.as_text()
     problem, views, device, *_ = fake_gpu.plan.call_args.args
-    assert (problem.batch_shape, problem.options.causal, device) == ((3,), True, _H100)
+    assert (problem.batch_shape, problem.options.causal, device) == ((3,), True, H100)
     assert (views["k"].shape, views["k"].strides) == (k.shape, (0, *k.strides[1:]))
     assert (views["out"].shape, views["out"].strides) == (q.shape, q.strides)
     fake_gpu.Program.assert_not_called()
@@ -281,11 +268,11 @@ def run_stored(operation, options, arrays, names, scratch_bytes):
     """Emulates a call with less scratch than it would like, or with None as much."""
     specs = {name: _call.ArraySpec(x.shape, x.dtype) for name, x in arrays.items()}
     call = _call.CustomCall(operation, options, specs, names, 0)
-    wanted = call.plan(_H100).scratch_bytes
+    wanted = call.plan(H100).scratch_bytes
     assert scratch_bytes is None or scratch_bytes < wanted
     call = call._replace(scratch_bytes=wanted if scratch_bytes is None else scratch_bytes)
     results = {name: poisoned(*spec) for name, spec in call.result_specs().items()}
-    plan = call.fitting_plan(_H100)
+    plan = call.fitting_plan(H100)
     assert plan.scratch_bytes <= call.scratch_bytes
     emulator.run(plan, arrays | results)
     return results
@@ -328,7 +315,9 @@ def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
         (tmp_path / name).write_bytes(exported.serialize())
     code = """
         import pathlib, sys
-        from tests.jax.test_attention import assert_close, draw, expect, jax, pytest
+        import jax, pytest
+        from cuflash.testing._tolerance import assert_close, expect
+        from tests.support.jax_calls import draw
 
         def run(name, arrays):
             saved = bytearray(pathlib.Path(sys.argv[1], name).read_bytes())
@@ -348,7 +337,8 @@ def test_saved_and_cached_programs_run_in_a_fresh_process(tmp_path):
         import functools, pathlib, pickle, sys
         import jax
         from jax.experimental.serialize_executable import deserialize_and_load, serialize
-        from tests.jax.test_attention import assert_close, both_passes, draw, expect, with_lse
+        from cuflash.testing._tolerance import assert_close, expect
+        from tests.support.jax_calls import both_passes, draw, with_lse
 
         folder, arrays = pathlib.Path(sys.argv[1]), draw()
         jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from cuflash.jax import dot_product_attention, flax_attention
 from cuflash.testing._tolerance import assert_close, expect
-from tests.jax.test_attention import calls_of
+from tests.support.jax_calls import calls_of
 
 _random = np.random.default_rng(0)
 

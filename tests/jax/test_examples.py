@@ -2,12 +2,13 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-_EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests.support import ROOT
+
+_EXAMPLES = ROOT / "examples"
 
 
 def main_of(name, *packages):

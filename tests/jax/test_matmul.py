@@ -1,4 +1,5 @@
 """`cuflash.jax.matmul` under JAX's transformations, on JAX's default device."""
+# ruff: noqa: E402
 
 import functools
 
@@ -6,14 +7,14 @@ import numpy as np
 import pytest
 
 from cuflash.testing._cases import poisoned
-from tests.matmul.test_matmul import assert_product, normal
 from tests.support import emulator
+from tests.support.checks import assert_product
+from tests.support.inputs import normal
 
 jax = pytest.importorskip("jax")
 
-from cuflash.jax import _call, _primitive, matmul  # noqa: E402
-from tests.jax.test_attention import attributes  # noqa: E402
-from tests.jax.test_bridge import lower_for  # noqa: E402
+from cuflash.jax import _call, _primitive, matmul
+from tests.support.jax_calls import attributes, lower_for
 
 
 def exact(a, b):

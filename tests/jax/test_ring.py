@@ -16,46 +16,15 @@ from jax.sharding import PartitionSpec as P
 
 from cuflash.jax import _attention, _ring, ring_attention
 from cuflash.testing._tolerance import assert_close
-from tests.jax.test_bridge import run_python
-from tests.jax.test_sharding import mesh_of, place, run
-from tests.jax.test_variants import both_passes, expect_of
+from tests.support.jax_variants import both_passes, expect_of
+from tests.support.meshes import BY_TOKEN, RING_SPECS, draw_ring, mesh_of, place, ring_step, run
+from tests.support.processes import run_python
 
-_BY_TOKEN = ("q", "k", "v", "segment_ids", "dout", "dlse")
-_SPECS = dict.fromkeys(_BY_TOKEN, P(None, "ring"))
 EVERYTHING = {"causal": True, "softcap": 4.0, "dropout": 0.25}
 
 
-def draw(queries, keys=None, extras=(), dtype=np.float32):
-    random = np.random.default_rng(0)
-    q, dout = random.standard_normal((2, 2, queries, 4, 16)).astype(dtype)
-    k, v = random.standard_normal((2, 2, keys or queries, 2, 16)).astype(dtype)
-    optional = {
-        "segment_ids": random.integers(0, 3, (2, queries), np.int32),
-        "sinks": np.array([0, 2, -np.inf, -1], np.float32),
-        "seed": np.array([3, 4], np.uint32),
-    }
-    dlse = random.standard_normal(q.shape[:-1], np.float32)
-    arrays = {"q": q, "k": k, "v": v, "dout": dout, "dlse": dlse}
-    return arrays | {name: optional[name] for name in extras}
-
-
 def draw_everything(tokens, dtype=np.float32):
-    return draw(tokens, extras=("segment_ids", "sinks", "seed"), dtype=dtype)
-
-
-def ring_step(mesh, options):
-    """Both passes, on whole arrays that are split by token."""
-
-    def attend(**arrays):
-        return jax.shard_map(
-            lambda own: ring_attention(**own, **options, axis_name="ring", return_lse=True),
-            mesh=mesh,
-            in_specs=({name: _SPECS.get(name, P()) for name in arrays},),
-            out_specs=P(None, "ring"),
-            axis_names={"ring"},
-        )(arrays)
-
-    return lambda arrays: both_passes(arrays, {}, lambda return_lse, **arrays: attend(**arrays))
+    return draw_ring(tokens, extras=("segment_ids", "sinks", "seed"), dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -63,18 +32,18 @@ def ring_step(mesh, options):
     [
         (8, draw_everything(256), EVERYTHING),
         (8, draw_everything(128), {"window": (20, 3), "dropout": 0.5, "scale": -0.3}),
-        (8, draw(24), {"window": (0, 0)}),
-        (3, draw(18), {"causal": True, "window": (14, None)}),
-        (3, draw(15), {"causal": True}),
-        (4, draw(24, 8), {"causal": True}),
-        (2, draw(8, 12), {}),
-        (1, draw(8), {"causal": True}),
+        (8, draw_ring(24), {"window": (0, 0)}),
+        (3, draw_ring(18), {"causal": True, "window": (14, None)}),
+        (3, draw_ring(15), {"causal": True}),
+        (4, draw_ring(24, 8), {"causal": True}),
+        (2, draw_ring(8, 12), {}),
+        (1, draw_ring(8), {"causal": True}),
     ],
     ids=["everything", "window", "no-hop", "three", "odd-share", "empty-rows", "cross", "alone"],
 )
 def test_a_ring_gives_what_one_device_does(devices, arrays, options):
     mesh = mesh_of(ring=devices)
-    results, collectives = run(ring_step(mesh, options), place(arrays, mesh, _SPECS))
+    results, collectives = run(ring_step(mesh, options), place(arrays, mesh, RING_SPECS))
     assert "all-gather" not in collectives
     assert_close(results, expect_of(arrays, options))
 
@@ -82,13 +51,13 @@ def test_a_ring_gives_what_one_device_does(devices, arrays, options):
 def test_high_precision_cannot_be_forced_on_to_hopper():
     step = ring_step(mesh_of(ring=2), {"precision": "high", "backend": "hopper"})
     with pytest.raises(ValueError, match="no float32 kernels"):
-        step(draw(8, dtype=jnp.bfloat16))
+        step(draw_ring(8, dtype=jnp.bfloat16))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_shard_map_that_leaves_xla_the_batch(kind):
-    mesh, arrays = mesh_of(kind, data=2, ring=2), draw(8, extras=("segment_ids", "sinks"))
-    given = place(arrays, mesh, dict.fromkeys(_BY_TOKEN, P("data", "ring")))
+    mesh, arrays = mesh_of(kind, data=2, ring=2), draw_ring(8, extras=("segment_ids", "sinks"))
+    given = place(arrays, mesh, dict.fromkeys(BY_TOKEN, P("data", "ring")))
     with jax.set_mesh(mesh):
         results, _ = run(ring_step(mesh, {}), given)
     assert_close(results, expect_of(arrays, {}))
@@ -102,7 +71,7 @@ def test_a_ring_of_mapped_ranks_on_the_default_device(dtype, precision):
     """This is how a single GPU runs the whole ring."""
     arrays = draw_everything(256, dtype)
 
-    shares = {name: arrays[name].reshape(2, 4, 64, *arrays[name].shape[2:]) for name in _BY_TOKEN}
+    shares = {name: arrays[name].reshape(2, 4, 64, *arrays[name].shape[2:]) for name in BY_TOKEN}
     attend = functools.partial(ring_attention, axis_name="ring", precision=precision)
     step = jax.vmap(lambda own: both_passes(arrays | own, EVERYTHING, attend), 1, 1, "ring")
     results = {
@@ -123,7 +92,7 @@ def test_a_ring_of_mapped_ranks_on_the_default_device(dtype, precision):
 def test_memory_follows_a_devices_own_share():
     def temporary_bytes(devices):
         mesh = mesh_of(ring=devices)
-        given = place(draw(512 * devices), mesh, _SPECS)
+        given = place(draw_ring(512 * devices), mesh, RING_SPECS)
         compiled = jax.jit(ring_step(mesh, {})).lower(given).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
@@ -132,7 +101,7 @@ def test_memory_follows_a_devices_own_share():
 
 def test_a_causal_ring_gives_every_device_the_same_work_in_every_step():
     problem, _ = _attention.check(
-        {name: draw(8)[name] for name in "qkv"} | {"causal": True, "seed": None}
+        {name: draw_ring(8)[name] for name in "qkv"} | {"causal": True, "seed": None}
     )
     ring = _ring.Ring(problem, "ring", 4)
 
@@ -151,7 +120,7 @@ def test_a_causal_ring_gives_every_device_the_same_work_in_every_step():
 def test_dropout_on_shares_that_cut_its_blocks_is_refused():
     step = ring_step(mesh_of(ring=2), {"dropout": 0.5, "seed": 0})
     with pytest.raises(ValueError, match=r"24 and 24 tokens on each device.*multiples of 16"):
-        jax.eval_shape(step, draw(48))
+        jax.eval_shape(step, draw_ring(48))
 
 
 def test_two_processes():
@@ -166,11 +135,12 @@ def test_two_processes():
         )
 
         from jax.experimental.multihost_utils import process_allgather
-        from tests.jax.test_ring import *
-        from tests.jax.test_ring import _SPECS
+        from cuflash.testing._tolerance import assert_close
+        from tests.support.jax_variants import expect_of
+        from tests.support.meshes import RING_SPECS, draw_ring, mesh_of, place, ring_step, run
 
-        mesh, arrays = mesh_of(ring=2), draw(64)
-        results, _ = run(ring_step(mesh, {"causal": True}), place(arrays, mesh, _SPECS))
+        mesh, arrays = mesh_of(ring=2), draw_ring(64)
+        results, _ = run(ring_step(mesh, {"causal": True}), place(arrays, mesh, RING_SPECS))
         assert_close(process_allgather(results, tiled=True), expect_of(arrays, {"causal": True}))
         print("share", results["out"].addressable_data(0).shape)
     """

@@ -2,39 +2,23 @@
 # ruff: noqa: E402
 
 import functools
-import re
 
 import numpy as np
 import pytest
 
 jax = pytest.importorskip("jax")
 
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from cuflash.jax import attention, flax_attention, matmul
 from cuflash.testing._tolerance import Expected, assert_close
-from tests.attention.test_paged import packed, paged
-from tests.jax.test_variants import EVERY_OPTION, both_passes, every_array, expect_of, stacked
+from tests.support.inputs import packed, paged
+from tests.support.jax_variants import EVERY_OPTION, both_passes, every_array, expect_of, stacked
+from tests.support.meshes import mesh_of, place, run
 
 either_kind = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 _PLAIN = ("q", "k", "v", "dout", "dlse")
-
-
-def mesh_of(kind=AxisType.Auto, **sizes):
-    devices = jax.devices("cpu")[: np.prod([*sizes.values()])]
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
-
-
-def place(arrays, mesh, specs):
-    return {n: jax.device_put(x, NamedSharding(mesh, specs.get(n, P()))) for n, x in arrays.items()}
-
-
-def run(step, arrays):
-    """The results, and the kinds of collective in the compiled program."""
-    compiled = jax.jit(step).lower(arrays).compile()
-    pattern = r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\("
-    return compiled(arrays), set(re.findall(pattern, compiled.as_text()))
 
 
 def rounded_twice(expected, *names):

@@ -10,9 +10,8 @@ from cuflash._cuda.source import read_source
 from cuflash._matmul import hopper as matmul_hopper
 from cuflash.testing._cases import Case
 from tests.support import emulator
-from tests.support.backends import EMULATED
+from tests.support.backends import EMULATED, EMULATED_MATMUL
 from tests.support.emulator import KernelError
-from tests.support.runners import EMULATED_HOPPER
 
 pytestmark = pytest.mark.emulated
 
@@ -188,4 +187,4 @@ def test_stage_released_early_in_matmul_fails(monkeypatch, cluster):
     monkeypatch.setattr(matmul_hopper, "choose_tiles", lambda *_: tiles)
     places = "matmul/hopper.cu", "wgmma_wait<1>();", "release();", "stage.a.load("
     with release_early(monkeypatch, *places):
-        EMULATED_HOPPER.matmul(np.ones((256, 1024), "float16"), np.ones((1024, 128), "float16"))
+        EMULATED_MATMUL.matmul(np.ones((256, 1024), "float16"), np.ones((1024, 128), "float16"))

@@ -4,7 +4,6 @@ import functools
 import itertools
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,36 +18,20 @@ from cuflash._matmul import hopper as matmul_hopper
 from cuflash._matmul.problem import LADDER
 from cuflash.testing._cases import Layout, layouts
 from tests.support import emulator
+from tests.support.backends import EMULATED_MATMUL, EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
+from tests.support.checks import assert_product
 from tests.support.executors import plans_of
-from tests.support.runners import EMULATED_HOPPER, EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
+from tests.support.inputs import normal
 
-HOPPER = (EMULATED_HOPPER, Gpu("hopper"))
+HOPPER = (EMULATED_MATMUL, Gpu("hopper"))
 KERNELS = (*HOPPER, EMULATED_PORTABLE, Gpu("portable"))
-RUNGS = [Emulated(rung, emulator.CONSUMER, rung) for rung in LADDER] + [*map(Gpu, LADDER)]
+RUNGS = [*map(Emulated, LADDER), *map(Gpu, LADDER)]
 DTYPES = ("bfloat16", "float16", "float32")
 TRANSPOSED = Layout(swap=(-1, -2))
 
 
-def normal(shape, dtype="bfloat16", layout=None, seed=0):
-    array = (layout or Layout()).empty(shape, dtype) if shape else np.empty((), dtype)
-    array[...] = np.random.default_rng([seed, *shape]).normal(size=shape)
-    return array
-
-
-def assert_product(result, a, b, precision="default"):
-    """Each element may be off by its own rounding, and by that of its float32 terms."""
-    exact = cuflash.reference.matmul(a, b)
-    assert result.shape == exact.shape
-    splits = precision == "fast" and a.dtype == "float32"
-    summing = 2.0**-15 if splits else 2.0**-24 * (8 + a.shape[-1] ** 0.5)
-    info = ml_dtypes.finfo(result.dtype)
-    allowed = summing * cuflash.reference.matmul(abs(a), abs(b)) + float(info.smallest_subnormal)
-    allowed += float(info.eps) / 2 * (abs(exact) + allowed)
-    assert np.all(abs(result.astype(np.float64) - exact) <= allowed)
-
-
-def check(runner, a, b, **options):
-    result = runner.matmul(a, b, **options)
+def check(backend, a, b, **options):
+    result = backend.matmul(a, b, **options)
     assert_product(result, a, b, options.get("precision", "default"))
     return result
 
@@ -85,11 +68,11 @@ def calls(draw):
 
 
 @on(NUMPY, *KERNELS)
-def test_any_shapes_views_and_dtypes(runner):
-    @settings(max_examples=round(runner.effort * settings().max_examples))
+def test_any_shapes_views_and_dtypes(backend):
+    @settings(max_examples=round(backend.effort * settings().max_examples))
     @given(calls())
     def run(call):
-        result = check(runner, **call)
+        result = check(backend, **call)
         assert result.dtype == call.get("out_dtype", result.dtype)
 
     with mock.patch.object(_matmul, "_TILE", 100):
@@ -97,9 +80,9 @@ def test_any_shapes_views_and_dtypes(runner):
 
 
 @on(*RUNGS)
-def test_the_ladder_takes_ragged_strided_batches(runner):
+def test_the_ladder_takes_ragged_strided_batches(backend):
     a = normal((2, 131, 45), layout=Layout(steps=((-2, -1),), offset=1))
-    check(runner, a, normal((45, 150), layout=TRANSPOSED))
+    check(backend, a, normal((45, 150), layout=TRANSPOSED))
 
 
 @on(*HOPPER)
@@ -114,13 +97,13 @@ def test_the_ladder_takes_ragged_strided_batches(runner):
         (64, (2, 1), 2, TRANSPOSED, None),
     ],
 )
-def test_every_hopper_tile(runner, width, cluster, splits, a_layout, b_layout):
+def test_every_hopper_tile(backend, width, cluster, splits, a_layout, b_layout):
     """Several tiles a block, with depths that end both before and after a tile has been written."""
     tiles = matmul_hopper.Tiles(width, cluster, splits)
     with mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles):
         for columns, depth in ((523, 650), (520, 72)):
             a, b = normal((264, depth), layout=a_layout), normal((depth, columns), layout=b_layout)
-            check(runner, a, b)
+            check(backend, a, b)
 
 
 @pytest.mark.emulated
@@ -142,19 +125,19 @@ def test_faults_planted_in_the_cluster_protocol_are_found(right, wrong, report):
         mock.patch.object(emulator, "run", faulty),
         pytest.raises(emulator.KernelError, match=report),
     ):
-        EMULATED_HOPPER.matmul(normal((256, 1024)), normal((1024, 128)))
+        EMULATED_MATMUL.matmul(normal((256, 1024)), normal((1024, 128)))
 
 
 @on(*KERNELS)
-def test_rows_of_the_result_start_and_end_anywhere(runner):
+def test_rows_of_the_result_start_and_end_anywhere(backend):
     for columns, offset in itertools.product((1, 6, 9, 25, 64), (0, 3)):
         out = Layout(padding=((-1, 1),), offset=offset).empty((19, columns), "bfloat16")
-        check(runner, normal((19, 8)), normal((8, columns)), out=out)
+        check(backend, normal((19, 8)), normal((8, columns)), out=out)
 
 
 @on(NUMPY, *KERNELS)
-def test_a_long_depth_with_few_tiles(runner):
-    check(runner, normal((3, 5000)), normal((5000, 21)))
+def test_a_long_depth_with_few_tiles(backend):
+    check(backend, normal((3, 5000)), normal((5000, 21)))
 
 
 @on(NUMPY, *KERNELS)
@@ -172,28 +155,28 @@ def test_a_long_depth_with_few_tiles(runner):
         ((0, 5, 9), (9, 4)),
     ],
 )
-def test_vectors_broadcasts_and_zero_sizes(runner, a, b):
-    check(runner, normal(a), normal(b, seed=1))
+def test_vectors_broadcasts_and_zero_sizes(backend, a, b):
+    check(backend, normal(a), normal(b, seed=1))
 
 
 @on(NUMPY, *KERNELS)
-def test_float32_is_as_accurate_as_float32_arithmetic(runner):
+def test_float32_is_as_accurate_as_float32_arithmetic(backend):
     """Positive terms would show truncated sums as a bias."""
     a, b = (abs(normal(shape, "float32")) for shape in ((40, 2048), (2048, 40)))
     exact = cuflash.reference.matmul(a, b)
     in_order = np.cumsum(a[:, :, None] * b, axis=1, dtype=np.float32)[:, -1]
-    assert np.linalg.norm(runner.matmul(a, b) - exact) <= np.linalg.norm(in_order - exact)
+    assert np.linalg.norm(backend.matmul(a, b) - exact) <= np.linalg.norm(in_order - exact)
 
 
 @on(NUMPY, *KERNELS)
 @pytest.mark.parametrize("precision", ["default", "fast"])
-def test_float32_keeps_infinities_nan_and_its_largest_values(runner, precision):
+def test_float32_keeps_infinities_nan_and_its_largest_values(backend, precision):
     largest = np.finfo(np.float32).max
     a = np.float32([np.inf, -np.inf, np.nan, 0, 1 / 3, -1.001, largest * 0.999])[:, None]
     b = np.float32([np.inf, -np.inf, np.nan, 0, 1 / 3, -0.999])[None]
     with np.errstate(invalid="ignore"):
         expected = a * b
-    np.testing.assert_allclose(runner.matmul(a, b, precision=precision), expected, rtol=2.0**-14)
+    np.testing.assert_allclose(backend.matmul(a, b, precision=precision), expected, rtol=2.0**-14)
 
 
 def plan(a, b, device=emulator.HOPPER, **options):

@@ -2,11 +2,11 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The two GPT examples take a minute or a download: test_jax_examples.py runs them small.
 SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if "gpt" not in path.name]

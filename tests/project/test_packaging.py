@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
+
 FOLDERS = {
     "cuflash": "cuflash",
     "bench": "cuflash/bench",

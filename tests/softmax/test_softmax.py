@@ -1,6 +1,5 @@
 """`cuflash.softmax` against float64: in NumPy, in the emulator and on the GPU."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,10 +8,12 @@ from hypothesis import strategies as st
 import cuflash
 from cuflash.testing._cases import Layout, layouts
 from tests.support import emulator
-from tests.support.runners import EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
+from tests.support.backends import EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
+from tests.support.checks import assert_softmax
 
-EMULATED_HOPPER = Emulated("hopper", emulator.HOPPER._replace(multiprocessors=8))  # a whole cluster
-RUNNERS = (NUMPY, EMULATED_HOPPER, Gpu("auto"))
+WHOLE_CLUSTER = emulator.HOPPER._replace(multiprocessors=8)
+EMULATED_HOPPER = Emulated("hopper", device=WHOLE_CLUSTER)
+BACKENDS = (NUMPY, EMULATED_HOPPER, Gpu("auto"))
 
 
 def logits(shape, dtype, layout=None, size=3):
@@ -21,18 +22,8 @@ def logits(shape, dtype, layout=None, size=3):
     return x
 
 
-def check(runner, x, axis):
-    """An element may be off by its own rounding, and by that of its exponent in float32."""
-    result = runner.softmax(x, axis)
-    assert (result.shape, result.dtype) == (x.shape, x.dtype)
-    exponent = x.astype(np.float64)
-    exponent -= exponent.max(axis, keepdims=True, initial=-1e300)
-    exact = np.exp(exponent)
-    exact /= np.maximum(exact.sum(axis, keepdims=True), 1)
-    info = ml_dtypes.finfo(x.dtype)
-    relative = float(info.eps) / 2 + 2.0**-22 * (4 + np.minimum(-exponent, 100))
-    allowed = relative * exact + max(float(info.smallest_subnormal), 2.0**-126) * (exact > 0)
-    assert np.all(abs(result.astype(np.float64) - exact) <= allowed)
+def check(backend, x, axis):
+    assert_softmax(backend.softmax(x, axis), x, axis)
 
 
 @st.composite
@@ -45,17 +36,17 @@ def calls(draw):
     return logits(tuple(shape), dtype, layout, draw(st.sampled_from([3, 30, 0.1]))), axis
 
 
-@on(*RUNNERS)
-def test_any_shape_view_axis_and_dtype(runner):
-    @settings(max_examples=round(runner.effort * settings().max_examples))
+@on(*BACKENDS)
+def test_any_shape_view_axis_and_dtype(backend):
+    @settings(max_examples=round(backend.effort * settings().max_examples))
     @given(calls())
     def run(call):
-        check(runner, *call)
+        check(backend, *call)
 
     run()
 
 
-@on(*RUNNERS, EMULATED_PORTABLE)
+@on(*BACKENDS, EMULATED_PORTABLE)
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
     [
@@ -65,25 +56,25 @@ def test_any_shape_view_axis_and_dtype(runner):
         ((17_000, 5), 0, "float32"),
     ],
 )
-def test_long_axes_with_masked_stretches(runner, shape, axis, dtype):
+def test_long_axes_with_masked_stretches(backend, shape, axis, dtype):
     """On a GPU these take a cluster, or are streamed. One row is masked whole, and one by half."""
     x = logits(shape, dtype)
     rows = np.moveaxis(x, axis, -1)
     rows[0], rows[1, : shape[axis] // 2] = -np.inf, -np.inf
-    check(runner, x, axis)
+    check(backend, x, axis)
 
 
-@on(*RUNNERS[1:])
+@on(*BACKENDS[1:])
 @pytest.mark.parametrize(
     ("shape", "axis"), [((7, 160_000), 1), ((5000, 200), 0), ((150_000, 4), 0)]
 )
-def test_a_streamed_axis_is_written_while_later_ones_are_measured(runner, shape, axis):
+def test_a_streamed_axis_is_written_while_later_ones_are_measured(backend, shape, axis):
     """The first two outlast the writers' lag, and the third takes several rounds."""
-    check(runner, logits(shape, "float32"), axis)
+    check(backend, logits(shape, "float32"), axis)
 
 
-@on(*RUNNERS)
-def test_extreme_values(runner):
+@on(*BACKENDS)
+def test_extreme_values(backend):
     largest, inf, nan = np.finfo(np.float32).max, np.inf, np.nan
     rows = {
         (largest, -largest, largest): (0.5, 0, 0.5),
@@ -92,7 +83,7 @@ def test_extreme_values(runner):
         (-inf, nan, -inf): (nan, nan, nan),
         (0, inf, 1): (nan, nan, nan),
     }
-    np.testing.assert_allclose(runner.softmax(np.float32([*rows])), [*rows.values()], rtol=1e-6)
+    np.testing.assert_allclose(backend.softmax(np.float32([*rows])), [*rows.values()], rtol=1e-6)
 
 
 def test_the_result_keeps_the_order_of_the_axes_in_memory():

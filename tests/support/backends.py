@@ -1,4 +1,4 @@
-"""Every way to run attention, behind one interface: NumPy arrays in, NumPy arrays out.
+"""Every way to run attention, matmul and softmax, behind one interface: NumPy arrays in and out.
 
 All of them go through the public functions, with every new array and all scratch memory full of
 NaN, and check that the call wrote to none of the caller's memory but `out`. On a GPU, the new
@@ -20,24 +20,27 @@ from cuflash._attention import bounds
 from cuflash._attention.schema import ROWS
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
-from cuflash.testing._cases import arguments, unpaged
+from cuflash.testing._cases import POISON, arguments, unpaged
 from cuflash.testing._guards import guarded_memory
 from tests.support import emulator, executors
 
 _HALVES = ("float16", "bfloat16")
-_CONSUMER_SHARED_BYTES = 101376
+_FLOATS = (*_HALVES, "float32")
 
 
 class Backend:
-    """The NumPy path, and the base of the others."""
+    """The NumPy path, and the base of the others.
+
+    `family` is what attention gets as `backend`, and matmul as `kernel`.
+    """
 
     longest = 400  # the longest sequence that property tests draw
     effort = 1.0  # their share of the profile's examples
 
     around = contextlib.nullcontext  # entered around each call, once the executor is in place
 
-    def __init__(self, name, dtypes, marks=()):
-        self.name, self.dtypes, self.marks = name, dtypes, marks
+    def __init__(self, name, dtypes, family="auto", marks=()):
+        self.name, self.dtypes, self.family, self.marks = name, dtypes, family, marks
 
     def __repr__(self):
         return self.name
@@ -66,8 +69,27 @@ class Backend:
 
     def run(self, arrays, **options):
         """Like `call`."""
+        return self._watched(self._attention(options), arrays)
+
+    def matmul(self, a, b, out=None, **options):
+        if out is not None:
+            out[..., None].view(np.uint8)[...] = POISON
+        arrays = {"a": a, "b": b} | ({} if out is None else {"out": out})
+        product = functools.partial(cuflash.matmul, kernel=self.family, **options)
+        return self._watched(lambda own: {"out": product(**own)}, arrays)["out"]
+
+    def softmax(self, x, axis=-1):
+        return self._watched(lambda own: {"out": cuflash.softmax(**own, axis=axis)}, {"x": x})[
+            "out"
+        ]
+
+    def _attention(self, options):
+        return functools.partial(call, cuflash, backend=self.family, **options)
+
+    def _watched(self, function, arrays):
+        """`function(arrays)`, which must write only to "out". Both go by name."""
         before = {name: memory_of(array)[0].copy() for name, array in arrays.items()}
-        results = self._call(arrays, options)
+        results = self._call(function, arrays)
         if "out" in arrays:
             assert results["out"] is arrays["out"]
             out = results["out"] = arrays["out"].copy()
@@ -77,9 +99,9 @@ class Backend:
             assert np.array_equal(memory_of(array)[0], before[name]), f"wrote in or around {name}"
         return results
 
-    def _call(self, arrays, options):
+    def _call(self, function, arrays):
         with executors.with_results_of_nan(), self.around():
-            return call(cuflash, arrays, **options)
+            return function(arrays)
 
 
 class Emulated(Backend):
@@ -88,16 +110,16 @@ class Emulated(Backend):
     longest = 200
     effort = 0.5
 
-    def __init__(self, family, dtypes):
-        super().__init__(f"emulated-{family}", dtypes, [pytest.mark.emulated])
-        self.family = family
+    def __init__(self, name, dtypes=_FLOATS, family=None, device=None):
+        super().__init__(f"emulated-{name}", dtypes, family or name, [pytest.mark.emulated])
+        self.device = device
 
-    def _call(self, arrays, options):
-        device = emulator.HOPPER if self.family == "hopper" else emulator.CONSUMER
+    def _call(self, function, arrays):
+        device = self.device or (emulator.HOPPER if self.family == "hopper" else emulator.CONSUMER)
         # These NumPy arrays stand for arrays on a device, whose values the host does not check.
         unchecked = mock.patch.object(bounds, "check_bounds")
         with executors.emulating(device), unchecked, self.around():
-            return call(cuflash, arrays, backend=self.family, **options)
+            return function(arrays)
 
 
 @functools.cache  # or each call would be planned anew
@@ -112,23 +134,26 @@ def _planned_for(device, operation):
 class Gpu(Backend):
     """One family of kernels, planned for the real GPU or for one with less shared memory."""
 
-    def __init__(self, name, dtypes, family, shared_bytes=None):
-        marker = pytest.mark.gpu(arch=90) if family == "hopper" else pytest.mark.gpu
-        super().__init__(name, dtypes, [marker])
-        self.family, self.shared_bytes = family, shared_bytes
+    def __init__(self, name, dtypes=_FLOATS, family=None, shared_bytes=None):
+        marker = pytest.mark.gpu(arch=90) if (family or name) == "hopper" else pytest.mark.gpu
+        super().__init__(name, dtypes, family or name, [marker])
+        self.shared_bytes = shared_bytes
 
     def device(self, real):
         return real._replace(shared_bytes=min(real.shared_bytes, self.shared_bytes or 2**31))
 
     def call(self, arrays, **options):
         """Like `call`, on CuPy arrays."""
+        return self._guarded(self._attention(options), arrays)
+
+    def _guarded(self, function, arrays):
         retarget = executors.changed(lambda each, *rest: (_planned_for(self.device, each), *rest))
         with retarget, self.around(), guarded_memory():
-            return call(cuflash, arrays, backend=self.family, **options)
+            return function(arrays)
 
-    def _call(self, arrays, options):
+    def _call(self, function, arrays):
         on_gpu = {name: to_gpu(array) for name, array in arrays.items()}
-        results = self.call(on_gpu, **options)
+        results = self._guarded(function, on_gpu)
         for name, array in arrays.items():
             copy_back(array, on_gpu[name])
         return {
@@ -138,7 +163,7 @@ class Gpu(Backend):
 
 
 class Jax(Backend):
-    """`cuflash.jax` under jit on JAX's default device. JAX has neither views nor `out=`."""
+    """`cuflash.jax.attention` under jit on JAX's default device. JAX has no views or `out=`."""
 
     effort = 0.5
 
@@ -165,12 +190,16 @@ class Jax(Backend):
         return jax.device_get(jax.jit(both)(inputs, dout, dlse))
 
 
-NUMPY = Backend("numpy", (*_HALVES, "float32", "float64"))
-JAX = Jax("jax", (*_HALVES, "float32"))
-HOPPER = Gpu("hopper", _HALVES, "hopper")
-PORTABLE = Gpu("portable", (*_HALVES, "float32"), "portable")
-PORTABLE_99K = Gpu("portable-99k", PORTABLE.dtypes, "portable", _CONSUMER_SHARED_BYTES)
-EMULATED = (Emulated("hopper", HOPPER.dtypes), Emulated("portable", PORTABLE.dtypes))
+NUMPY = Backend("numpy", (*_FLOATS, "float64"))
+JAX = Jax("jax", _FLOATS)
+HOPPER = Gpu("hopper", _HALVES)
+PORTABLE = Gpu("portable")
+PORTABLE_99K = Gpu("portable-99k", family="portable", shared_bytes=emulator.CONSUMER.shared_bytes)
+EMULATED = EMULATED_HOPPER, EMULATED_PORTABLE = Emulated("hopper", _HALVES), Emulated("portable")
+# matmul chooses its own kernel here, with room for two clusters.
+EMULATED_MATMUL = Emulated(
+    "hopper", family="auto", device=emulator.HOPPER._replace(multiprocessors=4)
+)
 BACKENDS = (NUMPY, JAX, HOPPER, PORTABLE, PORTABLE_99K, *EMULATED)
 
 

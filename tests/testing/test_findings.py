@@ -27,8 +27,9 @@ from cuflash._cuda.device import UnavailableError
 from cuflash.testing import _calls, _findings, _fuzz, _subjects
 from cuflash.testing._fuzz import Finding
 from cuflash.testing._palette import kernel_variant
+from tests.support import ROOT
 
-KEPT = Path(__file__).parents[1] / "support" / "findings"
+KEPT = ROOT / "tests" / "support" / "findings"
 # The CRC-32 of each script's arrays, as that commit built them.
 CHECKSUMS = {
     "target": 0x3CD97DEF,
@@ -173,7 +174,7 @@ def test_a_missing_gpu_is_not_the_fault(monkeypatch, tmp_path, capsys):
 
 def test_from_a_shell_a_new_script_fails_until_the_fault_is_mended(monkeypatch, tmp_path, capsys):
     def python(*argv):
-        paths = {"PYTHONPATH": str(Path(cuflash.__file__).parents[1]), "PYTHONSAFEPATH": "1"}
+        paths = {"PYTHONPATH": str(ROOT), "PYTHONSAFEPATH": "1"}
         command = [sys.executable, "-B", *argv]
         return subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
 

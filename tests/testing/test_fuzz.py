@@ -20,9 +20,9 @@ from cuflash._cuda.device import UnavailableError
 from cuflash.testing import _fuzz, _jobs, _subjects
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._subjects import Backend, backend_trials
+from tests.support import ROOT
 from tests.support.fuzz_targets import FAULTS
 
-ROOT = Path(__file__).parents[2]
 TINY = ("--max-length", "20", "--head-dim", "8")
 RESEARCH_SHAPES = (
     *("--equal-lengths", "--equal-heads", "--equal-dims"),

@@ -13,7 +13,7 @@ from cuflash._cli import main
 from cuflash.bench._check import Exact
 from cuflash.testing._problems import OPTIONS
 from tests.support import backends
-from tests.support.runners import EMULATED_PORTABLE, NUMPY, Gpu, on
+from tests.support.backends import EMULATED_PORTABLE, NUMPY, Gpu, on
 
 
 @given(testing.attention_problems(options=["causal", "bias"], max_length=40, gradients=True))
@@ -83,12 +83,12 @@ def test_each_packed_sequence_has_the_stated_shape(problem):
 
 
 @on(NUMPY, EMULATED_PORTABLE, Gpu("hopper"), Gpu("portable"))
-def test_matmul_passes_on_hard_values(runner):
-    @settings(max_examples=round(runner.effort * settings().max_examples))
+def test_matmul_passes_on_hard_values(backend):
+    @settings(max_examples=round(backend.effort * settings().max_examples))
     @given(testing.matmul_problems())
     def check(problem):
         arguments = problem.arguments()
-        testing.assert_matmul_close(runner.matmul(**arguments), **arguments)
+        testing.assert_matmul_close(backend.matmul(**arguments), **arguments)
 
     check()
 

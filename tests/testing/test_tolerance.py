@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cuflash._attention.schema import ROWS
 from cuflash.reference._attention import Dense, summed_to, transpose
 from cuflash.testing import _mods as mods
 from cuflash.testing import _tolerance as tolerance
@@ -66,7 +67,7 @@ def model(arrays, *, fault=None, **options):
         for name, terms in [("bias", dbiased), ("sinks", -(sink_weight * delta).sum((-2, -1)))]:
             if name in given:
                 results[f"d{name}"] = summed_to(given[name].shape, terms)
-    dtypes = {name: given.get(name[1:], arrays["q"]).dtype for name in results}
+    dtypes = {name: given.get(ROWS[name].name, arrays["q"]).dtype for name in results}
     return {name: flush(x).astype(dtypes[name]) for name, x in results.items()} | {"lse": lse}
 
 

@@ -3,7 +3,7 @@
     python -m tests.tools.same [--plans] [--all] [REVISION]
 
 Each tree, the working one and REVISION's (HEAD by default), describes itself with its own copy of
-this file: the plans of the calls in compile_variants.py and launch_every_kernel.py on six
+this file: the plans of the calls in compile_variants.py and support/every_kernel.py on six
 architectures, frugal or not, and the instructions of the kernels that `make variants` compiles.
 """
 
@@ -27,11 +27,11 @@ from cuflash._cuda import compile as compiler
 from cuflash._cuda.device import nvrtc_version
 from cuflash._cuda.params import pack
 from cuflash._cuda.source import assemble
+from tests.support import ROOT
+from tests.support.every_kernel import CALLS
 from tests.support.executors import plans_of
 from tests.tools import compile_variants as variants
-from tests.tools.launch_every_kernel import CALLS
 
-ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("CUFLASH_SAME_CACHE", ROOT / ".same_cache"))
 
 

@@ -8,8 +8,7 @@ from unittest import mock
 import jax
 
 from cuflash.jax import _primitive
-from tests.jax.test_attention import attributes
-from tests.jax.test_bridge import _H100
+from tests.support.jax_calls import H100, attributes
 from tests.support.stored import ATTENTION, MATMUL, product_and_gradients
 
 folder, texts = Path(sys.argv[1]), {}
@@ -21,7 +20,7 @@ for name, (function, arrays) in (programs | {"matmul": (product_and_gradients, M
     if name != "mods":  # on a CPU, it would call a function of this process
         export = jax.export.export(jax.jit(function), platforms=["cpu"], disabled_checks=allow)
         (folder / f"{name}.cpu").write_bytes(export(arrays).serialize())
-    with mock.patch.object(_primitive, "find_device", return_value=_H100):
+    with mock.patch.object(_primitive, "find_device", return_value=H100):
         lowered = jax.jit(function).trace(arrays).lower(lowering_platforms=("cuda",))
     texts[name] = attributes(lowered)
 (folder / "h100.json").write_text(json.dumps(texts, indent=1) + "\n")
