@@ -30,7 +30,8 @@ from cuflash._attention.problem import Problem, describe
 from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec
 from cuflash._core.operation import Operation
-from cuflash._core.plan import Device, Kernel, PlanBuilder, Policy, View
+from cuflash._core.plan import Device, Kernel, PlanBuilder, Policy
+from cuflash._core.view import View
 from cuflash._cuda import compile as compiler
 from cuflash._cuda import executor
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy

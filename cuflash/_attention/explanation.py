@@ -16,8 +16,9 @@ from cuflash._core.arrays import Arrays
 from cuflash._core.checks import check_automatic
 from cuflash._core.datasheets import datasheet_of, named_device
 from cuflash._core.operation import Operation
-from cuflash._core.plan import Device, Kernel, Launch, Plan, View
+from cuflash._core.plan import Device, Kernel, Launch, Plan
 from cuflash._core.units import format_bytes, format_flops, format_seconds
+from cuflash._core.view import View
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.arrays import gpu_of
 from cuflash._cuda.device import UnavailableError, find_device, nvrtc_version

@@ -9,7 +9,8 @@ import numpy as np
 from cuflash._core.arrays import ArraySpec, DType, Shape
 from cuflash._core.formats import gpu_format
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import VECTOR_BYTES, Kernel, PlanBuilder, Value, View, ceil_div, round_up
+from cuflash._core.plan import Kernel, PlanBuilder, Value, ceil_div, round_up
+from cuflash._core.view import VECTOR_BYTES, View
 
 _THREADS = 256
 _PARTS_A_LAUNCH = 16

@@ -11,7 +11,8 @@ from cuflash._attention.planning.features import broadcast_operands
 from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import FORMATS, gpu_format
-from cuflash._core.plan import PlanBuilder, Refusal, View
+from cuflash._core.plan import PlanBuilder, Refusal
+from cuflash._core.view import View
 
 _MAX_LENGTH = 2**30 - 1  # so that sums of two positions fit an int
 _MAX_ROWS = 2**31 - 1

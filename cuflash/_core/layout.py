@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
 
-from cuflash._core.plan import VECTOR_BYTES, Pointer, TensorMap, View
+from cuflash._core.plan import TensorMap
+from cuflash._core.view import VECTOR_BYTES, Pointer, View
 
 MAX_PLANES = 2**31
 
@@ -37,11 +38,7 @@ class Planes(NamedTuple):
 
     @classmethod
     def of(cls, view: View, axes: Iterable[int]) -> Self:
-        kept = [axis for axis in axes if view.shape[axis] > 1]
-        planes = view._replace(
-            shape=tuple(view.shape[axis] for axis in kept),
-            strides=tuple(view.strides[axis] for axis in kept),
-        )
+        planes = view.with_axes(axis for axis in axes if view.shape[axis] > 1)
         stride = math.gcd(*planes.strides) or VECTOR_BYTES
         low, high = planes.bounds
         return cls(stride, low, (high - view.itemsize - low) // stride + 1)

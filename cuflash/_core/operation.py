@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cuflash._core.arrays import Array
-from cuflash._core.plan import DEFAULT_POLICY, Device, Plan, PlanBuilder, Pointer, Policy, View
+from cuflash._core.plan import DEFAULT_POLICY, Device, Plan, PlanBuilder, Policy
+from cuflash._core.view import Pointer, View
 
 
 class Operation(NamedTuple):

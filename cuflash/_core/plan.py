@@ -4,20 +4,15 @@ Plans name their arrays ("q", "out", "scratch") and hold no addresses, so that o
 CuPy's memory, on XLA's and in the emulator.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
-from cuflash._core.arrays import Array
+from cuflash._core.view import Pointer
 
 SCRATCH = "scratch"
 """The buffer of `Plan.scratch_bytes` uninitialised bytes, 256-byte aligned, that a plan may use."""
 
-VECTOR_BYTES = 16
-"""The width of the kernels' loads and stores, and so the alignment they need."""
 
 WARP_THREADS = 32
 
@@ -62,43 +57,6 @@ class Policy(NamedTuple):
 DEFAULT_POLICY = Policy()
 
 
-class Pointer(NamedTuple):
-    """A byte offset from the address of a named buffer."""
-
-    buffer: str
-    offset: int = 0
-
-
-class View(NamedTuple):
-    """A strided array. `start` is its first element, and strides are in bytes."""
-
-    start: Pointer
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    itemsize: int
-    aligned: bool = True  # whether the first element lies on a multiple of VECTOR_BYTES
-
-    @classmethod
-    def contiguous(cls, start: Pointer, shape: Sequence[int], itemsize: int) -> Self:
-        strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(start, tuple(shape), strides, itemsize)
-
-    @classmethod
-    def of(cls, name: str, array: Array) -> Self:
-        """Of a NumPy or CuPy array."""
-        address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
-        aligned = not address % VECTOR_BYTES
-        return cls(Pointer(name), array.shape, array.strides, array.itemsize, aligned)
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """The lowest byte of a non-empty view and one past the highest, relative to `start`."""
-        reaches = [
-            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
-        ]
-        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
-
-
 class TensorMap(NamedTuple):
     """A TMA descriptor. Axes run innermost first, and `strides` leaves out the innermost."""
 
@@ -117,7 +75,7 @@ class Kernel:
     """One compiled variant of a file in kernels_cu/. Its entry point is `name(Params)`."""
 
     file: str
-    # Declared ahead of the file: an int or bool as a constant, a str as an alias of that type.
+    # Values for the file's PLANNED declarations (kernels_cu/plan.cuh). A str names a type.
     constants: tuple[tuple[str, int | str], ...]
     arch: str  # as in "sm_90a"
     threads: int

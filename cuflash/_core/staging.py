@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import VECTOR_BYTES, Kernel, PlanBuilder, Value, View, ceil_div, round_up
+from cuflash._core.plan import Kernel, PlanBuilder, Value, ceil_div, round_up
+from cuflash._core.view import VECTOR_BYTES, View
 
 _THREADS = 256
 _LINE_BYTES = 128
@@ -13,12 +14,8 @@ _LONG_ROW_BYTES = 1024
 
 def has_aligned_rows(view: View) -> bool:
     """Whether the last axis is contiguous and every row starts on a vector's boundary."""
-    outer = zip(view.shape[:-1], view.strides, strict=False)
-    return (
-        view.aligned
-        and view.strides[-1] == view.itemsize
-        and all(stride % VECTOR_BYTES == 0 for size, stride in outer if size > 1)
-    )
+    is_even = not any(step % VECTOR_BYTES for step in view.steps[:-1])
+    return view.aligned and view.strides[-1] == view.itemsize and is_even
 
 
 def has_vector_rows(view: View) -> bool:
@@ -47,19 +44,12 @@ def without_repeats(view: View, broadcast_axes: int) -> View:
     )
 
 
-def repeated(view: View, shape: tuple[int, ...]) -> View:
-    """The view broadcast to `shape`, which has as many axes."""
-    axes = zip(view.shape, view.strides, shape, strict=True)
-    strides = tuple(stride if size == full else 0 for size, stride, full in axes)
-    return view._replace(shape=shape, strides=strides)
-
-
 def stage(builder: PlanBuilder, view: View, broadcast_axes: int) -> View:
     """A copy with vector rows, padded with zeros. The first `broadcast_axes` may stay broadcast."""
     source = without_repeats(view, broadcast_axes)
     target = scratch_like(builder, source)
     copy(builder, source, target)
-    return repeated(target, (*view.shape[:-1], target.shape[-1]))
+    return target.broadcast((*view.shape[:-1], target.shape[-1]))
 
 
 def fill(builder: PlanBuilder, target: View, bits: int = 0) -> None:

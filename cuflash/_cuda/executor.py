@@ -12,7 +12,8 @@ import numpy as np
 
 from cuflash._core.arrays import Arrays, ArraySpec, Shape
 from cuflash._core.operation import Operation
-from cuflash._core.plan import SCRATCH, VECTOR_BYTES, Pointer, View
+from cuflash._core.plan import SCRATCH
+from cuflash._core.view import VECTOR_BYTES, Pointer, View
 from cuflash._cuda import driver, lifetime
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.launch import Program

@@ -5,7 +5,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cuflash._core.plan import Kernel, Launch, Pointer, TensorMap, Value
+from cuflash._core.plan import Kernel, Launch, TensorMap, Value
+from cuflash._core.view import Pointer
 from cuflash._cuda.source import assemble
 from cuflash._cuda.structs import TENSOR_MAP, Type, read_type
 

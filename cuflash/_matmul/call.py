@@ -5,16 +5,12 @@ from typing import NamedTuple
 
 from cuflash._core import staging
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import Device, Kernel, PlanBuilder, Value, View, ceil_div
+from cuflash._core.plan import Device, Kernel, PlanBuilder, Value, ceil_div
+from cuflash._core.view import View
 
 MAX_SIZE = 2**31 - 2**16  # of an axis, or a count of tiles: a ragged end must still fit an int
 
 _BAND_SHARE_OF_L2 = 0.125
-
-
-def transposed(view: View) -> View:
-    shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (view.shape, view.strides))
-    return view._replace(shape=shape, strides=strides)
 
 
 def is_row_major(view: View) -> bool:
@@ -73,7 +69,7 @@ class Matrices(NamedTuple):
 
     def transposed(self) -> "Matrices":
         """The same product, as out^T = b^T a^T."""
-        return Matrices(*map(transposed, (self.b, self.a, self.out)))
+        return Matrices(*map(View.transposed, (self.b, self.a, self.out)))
 
     def problem_values(self) -> Value:
         rows, columns, depth = self.sizes

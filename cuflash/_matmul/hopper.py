@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from cuflash._core import staging
 from cuflash._core.layout import MAX_PLANES, Planes
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, View, round_up
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, round_up
+from cuflash._core.view import View
 from cuflash._matmul.call import Operand, Planning, Tiling, split_counts
 
 _ROWS = 128
@@ -159,7 +160,6 @@ def _planes(stored: View) -> Planes:
 def _tma_matrix(operand: Operand, box_rows: int) -> dict[str, Value]:
     view = operand.stored
     planes = _planes(view)
-    axes = zip(view.shape[:-2], view.strides, strict=False)
-    part, *batch = (stride // planes.stride if size > 1 else 0 for size, stride in axes)
+    part, *batch = (step // planes.stride for step in view.steps[:-2])
     tensor_map = planes.tensor_map(view, -2, box_rows, _PANEL)
     return {"map": tensor_map, "origin": planes.origin, "batch": batch, "part": part}

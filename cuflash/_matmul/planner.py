@@ -6,7 +6,8 @@ from types import ModuleType
 
 from cuflash._core import staging
 from cuflash._core.formats import BFLOAT16, FORMATS, HALVES, gpu_format
-from cuflash._core.plan import Device, Kernel, PlanBuilder, View, ceil_div
+from cuflash._core.plan import Device, Kernel, PlanBuilder, ceil_div
+from cuflash._core.view import View
 from cuflash._matmul import hopper, portable
 from cuflash._matmul.call import (
     MAX_SIZE,
@@ -17,7 +18,6 @@ from cuflash._matmul.call import (
     first_layer,
     is_row_major,
     matrix_values,
-    transposed,
 )
 from cuflash._matmul.problem import Problem
 
@@ -67,23 +67,11 @@ def _as_matrices(problem: Problem, views: Mapping[str, View]) -> Matrices:
     """Gives vectors their missing axes, and broadcasts the batch."""
     a, b, out = views["a"], views["b"], views["out"]
     if problem.b_is_vector:
-        b, out = (_with_axis(view, len(view.shape)) for view in (b, out))
+        b, out = (view.with_new_axis(len(view.shape)) for view in (b, out))
     if problem.a_is_vector:
-        a, out = (_with_axis(view, len(view.shape) - 1) for view in (a, out))
-
-    def broadcast(view: View) -> View:
-        while len(view.shape) < len(out.shape):
-            view = _with_axis(view, 0)
-        return staging.repeated(view, (*problem.batch_shape, *view.shape[-2:]))
-
-    return Matrices(broadcast(a), broadcast(b), out)
-
-
-def _with_axis(view: View, axis: int) -> View:
-    return view._replace(
-        shape=(*view.shape[:axis], 1, *view.shape[axis:]),
-        strides=(*view.strides[:axis], view.itemsize, *view.strides[axis:]),
-    )
+        a, out = (view.with_new_axis(len(view.shape) - 1) for view in (a, out))
+    a, b = (view.broadcast((*problem.batch_shape, *view.shape[-2:])) for view in (a, b))
+    return Matrices(a, b, out)
 
 
 def _plan_rung(builder: PlanBuilder, name: str, problem: Problem, matrices: Matrices) -> None:
@@ -126,14 +114,14 @@ def _plan_family(
 def _operand(builder: PlanBuilder, family: ModuleType, view: View, parts: int) -> Operand:
     """The matrix in its own order in memory: as it lies if possible, else repacked or split."""
     row_major = is_row_major(view)
-    stored = view if row_major else transposed(view)
+    stored = view if row_major else view.transposed()
     batch_axes = len(view.shape) - 2
     if parts > 1:
         return Operand(_split(builder, stored, parts), row_major)
     if not family.can_load(stored):
         builder.reasons.append(f"{view.start.buffer} is repacked into aligned, ascending rows.")
         stored = staging.stage(builder, stored, batch_axes)
-    return Operand(_with_axis(stored, 0), row_major)
+    return Operand(stored.with_new_axis(0), row_major)
 
 
 def _split(builder: PlanBuilder, view: View, parts: int) -> View:
@@ -145,4 +133,4 @@ def _split(builder: PlanBuilder, view: View, parts: int) -> View:
     staging.launch_by_rows(
         builder, "matmul/split.cu", constants, source, target, pieces, part_bytes=part_bytes
     )
-    return staging.repeated(stack, (parts, *view.shape[:-1], stack.shape[-1]))
+    return stack.broadcast((parts, *view.shape[:-1], stack.shape[-1]))

@@ -8,7 +8,8 @@ from cuflash._core import staging
 from cuflash._core.arrays import ArraySpec, DType, Shape
 from cuflash._core.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, Format, gpu_format
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import VECTOR_BYTES, Device, Kernel, PlanBuilder, Value, View, ceil_div
+from cuflash._core.plan import Device, Kernel, PlanBuilder, Value, ceil_div
+from cuflash._core.view import VECTOR_BYTES, View
 
 _MINUS_INFINITY_BITS = {FLOAT16: 0xFC00, BFLOAT16: 0xFF80, FLOAT32: -0x800000}
 _MAX_VECTORS = 8  # that a thread holds
@@ -57,10 +58,10 @@ class _Rows(NamedTuple):
     def of(cls, element: Format, x: View, out: View, axis: int) -> "_Rows":
         across = math.prod(x.shape[axis + 1 :]) > 1
         others = [other for other in range(len(x.shape)) if other != axis]
-        views = [_with_axes(view, others if across else [*others, axis]) for view in (x, out)]
+        views = [view.with_axes(others if across else [*others, axis]) for view in (x, out)]
         if across:
             sizes, axes = merge_axes(views[0].shape, views)
-            views = [_with_axes(view, axes)._replace(shape=tuple(sizes)) for view in views]
+            views = [view.with_axes(axes)._replace(shape=tuple(sizes)) for view in views]
         aligned = all(map(staging.has_vector_rows, views))
         aligned &= not across or not (x.strides[axis] | out.strides[axis]) % VECTOR_BYTES
         return cls(element, views[0], views[1], across, aligned)
@@ -180,8 +181,3 @@ def _streamed(device: Device, rows: _Rows, positions: int, pieces: int) -> _Shar
     rounds = ceil_div(positions, team * vectors * most)
     chunks = ceil_div(positions, team * vectors * rounds)
     return _Shares(threads, team, vectors, chunks, rounds, False)
-
-
-def _with_axes(view: View, axes: list[int]) -> View:
-    shape, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
-    return view._replace(shape=shape, strides=strides)

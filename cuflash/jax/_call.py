@@ -10,7 +10,8 @@ from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import Problem, describe_all
 from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec, Shape
-from cuflash._core.plan import DEFAULT_POLICY, Device, Plan, Pointer, Policy, View
+from cuflash._core.plan import DEFAULT_POLICY, Device, Plan, Policy
+from cuflash._core.view import Pointer, View
 from cuflash._mods import MODS, ModSpec
 
 TARGET = "cuflash"
@@ -67,14 +68,12 @@ class CustomCall(NamedTuple):
 
     def views(self) -> dict[str, View]:
         """The buffers as the operation sees them: an unmapped operand repeats, with stride 0."""
-        views = {}
-        for name, (stored, dtype) in self.buffers().items():
-            view = View.contiguous(Pointer(name), stored, dtype.itemsize)
-            shape = self._broadcast(stored)
-            axes = zip(view.strides, stored, shape, strict=True)
-            strides = tuple(stride if size == full else 0 for stride, size, full in axes)
-            views[name] = view._replace(shape=shape, strides=strides)
-        return views
+        return {
+            name: View.contiguous(Pointer(name), shape, dtype.itemsize).broadcast(
+                self._broadcast(shape)
+            )
+            for name, (shape, dtype) in self.buffers().items()
+        }
 
     def plan(self, device: Device, policy: Policy = DEFAULT_POLICY) -> Plan:
         return OPERATIONS[self.operation].plan(self.problem(), self.views(), device, (), policy)

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from cuflash._core.arrays import ArraySpec
-from cuflash._core.plan import SCRATCH, VECTOR_BYTES, View
+from cuflash._core.plan import SCRATCH
+from cuflash._core.view import VECTOR_BYTES, View
 from cuflash._cuda.device import find_device
 from cuflash._cuda.launch import Program
 from cuflash.jax import _twins, _xla

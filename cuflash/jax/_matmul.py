@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from cuflash._core.arrays import ArraySpec
 from cuflash._core.formats import Precision
-from cuflash._core.plan import PlanBuilder, View
+from cuflash._core.plan import PlanBuilder
+from cuflash._core.view import View
 from cuflash._matmul.api import MATMUL
-from cuflash._matmul.call import transposed
 from cuflash._matmul.problem import KernelName, Options, Problem, check_options, describe
 from cuflash.jax._call import DESCRIBERS, OPERATIONS
 from cuflash.jax._primitive import run, take_arrays
@@ -113,7 +113,7 @@ def _on_cpu(problem: Problem, arrays: Mapping[str, Any]) -> None:
 
 
 def _plan(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    MATMUL.planner(builder, problem, _operands(views, transposed))
+    MATMUL.planner(builder, problem, _operands(views, View.transposed))
 
 
 OPERATIONS[MATMUL.name] = MATMUL._replace(on_cpu=_on_cpu, planner=_plan)

@@ -17,7 +17,8 @@ import cuflash
 from cuflash._attention.api import check_arguments
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._core.arrays import Array
-from cuflash._core.plan import Device, Kernel, View
+from cuflash._core.plan import Device, Kernel
+from cuflash._core.view import View
 from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import UnavailableError, find_device
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu

@@ -7,7 +7,7 @@ import cuflash
 from cuflash._attention.api import check_arguments
 from cuflash._attention.operations import FORWARD
 from cuflash._core.datasheets import named_device
-from cuflash._core.plan import Pointer, View
+from cuflash._core.view import Pointer, View
 from cuflash._cuda.device import import_cupy
 from cuflash._softmax.api import SOFTMAX
 from cuflash._softmax.planner import Problem

@@ -17,7 +17,8 @@ from cuflash._core.operation import Operation
 jax = pytest.importorskip("jax")
 
 from cuflash import MaskMod
-from cuflash._core.plan import SCRATCH, Plan, Pointer, Zero
+from cuflash._core.plan import SCRATCH, Plan, Zero
+from cuflash._core.view import Pointer
 from cuflash.jax import _call, _handlers, _primitive, _xla
 from cuflash.testing import assert_matmul_close
 from cuflash.testing._cases import Case, poisoned

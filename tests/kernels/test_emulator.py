@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from cuflash._core.plan import SCRATCH, Kernel, Launch, Plan, Pointer, TensorMap, Zero
+from cuflash._core.plan import SCRATCH, Kernel, Launch, Plan, TensorMap, Zero
+from cuflash._core.view import Pointer
 from tests.support import emulator
 from tests.support.emulator import KernelError, probes
 

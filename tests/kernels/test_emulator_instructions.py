@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cuflash._core.plan import Kernel, Launch, Plan, Pointer, TensorMap
+from cuflash._core.plan import Kernel, Launch, Plan, TensorMap
+from cuflash._core.view import Pointer
 from cuflash._cuda import compile as compiler
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy, nvrtc_version
 from cuflash._cuda.launch import Program

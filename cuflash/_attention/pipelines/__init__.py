@@ -13,7 +13,8 @@ from cuflash._attention.pipelines import (
     portable_forward,
 )
 from cuflash._attention.planning.call import Planning
-from cuflash._core.plan import Refusal, View
+from cuflash._core.plan import Refusal
+from cuflash._core.view import View
 
 
 class Planner(Protocol):

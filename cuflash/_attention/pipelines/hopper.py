@@ -4,7 +4,8 @@ from cuflash._attention.planning.call import Planning
 from cuflash._attention.problem import Problem
 from cuflash._core.formats import HALVES
 from cuflash._core.layout import MAX_PLANES, Planes
-from cuflash._core.plan import Device, Refusal, Value, View
+from cuflash._core.plan import Device, Refusal, Value
+from cuflash._core.view import View
 
 GROUP_ROWS = 64
 BOOKKEEPING_BYTES = 768  # barriers, works and visits

@@ -10,7 +10,8 @@ from cuflash._attention.planning import groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
 from cuflash._attention.problem import Problem
-from cuflash._core.plan import Kernel, PlanBuilder, Pointer, Value, View, ceil_div, check_count
+from cuflash._core.plan import Kernel, PlanBuilder, Value, ceil_div, check_count
+from cuflash._core.view import Pointer, View
 
 _THREADS = 128
 _ADD_FLOATS, _FIND_PEAKS, _ADD_INTEGERS = 1, 2, 3  # see features/bias_gradient.cuh

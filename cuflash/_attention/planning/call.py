@@ -8,7 +8,8 @@ from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import Kernel, PlanBuilder, Value, View, ceil_div, check_count, round_up
+from cuflash._core.plan import Kernel, PlanBuilder, Value, ceil_div, check_count, round_up
+from cuflash._core.view import View
 
 SLAB_ROWS = 16
 
@@ -147,7 +148,7 @@ class Planning:
     def strides(self, name: str, view: View | None = None) -> tuple[list[int], int, int]:
         """An array's strides in bytes: along the merged batch axes, heads and rows."""
         view, rank = view or self.views[name], len(self.problem.batch_shape)
-        strides = [s if size > 1 else 0 for size, s in zip(view.shape, view.strides, strict=True)]
+        strides = view.steps
         row, head = (rank + 1, rank) if ROWS[name].core[0] == "H" else (rank, rank + 1)
         return [strides[axis] for axis in self._batch_axes] or [0], strides[head], strides[row]
 

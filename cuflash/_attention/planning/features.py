@@ -8,8 +8,9 @@ from cuflash._attention.planning import mods
 from cuflash._attention.problem import HOST_SEED, Problem
 from cuflash._attention.schema import ROWS, TENSORS, Operand
 from cuflash._core.formats import FORMATS
-from cuflash._core.plan import Pointer, Value, View
+from cuflash._core.plan import Value
 from cuflash._core.staging import padded_columns
+from cuflash._core.view import Pointer, View
 
 _OPEN = 2**31 - 1  # a side of the window that nothing reaches
 _SMALLEST_SCALE = 2.0**-126  # the GPU flushes anything smaller to zero
@@ -17,18 +18,16 @@ _SMALLEST_SCALE = 2.0**-126  # the GPU flushes anything smaller to zero
 
 def broadcast_operands(problem: Problem, views: Mapping[str, View]) -> dict[str, View]:
     """`views`, with every batch axis and core axis of each operand spelled out."""
-    ready = dict(views)
-    if problem.pool:
-        ready |= {name: _pool_by_example(problem, views[name]) for name in ("k", "v")}
+    ready, batch = dict(views), problem.batch_shape
     for name, row in _operands(problem, views).items():
-        shape, strides = views[name].shape, views[name].strides
-        missing = len(problem.batch_shape) + len(row.core) - len(shape)
-        shape = (1,) * missing + shape
-        strides = (0,) * missing + strides
-        ready[name] = views[name]._replace(
-            shape=(*problem.batch_shape, *shape[len(problem.batch_shape) :]),
-            strides=tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True)),
-        )
+        core = ((1,) * len(row.core) + views[name].shape)[len(views[name].shape) :]
+        view = views[name].broadcast((*batch, *core))
+        ready[name] = view._replace(strides=tuple(view.steps))
+    for name in "kv" if problem.pool else ():  # as (..., page size, Hkv, pool, D)
+        pool = views[name].with_axes([*range(problem.mapped_axes), -3, -2, -4, -1])
+        for _ in batch[problem.mapped_axes :]:
+            pool = pool.with_new_axis(problem.mapped_axes)
+        ready[name] = pool.broadcast((*batch, *pool.shape[-4:]))
     return ready
 
 
@@ -36,17 +35,6 @@ def _operands(problem: Problem, views: Mapping[str, View]) -> dict[str, Operand]
     """Those that kernels reach through `struct Problem`, and the page table."""
     rows = {name: problem.row(name) for name in views}
     return {name: row for name, row in rows.items() if row.name == name and row not in TENSORS}
-
-
-def _pool_by_example(problem: Problem, pool: View) -> View:
-    """A pool of pages as (..., page size, Hkv, pool, D), repeated over the batch."""
-    *mapped, page, row, head, column = pool.strides
-    pages, page_size, heads, columns = pool.shape[-4:]
-    repeats = [0] * (len(problem.batch_shape) - len(mapped))
-    return pool._replace(
-        shape=(*problem.batch_shape, page_size, heads, pages, columns),
-        strides=(*mapped, *repeats, row, head, page, column),
-    )
 
 
 class Features:

@@ -8,7 +8,8 @@ import math
 
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import visible_pairs
-from cuflash._core.plan import View, ceil_div
+from cuflash._core.plan import ceil_div
+from cuflash._core.view import View
 
 _THREADS = 128
 # What each step costs a multiprocessor, as the number of queries that it could stream instead.

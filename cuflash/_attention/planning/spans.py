@@ -6,7 +6,8 @@ Each span takes a launch of its own, which computes the scores anew.
 from typing import NamedTuple
 
 from cuflash._attention.planning.call import Planning
-from cuflash._core.plan import View, ceil_div, round_up
+from cuflash._core.plan import ceil_div, round_up
+from cuflash._core.view import View
 
 WIDEST = 128
 """The columns of a result that a warp can sum in float64."""

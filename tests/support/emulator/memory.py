@@ -6,7 +6,8 @@ import tempfile
 
 import numpy as np
 
-from cuflash._core.plan import SCRATCH, VECTOR_BYTES, Pointer, View, round_up
+from cuflash._core.plan import SCRATCH, round_up
+from cuflash._core.view import VECTOR_BYTES, Pointer, View
 from tests.support.emulator.errors import KernelError
 
 _ADDRESS = 1 << 36
