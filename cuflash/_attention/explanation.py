@@ -99,7 +99,10 @@ class Explanation:
     def _kernel_rows(self, launch: Launch) -> Iterator[tuple[str, str]]:
         kernel = launch.kernel
         yield "kernel", f"{kernel.file}: {launch.blocks:,} blocks of {kernel.threads} threads"
-        yield "", " ".join(_telling_constants(kernel))
+        yield (
+            "",
+            " ".join(name if x is True else f"{name}={x}" for name, x in kernel.constants if x),
+        )
         yield "", f"{format_bytes(kernel.shared_bytes)} of shared memory, {self._registers[kernel]}"
 
     @functools.cached_property
@@ -129,27 +132,11 @@ def explanation_of(
         check_automatic("backend", problem.options.backend)
         return Explanation(problem, None, passes[::2])
     views = {name: View.of(name, array) for name, array in inputs.items()}
-    plans = (each.operation.plan(problem, views, gpu, each.arrays[len(views) :]) for each in passes)
-    return Explanation(
-        problem, gpu, [x._replace(plan=p) for x, p in zip(passes, plans, strict=True)]
-    )
-
-
-def modelled_traffic(explanation: Explanation) -> dict[str, int]:
-    """The bytes to and from HBM that the text gives for each pass on a GPU, by the pass's title."""
-    problem, device = explanation._problem, explanation._device
-    return {
-        each.title: count_traffic(problem, each.operation, each.arrays, each.plan, device)
-        for each in explanation._passes
-        if each.plan and device
-    }
-
-
-def _telling_constants(kernel: Kernel) -> Iterator[str]:
-    """The sizes and types, and the name of each flag that is set."""
-    for name, value in kernel.constants:
-        if value:
-            yield name if value is True else f"{name}={value}"
+    passes = [
+        x._replace(plan=x.operation.plan(problem, views, gpu, x.arrays[len(views) :]))
+        for x in passes
+    ]
+    return Explanation(problem, gpu, passes)
 
 
 def _count_registers(kernel: Kernel) -> str:

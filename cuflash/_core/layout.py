@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
 
-from cuflash._core.plan import TensorMap
+from cuflash._core.plan import Constants, TensorMap, Value, round_up
 from cuflash._core.view import VECTOR_BYTES, Pointer, View
 
 MAX_PLANES = 2**31
@@ -27,6 +27,22 @@ def merge_axes(shape: Sequence[int], views: Collection[View]) -> tuple[list[int]
             sizes.append(size)
             axes.append(axis)
     return sizes or [1], axes
+
+
+class OuterAxes:
+    """The leading axes that some views share, merged, as a kernel takes them that has a row for
+    each thread. There are one, or a multiple of four, so that few variants serve every rank."""
+
+    def __init__(self, shape: Sequence[int], views: Collection[View], highest_index: int) -> None:
+        sizes, self._axes = merge_axes(shape, views)
+        rank = 1 if len(sizes) == 1 else round_up(len(sizes), 4)
+        self.shape = [1] * (rank - len(sizes)) + sizes
+        index = "u32" if highest_index < 2**32 else "u64"
+        self.constants: Constants = {"kOuterAxes": rank, "Index": index}
+
+    def values(self, view: View) -> dict[str, Value]:
+        strides = [0] * (len(self.shape) - len(self._axes)) + [view.strides[x] for x in self._axes]
+        return {"data": view.start, "strides": strides, "step": view.strides[-1]}
 
 
 class Planes(NamedTuple):

@@ -6,7 +6,7 @@ CuPy's memory, on XLA's and in the emulator.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from cuflash._core.view import Pointer
 
@@ -20,6 +20,7 @@ HOPPER_SHARED_BYTES = 227 * 1024
 HOPPER_NVRTC = (12, 9)
 """What the Hopper kernels need: a block's shared memory, and the oldest compiler."""
 
+Constants: TypeAlias = dict[str, int | str]
 Refusal: TypeAlias = str
 """Why some kernels cannot run a call, as a clause."""
 
@@ -152,6 +153,11 @@ class PlanBuilder:
         if size:
             self.steps.append(Zero(start, ceil_div(size, 4)))
         return start
+
+    def kernel(self, file: str, constants: Constants, threads: int, **fields: Any) -> Kernel:
+        """For this device. `fields` are the other ones of `Kernel`."""
+        arch = f"sm_{self.device.arch}{'a' if fields.get('wgmma_shapes') else ''}"
+        return Kernel(file, tuple(constants.items()), arch, threads, **fields)
 
     def launch(self, kernel: Kernel, blocks: int, **params: Value) -> None:
         check_count(blocks, f"blocks of {kernel.name}")

@@ -1,10 +1,9 @@
 """Copies arrays that the kernels cannot use as they lie, through scratch memory."""
 
 import math
-from collections.abc import Mapping
 
-from cuflash._core.layout import merge_axes
-from cuflash._core.plan import Kernel, PlanBuilder, Value, ceil_div, round_up
+from cuflash._core.layout import OuterAxes
+from cuflash._core.plan import Constants, PlanBuilder, Value, ceil_div, round_up
 from cuflash._core.view import VECTOR_BYTES, View
 
 _THREADS = 256
@@ -61,7 +60,7 @@ def copy(builder: PlanBuilder, source: View, target: View, fill_bits: int = 0) -
     run, columns = VECTOR_BYTES // target.itemsize, target.shape[-1]
     if columns and target.strides[-1] == target.itemsize and not has_aligned_rows(target):
         columns += run - 1  # a row's first vector starts before the row does
-    constants = {"Word": f"u{8 * target.itemsize}"}
+    constants: Constants = {"Word": f"u{8 * target.itemsize}"}
     pieces = ceil_div(columns, run)
     launch_by_rows(builder, "copy.cu", constants, source, target, pieces, fill=fill_bits)
 
@@ -69,7 +68,7 @@ def copy(builder: PlanBuilder, source: View, target: View, fill_bits: int = 0) -
 def launch_by_rows(
     builder: PlanBuilder,
     file: str,
-    constants: Mapping[str, int | str],
+    constants: Constants,
     source: View,
     target: View,
     pieces: int,
@@ -78,34 +77,17 @@ def launch_by_rows(
     """Plans a kernel built on tile/row_pairs.cuh, with a thread for each piece of each row."""
     threads = math.prod(target.shape[:-1]) * pieces
     row_constants, rows = row_pairs(source, target, pieces, round_up(threads, _THREADS))
-    kernel = Kernel(
-        file,
-        tuple({**constants, **row_constants}.items()),
-        f"sm_{builder.device.arch}",
-        _THREADS,
-        starts_early=True,
-    )
+    kernel = builder.kernel(file, constants | row_constants, _THREADS, starts_early=True)
     builder.launch(kernel, ceil_div(threads, _THREADS), rows=rows, **params)
 
 
 def row_pairs(
     source: View, target: View, pieces: int, highest_number: int
-) -> tuple[dict[str, int | str], Value]:
+) -> tuple[Constants, Value]:
     """The constants that tile/row_pairs.cuh needs, and the values of its `struct RowPairs`."""
-    sizes, axes = merge_axes(target.shape[:-1], (source, target))
-    rank = 1 if len(sizes) == 1 else round_up(len(sizes), 4)  # few variants serve every rank
-
-    def strided(view: View) -> Value:
-        return {
-            "data": view.start,
-            "strides": [0] * (rank - len(axes)) + [view.strides[axis] for axis in axes],
-            "step": view.strides[-1],
-            "columns": view.shape[-1],
-        }
-
-    return {"kOuterAxes": rank, "Index": "u32" if highest_number < 2**32 else "u64"}, {
-        "source": strided(source),
-        "target": strided(target),
-        "shape": [1] * (rank - len(sizes)) + sizes,
-        "pieces": pieces,
+    outer = OuterAxes(target.shape[:-1], (source, target), highest_number)
+    sides = {"source": source, "target": target}
+    values = {
+        name: outer.values(view) | {"columns": view.shape[-1]} for name, view in sides.items()
     }
+    return outer.constants, {**values, "shape": outer.shape, "pieces": pieces}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cuflash._core import staging
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import Device, Kernel, PlanBuilder, Value, ceil_div
+from cuflash._core.plan import Constants, Device, Kernel, PlanBuilder, Value, ceil_div
 from cuflash._core.view import View
 
 MAX_SIZE = 2**31 - 2**16  # of an axis, or a count of tiles: a ragged end must still fit an int
@@ -159,7 +159,7 @@ class Planning(NamedTuple):
         """The size of an element that the kernel writes."""
         return 4 if splits > 1 else self.matrices.out.itemsize
 
-    def constants(self, splits: int) -> dict[str, int | str]:
+    def constants(self, splits: int) -> Constants:
         return {
             "Element": self.element,
             "Result": "float" if splits > 1 else self.result,
@@ -191,8 +191,11 @@ class Planning(NamedTuple):
             f"and the depth into {tiling.splits}."
         )
         if tiling.splits > 1:
-            constants, pieces = {"Result": self.result}, ceil_div(out.shape[-1], 4)
-            params = {"split_bytes": layer, "splits": tiling.splits}
+            constants: Constants = {"Result": self.result}
+            pieces, params = (
+                ceil_div(out.shape[-1], 4),
+                {"split_bytes": layer, "splits": tiling.splits},
+            )
             staging.launch_by_rows(
                 builder, "matmul/reduce.cu", constants, target, out, pieces, **params
             )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cuflash._core import staging
 from cuflash._core.layout import MAX_PLANES, Planes
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, round_up
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Value, round_up
 from cuflash._core.view import View
 from cuflash._matmul.call import Operand, Planning, Tiling, split_counts
 
@@ -130,10 +130,9 @@ def plan(call: Planning) -> None:
         "kClusterN": tiles.cluster[1],
         "kStages": stages,
     }
-    kernel = Kernel(
+    kernel = call.builder.kernel(
         "matmul/hopper.cu",
-        tuple(constants.items()),
-        "sm_90a",
+        constants,
         _THREADS,
         shared_bytes=stages * stage_bytes + other_bytes,
         wgmma_shapes=((call.element, tiles.width),),

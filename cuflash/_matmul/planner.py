@@ -6,7 +6,7 @@ from types import ModuleType
 
 from cuflash._core import staging
 from cuflash._core.formats import BFLOAT16, FORMATS, HALVES, gpu_format
-from cuflash._core.plan import Device, Kernel, PlanBuilder, ceil_div
+from cuflash._core.plan import Constants, Device, PlanBuilder, ceil_div
 from cuflash._core.view import View
 from cuflash._matmul import hopper, portable
 from cuflash._matmul.call import (
@@ -76,16 +76,15 @@ def _as_matrices(problem: Problem, views: Mapping[str, View]) -> Matrices:
 
 def _plan_rung(builder: PlanBuilder, name: str, problem: Problem, matrices: Matrices) -> None:
     side, threads, shared_bytes = _RUNGS[name]
-    constants: dict[str, int | str] = {
+    constants: Constants = {
         "Element": FORMATS[problem.dtype].cuda,
         "Result": FORMATS[problem.out_dtype].cuda,
         "kBatchAxes": len(matrices.out.shape) - 2,
         "kTile": side,
     }
-    arch = f"sm_{builder.device.arch}"
     tiles = ceil_div(problem.rows, side) * ceil_div(problem.columns, side)
     builder.launch(
-        Kernel(f"matmul/ladder/{name}.cu", tuple(constants.items()), arch, threads, shared_bytes),
+        builder.kernel(f"matmul/ladder/{name}.cu", constants, threads, shared_bytes=shared_bytes),
         check_count(matrices.examples * tiles),
         problem=matrices.problem_values(),
         **{field: matrix_values(view) for field, view in matrices._asdict().items()},
@@ -129,8 +128,8 @@ def _split(builder: PlanBuilder, view: View, parts: int) -> View:
     source = staging.without_repeats(view, len(view.shape) - 2)
     stack = staging.scratch_like(builder, source._replace(shape=(parts, *source.shape), itemsize=2))
     target, part_bytes = first_layer(stack)
-    constants, pieces = {"kParts": parts}, target.shape[-1] // 8
+    pieces = target.shape[-1] // 8
     staging.launch_by_rows(
-        builder, "matmul/split.cu", constants, source, target, pieces, part_bytes=part_bytes
+        builder, "matmul/split.cu", {"kParts": parts}, source, target, pieces, part_bytes=part_bytes
     )
     return stack.broadcast((parts, *view.shape[:-1], stack.shape[-1]))

@@ -1,7 +1,7 @@
 """Plans the mma.sync matmul, which runs on every supported GPU."""
 
 from cuflash._core import staging
-from cuflash._core.plan import Kernel, Value
+from cuflash._core.plan import Value
 from cuflash._matmul.call import Operand, Planning, Tiling, first_layer, matrix_values, split_counts
 
 _TILE = 128
@@ -21,10 +21,9 @@ def plan(call: Planning) -> None:
     room = _BLOCKS_A_MULTIPROCESSOR * device.multiprocessors // tiles
     tiling = Tiling(_TILE, _TILE, step, split_counts(call, 2 * step, room)[-1])
     constants = call.constants(tiling.splits) | {"kTile": _TILE, "kTileK": step, "kStages": stages}
-    kernel = Kernel(
+    kernel = call.builder.kernel(
         "matmul/portable.cu",
-        (*constants.items(), ("kSplitFloats", False)),
-        f"sm_{device.arch}",
+        constants,
         threads,
         shared_bytes=stages * stage_bytes,
         starts_early=True,

@@ -8,7 +8,7 @@ from cuflash._core import staging
 from cuflash._core.arrays import ArraySpec, DType, Shape
 from cuflash._core.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, Format, gpu_format
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import Device, Kernel, PlanBuilder, Value, ceil_div
+from cuflash._core.plan import Device, PlanBuilder, Value, ceil_div
 from cuflash._core.view import VECTOR_BYTES, View
 
 _MINUS_INFINITY_BITS = {FLOAT16: 0xFC00, BFLOAT16: 0xFF80, FLOAT32: -0x800000}
@@ -108,10 +108,9 @@ def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
         "kBlocks": _resident_threads(builder.device, rows, shares) // shares.threads,
     }
     of_warps = min(shares.team, shares.threads // 32) * softmaxes * _NORMALISER_BYTES
-    kernel = Kernel(
+    kernel = builder.kernel(
         "softmax/held.cu" if shares.held else "softmax/streamed.cu",
-        tuple(constants.items()),
-        f"sm_{builder.device.arch}",
+        constants,
         shares.threads,
         shared_bytes=of_warps + _TICKET_BYTES,
         cluster=shares.chunks if shares.held else 1,

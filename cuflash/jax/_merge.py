@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cuflash._attention.merge import check_part_lists, check_parts
+from cuflash._attention.merge import check_parts
 from cuflash.jax._primitive import take_array
 
 
@@ -25,8 +25,7 @@ def merge_attention(
     Returns:
         (output, lse), like those of a part. A row that is empty in every part gives 0 and -inf.
     """
-    check_part_lists(outs, lses)
-    parts = [*check_parts(outs, lses, take_array).values()]
+    parts = [*check_parts(outs, lses, take_array)[1].values()]
     out, lse = merge(parts[: len(outs)], parts[len(outs) :])
     return out.astype(parts[0].dtype), lse
 

@@ -10,7 +10,7 @@ from cuflash._attention.planning import groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
 from cuflash._attention.problem import Problem
-from cuflash._core.plan import Kernel, PlanBuilder, Value, ceil_div, check_count
+from cuflash._core.plan import Constants, Kernel, PlanBuilder, Value, ceil_div, check_count
 from cuflash._core.view import Pointer, View
 
 _THREADS = 128
@@ -59,7 +59,7 @@ class Pass:
 class Setting(NamedTuple):
     """The part of a pass's launch that is the same in both families."""
 
-    constants: dict[str, int | str]
+    constants: Constants
     params: dict[str, Value]
     schedule: Schedule
     counter: Pointer  # a cleared word
@@ -179,7 +179,7 @@ def _setting(
     call: Planning, one: Pass, workspace: Value, counter: Pointer, sums: Mapping[str, View]
 ) -> Setting:
     """`sums` stand in for dk and dv, if the pass splits its groups."""
-    constants: dict[str, int | str] = {
+    constants: Constants = {
         "kDq": "q" in one.gradients,
         "kDk": "k" in one.gradients,
         "kDv": "v" in one.gradients,

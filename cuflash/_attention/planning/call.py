@@ -8,7 +8,15 @@ from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import Kernel, PlanBuilder, Value, ceil_div, check_count, round_up
+from cuflash._core.plan import (
+    Constants,
+    Kernel,
+    PlanBuilder,
+    Value,
+    ceil_div,
+    check_count,
+    round_up,
+)
 from cuflash._core.view import View
 
 SLAB_ROWS = 16
@@ -78,7 +86,7 @@ class Planning:
         wgmma_widths: tuple[int, ...] = (),
         **constants: int | str,
     ) -> Kernel:
-        common: dict[str, int | str] = {
+        common: Constants = {
             "Element": self.element.cuda,
             "kHeadDim": self.head_dim,
             "kValueDim": self.value_dim,
@@ -86,11 +94,10 @@ class Planning:
             "kHighPrecision": self.arithmetic.refines,
             **self.features.constants(),
         }
-        return Kernel(
-            file=f"attention/{file}.cu",
-            constants=tuple((common | constants).items()),
-            arch=f"sm_{self.builder.device.arch}{'a' if wgmma_widths else ''}",
-            threads=threads,
+        return self.builder.kernel(
+            f"attention/{file}.cu",
+            common | constants,
+            threads,
             shared_bytes=shared_bytes,
             wgmma_shapes=tuple((self.element.cuda, width) for width in wgmma_widths),
             generated=tuple(self.features.bodies.items()),

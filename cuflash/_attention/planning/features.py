@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from cuflash._attention.planning import mods
 from cuflash._attention.problem import HOST_SEED, Problem
-from cuflash._attention.schema import ROWS, TENSORS, Operand
+from cuflash._attention.schema import MAX_Q_OFFSET, ROWS, TENSORS, Operand
 from cuflash._core.formats import FORMATS
-from cuflash._core.plan import Value
+from cuflash._core.plan import Constants, Value
 from cuflash._core.staging import padded_columns
 from cuflash._core.view import Pointer, View
+from cuflash._mods import cuda as mods
+from cuflash._mods.widths import INT, Range
 
 _OPEN = 2**31 - 1  # a side of the window that nothing reaches
 _SMALLEST_SCALE = 2.0**-126  # the GPU flushes anything smaller to zero
@@ -45,7 +46,9 @@ class Features:
     ) -> None:
         self._problem, self._views, self._batch_axes = problem, views, batch_axes
         self._rows = _operands(problem, views)
-        self.bodies, self._mod_arguments = mods.bind(problem)
+        self.bodies, self._mod_arguments = mods.bind(
+            problem.options, dict(problem.operands), _positions(problem)
+        )
         self._mod_rank = max([1, *(argument.rank for argument in self._mod_arguments)])
         self.ragged, self.sparse = problem.uses("band"), problem.uses("rule")
         self.changes_scores = problem.uses("logit")
@@ -54,11 +57,11 @@ class Features:
         self.is_plain = not (self.needs_registers or self.sparse or self.ragged)
         self.scales_vary = "scale" in views and any(views["scale"].strides[-2:])  # within a head
 
-    def constants(self) -> dict[str, int | str]:
+    def constants(self) -> Constants:
         """Those of problem.cuh."""
         problem, bias = self._problem, self._views.get("bias")
         typed = ((row.element, name) for name, row in self._rows.items() if row.element)
-        found: dict[str, int | str] = {
+        found: Constants = {
             **{row.flag: True for row in problem.in_use if row.flag},
             **{alias: FORMATS[problem.spec(name).dtype].cuda for alias, name in typed},
             "kRagged": self.ragged,
@@ -145,3 +148,24 @@ class Features:
             raise ValueError(f"{argument.operand} has shape {sizes}; it must not be empty")
         padded = [*sizes, *[1] * (self._mod_rank - argument.rank)]
         return {**self.array(argument.operand, self._mod_rank), "sizes": padded}
+
+
+def _positions(problem: Problem) -> dict[str, Range]:
+    """The values that a mod's built-in variables can take."""
+    examples = problem.sequences + 1 if problem.packed else math.prod(problem.batch_shape)
+    heads, keys = problem.heads, problem.keys
+    if problem.q_offset is not None:
+        first = last = problem.q_offset
+    elif problem.has("q_offset"):
+        first, last = -MAX_Q_OFFSET, MAX_Q_OFFSET
+    else:
+        first, last = -problem.queries, keys
+    if problem.has("origin"):  # a part of a larger call, which is held to the limits of any call
+        examples = heads = keys = MAX_Q_OFFSET
+        last = min(last + keys, MAX_Q_OFFSET)
+    return {
+        "example": (0, examples),
+        "head": (0, heads - 1),
+        "q_pos": (first, min(last + problem.queries, INT[1])),
+        "kv_pos": (0, keys),
+    }

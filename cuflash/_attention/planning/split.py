@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import Problem, visible_pairs
-from cuflash._core.plan import Value, ceil_div, round_up
+from cuflash._core.plan import Constants, Value, ceil_div, round_up
 
 _MOST_PIECES = 128
 _LEAST_PREFILL_KEYS = 1024  # in a piece; fewer would not pay for writing and merging its parts
@@ -24,7 +24,7 @@ class _Units(NamedTuple):
     per_example: int
     heads: int
     rows: int  # of each head, at most
-    constants: dict[str, int]  # that tell the kernels so
+    constants: Constants  # that tell the kernels so
 
 
 class Split(NamedTuple):
@@ -61,7 +61,8 @@ def for_prefill(call: Planning, pieces: int) -> Split:
 def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     """Cuts the keys of each tile of rows so that the batch fills the GPU."""
     problem = call.problem
-    rows, constants = problem.group * problem.queries, {"kPacksHeads": True, "kTileQ": tile_rows}
+    rows = problem.group * problem.queries
+    constants: Constants = {"kPacksHeads": True, "kTileQ": tile_rows}
     units = _Units(call.group_slots(tile_rows), problem.kv_heads, min(rows, tile_rows), constants)
     keys = _keys_in_sight(problem, problem.queries)
     multiprocessors = call.builder.device.multiprocessors

@@ -1,18 +1,15 @@
 """The user's mods as the kernels take them: source text, and values for `struct ModArgument`."""
 
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuflash._attention.problem import Problem
-from cuflash._attention.schema import MAX_Q_OFFSET
-from cuflash._core.arrays import DType
+from cuflash._core.arrays import ArraySpec, DType
 from cuflash._core.formats import FORMATS
 from cuflash._mods import ModSpec
 from cuflash._mods.syntax import ModError
-from cuflash._mods.widths import INT, Range, Values, widen
+from cuflash._mods.widths import Range, Values, widen
 
 _ARRAY_TYPES = {
     **{dtype.name: each.cuda for dtype, each in FORMATS.items()},
@@ -34,21 +31,18 @@ class Argument(NamedTuple):
     scalar: int | float = 0
 
 
-def _mods_of(problem: Problem) -> Iterator[tuple[str, ModSpec]]:
-    for kind in _NEUTRAL:
-        if (mod := getattr(problem.options, kind)) is not None:
-            yield kind, mod
-
-
-def bind(problem: Problem) -> tuple[dict[str, str], list[Argument]]:
+def bind(
+    options: Any, arrays: Mapping[str, ArraySpec], positions: Mapping[str, Range]
+) -> tuple[dict[str, str], list[Argument]]:
     """The bodies that features/mods.cuh includes, and the arguments that they read, in order."""
     bodies = {f"plan/{kind}": f"return {neutral};" for kind, neutral in _NEUTRAL.items()}
     arguments: list[Argument] = []
-    for kind, mod in _mods_of(problem):
+    for kind in (kind for kind in _NEUTRAL if getattr(options, kind)):
+        mod: ModSpec = getattr(options, kind)
         lines = []
         for name, rank in mod.arrays:
             operand = f"{kind}.{name}"
-            element = _ARRAY_TYPES[problem.spec(operand).dtype.name]
+            element = _ARRAY_TYPES[arrays[operand].dtype.name]
             lines.append(f"const auto {name} = array_<{element}, {rank}>({len(arguments)});")
             arguments.append(Argument(operand, rank))
         for name, value in mod.scalars:
@@ -58,7 +52,7 @@ def bind(problem: Problem) -> tuple[dict[str, str], list[Argument]]:
             )
             arguments.append(Argument(None, scalar=value))
         # On a line of its own, under the option's name, so that compiler messages point at it.
-        mark, widened = f'#line 1 "{kind}"', _widened(kind, mod, problem)
+        mark, widened = f'#line 1 "{kind}"', _widened(kind, mod, arrays, positions)
         if widened != mod.expression:  # the first message is then still about the user's own text
             lines += ["(void)sizeof(", mark, mod.expression, mark, ");"]
         lines += ["return (", mark, widened, mark, ");"]
@@ -66,36 +60,16 @@ def bind(problem: Problem) -> tuple[dict[str, str], list[Argument]]:
     return bodies, arguments
 
 
-def _widened(kind: str, mod: ModSpec, problem: Problem) -> str:
-    variables: dict[str, Values] = {"score": None, **_positions(problem)}
+def _widened(
+    kind: str, mod: ModSpec, arrays: Mapping[str, ArraySpec], positions: Mapping[str, Range]
+) -> str:
+    variables: dict[str, Values] = {"score": None, **positions}
     variables |= {name: None if name in mod.floats else (int(x), int(x)) for name, x in mod.scalars}
-    variables |= {name: _elements(problem.spec(f"{kind}.{name}").dtype) for name, _ in mod.arrays}
+    variables |= {name: _elements(arrays[f"{kind}.{name}"].dtype) for name, _ in mod.arrays}
     try:
         return widen(mod.expression, variables)
     except ModError:  # C++ that only the compiler reads
         return mod.expression
-
-
-def _positions(problem: Problem) -> dict[str, Range]:
-    examples = math.prod(problem.batch_shape)
-    if problem.packed:
-        examples = problem.spec("q_starts").shape[-1]
-    heads, keys = problem.heads, problem.keys
-    if problem.q_offset is not None:
-        first = last = problem.q_offset
-    elif problem.has("q_offset"):
-        first, last = -MAX_Q_OFFSET, MAX_Q_OFFSET
-    else:
-        first, last = -problem.queries, keys
-    if problem.has("origin"):  # a part of a larger call, which is held to the limits of any call
-        examples = heads = keys = MAX_Q_OFFSET
-        last = min(last + keys, MAX_Q_OFFSET)
-    return {
-        "example": (0, examples),
-        "head": (0, heads - 1),
-        "q_pos": (first, min(last + problem.queries, INT[1])),
-        "kv_pos": (0, keys),
-    }
 
 
 def _elements(dtype: DType) -> Values:
