@@ -12,7 +12,14 @@ from rich.console import Console
 
 from cuflash import __version__
 from cuflash._cli.info import installed_packages
-from cuflash._cli.terminal import UsageError, add_out_option, make_writable, progress_bar, require
+from cuflash._cli.terminal import (
+    UsageError,
+    add_out_option,
+    make_writable,
+    progress_bar,
+    require,
+    writing,
+)
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash.bench._cases import PEERS
 from cuflash.bench._measure import measure
@@ -57,6 +64,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
                 if contender not in PEERS
             ]
             suites.append(_report(suite, folder))
+        except UsageError:
+            raise
         except Exception as error:  # the other suites must still run
             failures.append(f"{name}: {error!r}")
     return {"schema": SCHEMA, "suites": suites, "failures": failures}
@@ -138,13 +147,15 @@ def _report(suite: Record, folder: Path) -> Record:
         canvas.suptitle(suite["title"], size="medium")
         draw(canvas, suite)
         files.append(folder / f"{name}{ending}.png")
-        canvas.savefig(files[-1], dpi=150)
+        with writing(folder):
+            canvas.savefig(files[-1], dpi=150)
     return {**suite, "files": list(map(str, files))}
 
 
 def _save(suite: Record, folder: Path) -> Path:
     path = folder / f"{suite['suite']}.json"
-    path.write_text(json.dumps(suite, indent=2, allow_nan=False) + "\n")
+    with writing(folder):
+        path.write_text(json.dumps(suite, indent=2, allow_nan=False) + "\n")
     return path
 
 
