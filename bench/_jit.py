@@ -1,7 +1,9 @@
 """cuflash and its peers, each as a function under `jax.jit`, so that all pay for one dispatch."""
 
+import contextlib
 import functools
 import importlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -15,6 +17,7 @@ from cuflash.bench._check import RESULTS, Array, to_host
 Function: TypeAlias = Callable[[Any, Any, Any], Any]
 
 _UNFUSED_MATRICES = 4  # the scores, their softmax, and the gradient of each
+_AUTOTUNING = threading.Lock()  # XLA tries its unfused kernels out, on T x S matrices of their own
 
 
 def on_gpu() -> bool:
@@ -32,13 +35,20 @@ def from_jax(xp: Any, array: jax.Array) -> Array:
 def contenders(attention: Attention) -> dict[str, Contender]:
     """Each of FUNCTIONS, on one copy of the arrays."""
     arrays = [to_jax(attention.arrays.get(name)) for name in ("q", "k", "v", "dout")]
-    return {name: functools.partial(_jitted, each, arrays) for name, each in FUNCTIONS.items()}
+    return {name: functools.partial(_jitted, name, arrays) for name in FUNCTIONS}
 
 
-def _jitted(
-    make: Callable[[Shape], Function], arrays: Sequence[Any], attention: Attention, direction: str
-) -> Run:
-    function = make(attention.shape)
+def compile_for(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Contenders compile side by side, except XLA's, of which several would fill the GPU."""
+    with _AUTOTUNING if name == "xla" else contextlib.nullcontext():
+        return jax.jit(function).lower(*arguments).compile()
+
+
+def _jitted(name: str, arrays: Sequence[Any], attention: Attention, direction: str) -> Run:
+    shape = attention.shape
+    function = FUNCTIONS[name](shape)
+    if name == "fa3" and direction != FORWARD and _overruns_its_scratch(shape):
+        raise NotRunError("its JAX build's unmasked backward pass overruns its scratch")
 
     def run(q: Any, k: Any, v: Any, dout: Any) -> tuple[Any, ...]:
         if direction == FORWARD:
@@ -46,7 +56,7 @@ def _jitted(
         out, pull = jax.vjp(function, q, k, v)
         return out, *pull(dout)
 
-    compiled = jax.jit(run).lower(*arrays).compile()
+    compiled = compile_for(name, run, *arrays)
     sizes: Any = compiled.memory_analysis()  # as XLA laid them out
     peak = int(sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes)
 
@@ -92,6 +102,12 @@ def _flash_attention_3(shape: Shape) -> Function:
     return functools.partial(
         package.flash_mha, is_causal=shape.causal, window_size=shape.window or (-1, -1)
     )
+
+
+def _overruns_its_scratch(shape: Shape) -> bool:
+    """flash-attn3-jax 0.2.3 allocates rows in 128s, and without a mask its kernel writes 80s."""
+    rows = shape.queries or shape.length
+    return not shape.causal and rows + -rows % 80 > rows + -rows % 128
 
 
 def _unfused(shape: Shape) -> Function:

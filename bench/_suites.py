@@ -118,7 +118,9 @@ SUITES = {
     "core": _peers("head dims 64 and 128, 1k to 16k tokens", _grid([64, 128])),
     "wide": _peers("head dim 256, 1k to 16k tokens", _grid([256])),
     "headline": _peers("core and wide, without XLA", _grid([64, 128, 256]), skip=("xla",)),
-    "portable": _peers("the portable kernels", _grid([64, 128], [4096], backend="portable")),
+    "portable": _peers(
+        "the portable kernels", _grid([64, 128], [4096], backend="portable"), skip=("xla", "fa3")
+    ),
     "fp32": _peers(
         "float32, where XLA uses TF32",
         [Shape(4, 2048, 16, 16, dim, True, "float32") for dim in (64, 128)],

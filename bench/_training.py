@@ -27,7 +27,7 @@ def cases(xp: Any, shape: Shape = _SHAPE, layers: int = 12, words: int = 50304) 
 
     def run(name: str) -> Run:
         loss = functools.partial(_loss, _jit.FUNCTIONS[name](shape), shape)
-        compiled = jax.jit(jax.value_and_grad(loss)).lower(weights, tokens).compile()
+        compiled = _jit.compile_for(name, jax.value_and_grad(loss), weights, tokens)
 
         def results() -> dict[str, Array]:
             _, gradients = compiled(weights, tokens)

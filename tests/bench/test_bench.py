@@ -150,6 +150,32 @@ def test_unfused_attention_is_not_run_where_it_cannot_fit(monkeypatch):
         _jit.FUNCTIONS["xla"](Shape(1, 2**20, 1, 1, 128, True))
 
 
+def test_only_xla_compiles_under_the_lock():
+    held = {}
+    for name in _jit.FUNCTIONS:
+        _jit.compile_for(name, lambda name=name: held.update({name: _jit._AUTOTUNING.locked()}))
+    assert [name for name in held if held[name]] == ["xla"]
+
+
+@pytest.mark.parametrize(
+    ("length", "causal", "status"), [(128, False, "not run"), (128, True, "ok"), (80, False, "ok")]
+)
+def test_fa3_is_not_run_where_it_would_write_out_of_bounds(monkeypatch, length, causal, status):
+    monkeypatch.setattr(_jit, "FUNCTIONS", {"fa3": _jit._unfused})
+    cases = list(against_peers(XP, [Shape(1, length, 1, 1, 16, causal)]))
+    records = measure(XP, cases, skip=["cuflash-direct"])
+    assert [record["results"]["fa3"]["status"] for record in records] == ["ok", status]
+
+
+@pytest.mark.parametrize("file", ["one.json", "one.png"])
+def test_a_file_that_cannot_be_written_ends_the_command(bench, capsys, monkeypatch, tmp_path, file):
+    suite = Suite("", lambda xp: [ones(cuflash=RIGHT)], {"": lambda *_: None}, needs="jax")
+    monkeypatch.setitem(SUITES, "one", suite)
+    (tmp_path / file).mkdir()
+    assert bench("one") == 2
+    assert f"cannot write to {tmp_path}" in capsys.readouterr().err
+
+
 def test_mistakes_are_refused_before_any_work(bench, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     (tmp_path / "wide.json").write_text('{"schema": 2}')
