@@ -254,11 +254,8 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
     """The checked call, with every array where q is."""
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     alike = type(q) is type(k) is type(v) and is_cupy(q)
-    if (
-        alike
-        and q.data.device_id == k.data.device_id == v.data.device_id
-        and (plain := plain_problem(arguments))
-    ):
+    alike = alike and q.data.device_id == k.data.device_id == v.data.device_id
+    if alike and (plain := plain_problem(arguments)):
         return plain, {"q": q, "k": k, "v": v}, NO_WORDS
     problem, arrays, seed = check_arguments(arguments)
     words = NO_WORDS if seed is None else {HOST_SEED: seed}
@@ -268,15 +265,14 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
     if os.environ.get("CUFLASH_DEBUG") == "1":
         band = (name for name in arrays if problem.row(name).kind == "band")
         check_bounds(problem, {name: to_host(arrays[name]) for name in band})
-    uploads: dict[int, Array] = {}  # the two of a pair may be one array
-    for name, array in arrays.items():
-        if isinstance(array, np.ndarray):
-            if name == "blocks":
-                uploads[id(array)] = arguments["block_mask"]._beside(q)
-            elif id(array) not in uploads:
-                uploads[id(array)] = upload(array, q)
-    if uploads:
-        arrays = {name: uploads.get(id(array), array) for name, array in arrays.items()}
+    copies: dict[int, Array] = {}  # the two of a pair may be one array
+    for name, array in [item for item in arrays.items() if isinstance(item[1], np.ndarray)]:
+        if id(array) not in copies:
+            is_blocks = name == "blocks"  # which are uploaded only once
+            copies[id(array)] = (
+                arguments["block_mask"]._beside(q) if is_blocks else upload(array, q)
+            )
+        arrays[name] = copies[id(array)]
     if problem.options.score_mod or problem.options.mask_mod:
         problem = problem._replace(options=without_twins(problem.options))
     return problem, arrays, words

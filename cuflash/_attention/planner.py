@@ -16,25 +16,25 @@ from cuflash._core.view import View
 
 _MAX_LENGTH = 2**30 - 1  # so that sums of two positions fit an int
 _MAX_ROWS = 2**31 - 1
+_TILED = {  # what a pipeline reads, and writes, as rows of vectors
+    "forward": (("q", "k", "v"), ("out",)),
+    "backward": (("q", "k", "v", "out", "dout"), ("dq", "dk", "dv")),
+}
 
 
 def plan_forward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q, k and v. Writes out, and whichever of lse and `problem.saved` are in `views`."""
     if chosen := _choose(builder, problem, views):
-        _plan(builder, chosen["forward"], problem, views, ("q", "k", "v"), ("out",))
+        _plan(builder, chosen["forward"], problem, views)
 
 
 def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q, k, v, out, `problem.saved`, dout and, if it is there, dlse. Writes the gradients."""
     if chosen := _choose(builder, problem, views):
         views = {**views, **bias_sums(builder, problem, views)}
-        inputs, outputs = ("q", "k", "v", "out", "dout"), ("dq", "dk", "dv")
-        return _plan(builder, chosen["backward"], problem, views, inputs, outputs)
-    for gradient in sorted(views.keys() & problem.gradients):
-        view = views[gradient]
-        staging.fill(
-            builder, view if view.shape else View.contiguous(view.start, [1], view.itemsize)
-        )
+        return _plan(builder, chosen["backward"], problem, views)
+    for name in sorted(views.keys() & problem.gradients):
+        staging.fill(builder, views[name] if views[name].shape else views[name].with_new_axis(0))
 
 
 def _choose(
@@ -44,9 +44,8 @@ def _choose(
     _check_limits(problem)
     backend = problem.options.backend
     for family in FAMILIES if backend == "auto" else [backend]:
-        found = FAMILIES[family](problem, builder.device) or _pipelines(
-            family, builder, problem, views
-        )
+        refusal = FAMILIES[family](problem, builder.device)
+        found = refusal or _pipelines(family, builder, problem, views)
         if not isinstance(found, Refusal):
             why = "it is the fastest that can run" if backend == "auto" else "backend= asks for it"
             builder.reasons.append(f"The {family} family is used because {why}.")
@@ -100,13 +99,9 @@ def _check_limits(problem: Problem) -> None:
 
 
 def _plan(
-    builder: PlanBuilder,
-    pipeline: Pipeline,
-    problem: Problem,
-    views: Mapping[str, View],
-    inputs: tuple[str, ...],
-    outputs: tuple[str, ...],
+    builder: PlanBuilder, pipeline: Pipeline, problem: Problem, views: Mapping[str, View]
 ) -> None:
+    inputs, outputs = _TILED[pipeline.direction]
     # A tensor map cannot be empty. The kernels give this row no weight.
     if problem.keys == 0 and not problem.pool:
         views = {**views, **{name: _one_row(builder, views[name]) for name in ("k", "v")}}

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cuflash._core.arrays import Array
+from cuflash._core.arrays import Array, Arrays
 from cuflash._cuda import dlpack, driver, lifetime
 from cuflash._cuda.device import import_cupy
-
-_DLPACK_GPUS = (dlpack.CUDA, dlpack.CUDA_MANAGED)
 
 
 def is_cupy(value: object) -> bool:
@@ -24,7 +22,7 @@ def as_array(name: str, value: Any) -> Array:
     if isinstance(value, np.ndarray) or is_cupy(value):
         return value
     kind = type(value)
-    if hasattr(kind, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
+    if hasattr(kind, "__dlpack_device__") and value.__dlpack_device__()[0] in dlpack.GPUS:
         cupy = import_cupy()
         with driver.on_gpu(int(value.__dlpack_device__()[1])):
             return lifetime.as_loan(cupy.from_dlpack(value), kind)
@@ -82,7 +80,7 @@ def _place(array: Array) -> str:
     return "the CPU" if gpu_of(array) is None else f"GPU {gpu_of(array)}"
 
 
-def check_writable(out: Array, inputs: dict[str, Array]) -> None:
+def check_writable(out: Array, inputs: Arrays) -> None:
     """Refuses an `out` whose writing would change an input, or itself."""
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise ValueError("out is read-only; it must be writable")
@@ -102,12 +100,9 @@ def check_writable(out: Array, inputs: dict[str, Array]) -> None:
 def _overlap(a: Array, b: Array) -> bool:
     if isinstance(a, np.ndarray):
         return np.shares_memory(a, b)
-    first, second = a.data.mem, b.data.mem
+    first, second, pooled = a.data.mem, b.data.mem, import_cupy().cuda.memory.PooledMemory
     # The usual case, and much cheaper to see. Only the pool's own allocations cannot overlap.
-    if (
-        first is not second
-        and type(first) is type(second) is import_cupy().cuda.memory.PooledMemory
-    ):
+    if first is not second and type(first) is type(second) is pooled:
         return False
     return np.shares_memory(_footprint(a), _footprint(b))
 

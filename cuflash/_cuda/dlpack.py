@@ -5,7 +5,7 @@ import functools
 from ctypes import c_char_p, c_int, c_uint32, c_void_p, py_object
 from typing import Any
 
-CUDA, CUDA_MANAGED = 2, 13  # DLDeviceType
+GPUS = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 _MAJOR_VERSION = 1
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
@@ -29,7 +29,7 @@ def current_stream(array_type: type, ordinal: int) -> int | None:
     if (ask := _stream_function(array_type)) is None:
         return None
     stream = c_void_p()
-    ask(CUDA, ordinal, stream)  # it reports a failure as a Python exception
+    ask(GPUS[0], ordinal, stream)  # it reports a failure as a Python exception
     return stream.value or 0
 
 

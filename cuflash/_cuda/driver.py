@@ -137,21 +137,20 @@ def record_event(stream: int) -> c_void_p:
 def encode_tensor_map(target: int, tensor: TensorMap, address: int) -> None:
     """Writes the descriptor of `tensor`, whose first element is at `address`, to `target`."""
     rank = len(tensor.shape)
-    check(
-        library().cuTensorMapEncodeTiled(
-            target,
-            _UNSIGNED_TYPES[tensor.itemsize],
-            rank,
-            address,
-            (c_uint64 * rank)(*tensor.shape),
-            (c_uint64 * (rank - 1))(*tensor.strides),
-            (c_uint32 * rank)(*tensor.box),
-            (c_uint32 * rank)(*[1] * rank),
-            0,  # no interleaving
-            _SWIZZLES[tensor.swizzle_bytes],
-            _L2_PROMOTION_128B,
-            0,  # zeros outside the tensor
-        )
+    call(
+        "cuTensorMapEncodeTiled",
+        target,
+        _UNSIGNED_TYPES[tensor.itemsize],
+        rank,
+        address,
+        (c_uint64 * rank)(*tensor.shape),
+        (c_uint64 * (rank - 1))(*tensor.strides),
+        (c_uint32 * rank)(*tensor.box),
+        (c_uint32 * rank)(*[1] * rank),
+        0,  # no interleaving
+        _SWIZZLES[tensor.swizzle_bytes],
+        _L2_PROMOTION_128B,
+        0,  # zeros outside the tensor
     )
     # Drivers up to CUDA 13.1 can mark a small tensor with overlapping axes as large, which lets
     # the hardware fault beyond its end. CUTLASS and Triton clear the same bit.

@@ -65,7 +65,7 @@ class Tiles(NamedTuple):
         )
 
     def blocks_together(self, call: Planning, most: int = _BLOCKS_TOGETHER) -> int:
-        room = call.builder.device.shared_bytes + RESERVED_BYTES
+        room = call.device.shared_bytes + RESERVED_BYTES
         return min(room // (self.shared_bytes(call) + RESERVED_BYTES), most)
 
     def keeps_up_alone(self, call: Planning) -> bool:

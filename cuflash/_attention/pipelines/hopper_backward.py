@@ -122,7 +122,7 @@ def _launch(call: Planning, tiles: BackwardPass, setting: Setting) -> None:
     }
     call.builder.launch(
         kernel,
-        min(setting.schedule.works, call.builder.device.multiprocessors),
+        min(setting.schedule.works, call.device.multiprocessors),
         **operands,
         **setting.params,
         schedule={**setting.schedule._asdict(), "counter": setting.counter},

@@ -72,7 +72,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
     )
     problem = call.map_tiles(tiles.rows, tiles.columns, key_rows=False)
     schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)
-    most = schedule.works if call.builder.policy.frugal else call.builder.device.multiprocessors
+    most = schedule.works if call.policy.frugal else call.device.multiprocessors
     counter = call.builder.zeros(4) if schedule.works > most else None
     call.builder.launch(
         kernel,

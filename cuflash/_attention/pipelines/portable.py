@@ -39,7 +39,7 @@ def refusal(problem: Problem, device: Device) -> Refusal | None:
 
 def choose(call: Planning, candidates: Iterable[_Tiles], budget: int) -> _Tiles | None:
     """The first that fills a multiprocessor with warps, or else the first that fits at all."""
-    limit = call.builder.device.shared_bytes
+    limit = call.device.shared_bytes
 
     def fills(tiles: _Tiles) -> bool:
         blocks = (limit + RESERVED_BYTES) // (tiles.shared_bytes(call) + RESERVED_BYTES)
@@ -58,7 +58,7 @@ def within_budget(call: Planning, tiles: Sequence[_Tiles], budget: int) -> list[
 
 def register_budget(call: Planning) -> int:
     """How many of a thread's 255 registers may hold fragments, as found by compiling."""
-    dims, arch = {call.head_dim, call.value_dim}, call.builder.device.arch
+    dims, arch = {call.head_dim, call.value_dim}, call.device.arch
     is_plain, is_wide = call.features.is_plain, max(dims) > 192
     if call.arithmetic.widens:
         return TIGHT_BUDGET

@@ -44,7 +44,7 @@ def configs(call: Planning) -> list[list[BackwardPass]] | Refusal:
     narrowest = BackwardPass("kv", 64, 64 // call.element.bytes, warps=4, stages=1)
     groups = ["kv"] if narrowest.registers(call) <= register_budget(call) else ["v", "k"]
     has_widest_floats = call.arithmetic.splits_floats and call.head_dim > 192
-    if not call.may_sum_dq or (has_widest_floats and call.builder.device.arch >= BLACKWELL):
+    if not call.may_sum_dq or (has_widest_floats and call.device.arch >= BLACKWELL):
         groups.append("q")
     else:
         groups[-1] = "q" + groups[-1]

@@ -50,7 +50,7 @@ def _tiles(call: Planning, pieces: int) -> ForwardTiles | None:
     if call.arithmetic.widens and not call.features.is_plain:
         budget = spans.WIDEST + SLAB_ROWS  # so that the widest span gets the narrowest tile
     # Masks and features take registers in proportion to a tile's columns.
-    roomy = budget > TIGHT_BUDGET and call.builder.device.arch < BLACKWELL
+    roomy = budget > TIGHT_BUDGET and call.device.arch < BLACKWELL
     widest = 128 if roomy and call.value_dim > 32 else 64
     shapes = _SHAPES if call.element in HALVES else _FLOAT_SHAPES
     candidates = (ForwardTiles(*shape, pieces) for shape in shapes)

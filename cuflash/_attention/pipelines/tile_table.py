@@ -29,7 +29,7 @@ _NARROWEST = 64  # what fits these head dims fits narrower ones
 def listed(call: Planning, direction: str) -> Mapping[Launches, float]:
     if call.arithmetic.refines or not call.features.is_plain:
         return {}
-    table = parse(call.builder.policy.tile_table or shipped())
+    table = parse(call.policy.tile_table or shipped())
     return table.get(entry(direction, call.head_dim, call.value_dim), {})
 
 

@@ -10,10 +10,12 @@ from cuflash._attention.planning import groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
 from cuflash._attention.problem import Problem
+from cuflash._attention.schema import ROWS
 from cuflash._core.plan import Constants, Kernel, PlanBuilder, Value, ceil_div, check_count
 from cuflash._core.view import Pointer, View
 
 _THREADS = 128
+_OPERANDS = ("score_rows", "value_rows", "score_columns", "value_columns")  # see pass.cuh
 _ADD_FLOATS, _FIND_PEAKS, _ADD_INTEGERS = 1, 2, 3  # see features/bias_gradient.cuh
 
 
@@ -51,9 +53,7 @@ class Pass:
         """The array behind each operand of the kernel."""
         keys, queries = ("k", "v"), ("q", "dout")
         names = (*keys, *queries) if self.key_rows else (*queries, *keys)
-        return dict(
-            zip(("score_rows", "value_rows", "score_columns", "value_columns"), names, strict=True)
-        )
+        return dict(zip(_OPERANDS, names, strict=True))
 
 
 class Setting(NamedTuple):
@@ -108,19 +108,13 @@ def plan_passes(
     counters = builder.scratch(4 * len(passes))
 
     def launch_by_slab(kernel: Kernel, **params: Value) -> None:
-        shared: dict[str, Value] = {
-            "problem": call.problem_values(),
-            "workspace": workspace,
-            "examples": call.examples,
-        }
-        builder.launch(kernel, ceil_div(total, _THREADS // 32), **shared, **params)
+        params |= {"problem": call.problem_values(), "workspace": workspace}
+        builder.launch(kernel, ceil_div(total, _THREADS // 32), examples=call.examples, **params)
 
     def prepare(*arrays: str, refines: bool = False) -> None:
-        has_residual = "residual" in call.views
+        flags = {"kHasResidual": "residual" in call.views, "kRefines": refines}
         launch_by_slab(
-            call.kernel(
-                "passes/backward_prepare", _THREADS, kHasResidual=has_residual, kRefines=refines
-            ),
+            call.kernel("passes/backward_prepare", _THREADS, 0, (), **flags),
             **call.tensors("out", "residual", "stats", "dout", *arrays),
             counters=counters,
             counter_count=len(passes),
@@ -139,13 +133,8 @@ def plan_passes(
         if may_split:
             call.add_spares(functools.partial(plan, split_group=not split_group))
     if sums_dq:
-        transposed = any(one.transposes_dq for one in passes)
-        kernel = call.kernel(
-            "passes/backward_finish",
-            _THREADS,
-            kVectorSums=call.vector_sums,
-            kTransposedDq=transposed,
-        )
+        flags = {"kVectorSums": call.vector_sums, "kTransposedDq": passes[-1].transposes_dq}
+        kernel = call.kernel("passes/backward_finish", _THREADS, 0, (), **flags)
         launch_by_slab(kernel, dq=call.tensor("dq"))
     if "dbias" in call.views:
         _finish_bias(call)
@@ -162,10 +151,8 @@ def _plan_pass(
     *,
     split_group: bool = False,
 ) -> None:
-    names = [
-        x for x, letter in (("dk", "k"), ("dv", "v")) if split_group and letter in one.gradients
-    ]
-    sums = {name: groups.cleared_sums(call, name) for name in names}
+    wanted = (name for name in ("dk", "dv") if split_group and ROWS[name].name in one.gradients)
+    sums = {name: groups.cleared_sums(call, name) for name in wanted}
     if sums:
         call.builder.reasons.append(
             f"Each query head has works of its own, and atomics sum {' and '.join(sums)}."

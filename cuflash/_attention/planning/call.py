@@ -47,17 +47,17 @@ class Planning:
     """A non-empty problem, on views that the kernels can use as they lie."""
 
     def __init__(self, builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-        self.builder = builder
-        self.problem = problem
-        self.views = views
+        self.builder, self.problem, self.views = builder, problem, views
+        self.device, self.policy = builder.device, builder.policy
         self.arithmetic = problem.arithmetic
         self.element = self.arithmetic.element
-        self.head_dim, self.value_dim = tile_dims(problem)
+        # What the kernels are compiled for. The columns past the real ones read as zero.
+        self.head_dim, self.value_dim = (round_up(problem.size(axis), 32) for axis in ("D", "Dv"))
         self.real_bytes = self.arithmetic.real.bytes
         self.examples = math.prod(problem.batch_shape)
         self.vector_sums = builder.device.arch >= 90  # whether one atomic adds four floats
-        # An operand's gradient is written only by a last kernel of its own.
-        batched = [view for name, view in views.items() if name not in problem.gradients[3:]]
+        apart = problem.gradients[3:]  # an operand's is written only by a last kernel of its own
+        batched = [view for name, view in views.items() if name not in apart]
         self.batch_shape, self._batch_axes = merge_axes(problem.batch_shape, batched)
         self.features = Features(problem, views, self._batch_axes)
 
@@ -68,11 +68,7 @@ class Planning:
         Their order varies, they read dS in one part, and each packed sequence's sums take a whole
         tile, however short it is.
         """
-        if (
-            self.problem.options.deterministic
-            or self.arithmetic.refines
-            or self.builder.policy.frugal
-        ):
+        if self.problem.options.deterministic or self.arithmetic.refines or self.policy.frugal:
             return False
         spare_rows = self.problem.sequences * _TALLEST_TILE - 2 * self.problem.queries
         wasted = self.examples * self.problem.heads * spare_rows * self.head_dim * 4
@@ -106,9 +102,7 @@ class Planning:
 
     def add_spares(self, plan: Callable[..., None], *arguments: Any) -> None:
         """Has the kernels of another plan compiled too, one that other lengths may choose."""
-        other = Planning(
-            PlanBuilder(self.builder.device, self.builder.policy), self.problem, self.views
-        )
+        other = Planning(PlanBuilder(self.device, self.policy), self.problem, self.views)
         plan(other, *arguments)
         self.builder.spares += [*other.builder.finish().kernels, *other.builder.spares]
 
@@ -154,8 +148,7 @@ class Planning:
 
     def strides(self, name: str, view: View | None = None) -> tuple[list[int], int, int]:
         """An array's strides in bytes: along the merged batch axes, heads and rows."""
-        view, rank = view or self.views[name], len(self.problem.batch_shape)
-        strides = view.steps
+        strides, rank = (view or self.views[name]).steps, len(self.problem.batch_shape)
         row, head = (rank + 1, rank) if ROWS[name].core[0] == "H" else (rank, rank + 1)
         return [strides[axis] for axis in self._batch_axes] or [0], strides[head], strides[row]
 
@@ -186,16 +179,9 @@ class Planning:
         streamed = self.streamed_bytes(key_rows=key_rows, sums_dq=sums_dq) * problem.heads // heads
         sharing = 1 if key_rows else problem.group
         tiles, planes = self.slots(tile_rows, key_rows=key_rows), self.examples * heads
-        check_count(tiles * planes + self.builder.device.multiprocessors, "tiles")
-        fitting = max(1, int(self.builder.device.l2_bytes * _COHORT_SHARE_OF_L2) // streamed)
+        check_count(tiles * planes + self.device.multiprocessors, "tiles")
+        fitting = max(1, int(self.device.l2_bytes * _COHORT_SHARE_OF_L2) // streamed)
         cohort = min(planes, fitting * sharing)
         # The blocks end together only if the last cohort has a few works for each of them.
-        last = min(
-            planes, max(cohort, ceil_div(2 * self.builder.device.multiprocessors, max(tiles, 1)))
-        )
+        last = min(planes, max(cohort, ceil_div(2 * self.device.multiprocessors, max(tiles, 1))))
         return Schedule(tiles * planes, tiles, heads, planes, cohort, last)
-
-
-def tile_dims(problem: Problem) -> tuple[int, int]:
-    """The head dims that the kernels are compiled for; the columns in between read as zero."""
-    return round_up(problem.head_dim, 32), round_up(problem.value_dim, 32)

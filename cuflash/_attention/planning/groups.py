@@ -25,12 +25,12 @@ def can_split(call: Planning) -> bool:
     problem = call.problem
     if problem.options.deterministic or problem.arithmetic.widens:  # the sums are float32 atomics
         return False
-    return problem.group > 1 and problem.keys > 0 and not call.builder.policy.frugal
+    return problem.group > 1 and problem.keys > 0 and not call.policy.frugal
 
 
 def split_pays(call: Planning, tile_rows: int) -> bool:
     """Whether a work for each query head should finish sooner."""
-    problem, device = call.problem, call.builder.device
+    problem, device = call.problem, call.device
     group, tiles = problem.group, ceil_div(problem.keys, tile_rows)
     works = call.examples * problem.kv_heads * tiles
     lower, upper = problem.band

@@ -44,11 +44,11 @@ def part_bytes(call: Planning, columns: int) -> int:
 def prefill_pieces(call: Planning, tile_rows: int, blocks_together: int = 1) -> int:
     """Into how many to cut each work's keys, where the longest would leave multiprocessors idle."""
     problem = call.problem
-    if problem.packed or problem.options.deterministic or call.builder.policy.frugal:
+    if problem.packed or problem.options.deterministic or call.policy.frugal:
         return 1
     longest = _keys_in_sight(problem, tile_rows)
     walked = visible_pairs(problem) * ceil_div(problem.queries, tile_rows) // problem.queries
-    excess = longest * call.builder.device.multiprocessors // max(walked, 1)  # over a fair share
+    excess = longest * call.device.multiprocessors // max(walked, 1)  # over a fair share
     return min(excess * blocks_together, longest // _LEAST_PREFILL_KEYS) if excess > 1 else 1
 
 
@@ -65,14 +65,14 @@ def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     constants: Constants = {"kPacksHeads": True, "kTileQ": tile_rows}
     units = _Units(call.group_slots(tile_rows), problem.kv_heads, min(rows, tile_rows), constants)
     keys = _keys_in_sight(problem, problem.queries)
-    multiprocessors = call.builder.device.multiprocessors
+    multiprocessors = call.device.multiprocessors
     if problem.options.deterministic:
         pieces = min(ceil_div(keys, _FIXED_KEYS), _MOST_FIXED_PIECES)
         call.builder.reasons.append(
             "How an example's keys are split depends only on its own length."
         )
         return _evenly(call, units, pieces, _FIXED_KEYS)
-    if call.builder.policy.frugal:
+    if call.policy.frugal:
         return _evenly(call, units, 1)
     most = min(ceil_div(keys, _LEAST_DECODE_KEYS), _MOST_PIECES)
     target = _BALANCED_WAVES * (multiprocessors // problem.kv_heads)
