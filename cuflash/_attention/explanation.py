@@ -73,7 +73,7 @@ class Explanation:
     def _rows(self, each: _Pass) -> Iterator[tuple[str, str]]:
         problem, device, plan = self._problem, self._device, each.plan
         flops = count_flops(problem, each.operation)
-        may_hide = problem.uses("band", "rule")
+        may_hide = any(row.kind in ("band", "rule") for row in problem.in_use)
         caveat = "If masks, lengths and offsets hid nothing (they are not read): " * may_hide
         if plan is None or device is None:
             yield "why", "The arrays are NumPy's. Add device='H100' to see the plan for a GPU."

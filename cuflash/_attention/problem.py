@@ -12,7 +12,6 @@ from cuflash._attention.schema import (
     OPTIONS,
     ROWS,
     TENSORS,
-    Kind,
     Operand,
     Option,
     Options,
@@ -53,7 +52,7 @@ class Problem(NamedTuple):
         return self.heads // self.kv_heads
 
     def has(self, operand: str) -> bool:
-        return any(name == operand for name, _ in self.operands)
+        return operand in dict(self.operands)
 
     @property
     def packed(self) -> bool:
@@ -73,7 +72,8 @@ class Problem(NamedTuple):
         if name not in ROWS:
             raise KeyError(f"attention has no array named {name!r}")
         row = ROWS[name]
-        return row if self.packed else row._replace(axes=row.axes.replace(", n", ""))
+        is_whole = ", n" not in row.axes or self.packed
+        return row if is_whole else row._replace(axes=row.axes.replace(", n", ""))
 
     @property
     def in_use(self) -> list[Operand | Option]:
@@ -81,9 +81,6 @@ class Problem(NamedTuple):
             OPTIONS[name] for name, x in self.options._asdict().items() if x != DEFAULTS[name]
         )
         return [*(self.row(name) for name, _ in self.operands), *chosen]
-
-    def uses(self, *kinds: Kind) -> bool:
-        return any(row.kind in kinds for row in self.in_use)
 
     def size(self, axis: str) -> int:
         """Of an axis that the schema names."""

@@ -52,7 +52,10 @@ class Planning:
         self.arithmetic = problem.arithmetic
         self.element = self.arithmetic.element
         # What the kernels are compiled for. The columns past the real ones read as zero.
-        self.head_dim, self.value_dim = (round_up(problem.size(axis), 32) for axis in ("D", "Dv"))
+        self.head_dim, self.value_dim = (
+            round_up(problem.head_dim, 32),
+            round_up(problem.value_dim, 32),
+        )
         self.real_bytes = self.arithmetic.real.bytes
         self.examples = math.prod(problem.batch_shape)
         self.vector_sums = builder.device.arch >= 90  # whether one atomic adds four floats

@@ -50,10 +50,13 @@ class Features:
             problem.options, dict(problem.operands), _positions(problem)
         )
         self._mod_rank = max([1, *(argument.rank for argument in self._mod_arguments)])
-        self.ragged, self.sparse = problem.uses("band"), problem.uses("rule")
-        self.changes_scores = problem.uses("logit")
+        self._in_use = problem.in_use
+        kinds = {row.kind for row in self._in_use}
+        self.ragged, self.sparse, self.changes_scores = (
+            x in kinds for x in ("band", "rule", "logit")
+        )
         # Whether the work between products is much more than a plain softmax's.
-        self.needs_registers = problem.uses("logit", "weight")
+        self.needs_registers = self.changes_scores or "weight" in kinds
         self.is_plain = not (self.needs_registers or self.sparse or self.ragged)
         self.scales_vary = "scale" in views and any(views["scale"].strides[-2:])  # within a head
 
@@ -62,7 +65,7 @@ class Features:
         problem, bias = self._problem, self._views.get("bias")
         typed = ((row.element, name) for name, row in self._rows.items() if row.element)
         found: Constants = {
-            **{row.flag: True for row in problem.in_use if row.flag},
+            **{row.flag: True for row in self._in_use if row.flag},
             **{alias: FORMATS[problem.spec(name).dtype].cuda for alias, name in typed},
             "kRagged": self.ragged,
             "kSparse": self.sparse,
