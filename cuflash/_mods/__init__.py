@@ -9,12 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from cuflash._core.arrays import Array
-from cuflash._mods.check import Fact, Kind, check
+from cuflash._mods.check import MATH, Fact, Kind, check
 from cuflash._mods.syntax import POSITIONS, ModError
 
 _Options = TypeVar("_Options")
 
-_MATH = r"(exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|floor|f?abs|f?min|f?max|pow)f?|INFINITY"
 _KEYWORDS = (
     "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char(8_t|16_t|32_t)?|"
     "class|co_(await|return|yield)|compl|concept|const(eval|expr|init)?|continue|decltype|default|"
@@ -26,7 +25,7 @@ _KEYWORDS = (
 )
 _TAKEN = {
     "a built-in variable": re.compile("|".join(("score", *POSITIONS))),
-    "a math function or constant": re.compile(_MATH),
+    "a math function or constant": re.compile(f"({'|'.join(MATH)})f?|INFINITY"),
     "a C++ keyword": re.compile(_KEYWORDS),
 }
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")

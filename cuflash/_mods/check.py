@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
-from cuflash._mods.syntax import BITWISE, COMPARISONS, POSITIONS, Expr, ModError, fold, parse, spell
+from cuflash._mods.syntax import BITWISE, COMPARISONS, LOGIC, POSITIONS, Expr, ModError, fold, parse
 
 # A "flag" is an integer argument, which may well hold only 0 and 1. A "dual" depends on the score
 # and carries its slope. A "stray" is ~truth: its lowest bit is right, and all the others are set.
@@ -18,8 +18,6 @@ class Fact(NamedTuple):
 
     kind: Kind
     rank: int = 0  # how many indices it still needs
-    text: str = ""
-    moves: bool = False  # whether it reads a position
 
 
 def _counts(*names: str, suffix: str = "") -> dict[str, int]:
@@ -28,7 +26,7 @@ def _counts(*names: str, suffix: str = "") -> dict[str, int]:
     return {x + end: n for n, row in enumerate(names) for x in row.split() for end in ends}
 
 
-DIFFERENTIABLE = _counts(  # features/dual.cuh
+_DIFFERENTIABLE = _counts(  # features/dual.cuh
     "", "exp exp2 log log2 log1p sqrt rsqrt tanh sin cos floor fabs", "fmin fmax pow", suffix="f"
 ) | _counts("", "abs", "min max")
 _CUDA = _counts(  # CUDA's math API, less what needs a pointer or a string
@@ -46,14 +44,12 @@ _CUDA = _counts(  # CUDA's math API, less what needs a pointer or a string
 _OWN = _counts(  # helpers of the kernels that are in scope
     "minus_infinity", "inverse exp2_approx log2_approx reciprocal_approx to_float", "Dual", "clamp"
 )
-_FUNCTIONS = DIFFERENTIABLE | _CUDA | _OWN
-_CONSTANTS: dict[str, Kind] = {
-    "true": "truth",
-    "false": "truth",
-    "INFINITY": "real",
-    "kLn2": "real",
-    "kLog2E": "real",
-    "warpSize": "integer",
+_FUNCTIONS = _DIFFERENTIABLE | _CUDA | _OWN
+MATH = sorted(name for name in _DIFFERENTIABLE if not name.endswith("f"))
+_BUILT_IN = {
+    **dict.fromkeys(("true", "false"), Fact("truth")),
+    **dict.fromkeys(("INFINITY", "kLn2", "kLog2E"), Fact("real")),
+    **dict.fromkeys(("warpSize", *POSITIONS), Fact("integer")),
 }
 _INSTEAD = {
     "True": "write true",
@@ -67,42 +63,39 @@ _INSTEAD = {
 # C++ that the parser does not read, and that no slip from Python gives: types of expressions,
 # pointers, strings, and assignments ahead of a comma. Only the compiler checks a line with these.
 _BEYOND = re.compile(r'decltype|(const|reinterpret)_cast|"|\*\s*[)>]|score\s*[-+*/]?=[^=].*,')
-_FLOATING = ("real", "dual")
+_FLOATING = {"real", "dual"}
 _MAYBE_TRUTH = ("truth", "flag", "stray", "unknown")
+# Operators, with all but their first operand, that leave a flag.
+_ONE_BIT = {("%", "2"), ("&", "1"), *(("?:", a, b) for a in "01" for b in "01")}
 
 
 @functools.lru_cache(maxsize=1024)
 def check(line: str, variables: tuple[tuple[str, Fact], ...]) -> None:
     """Raises a `ModError`. `variables` are the arguments, and `score` if there is one."""
-    if _BEYOND.search(line):
-        return
-    known = {name: Fact(kind) for name, kind in _CONSTANTS.items()}
-    known |= dict.fromkeys(POSITIONS, Fact("integer", moves=True)) | dict(variables)
-    sides: dict[int, list[Fact]] = {}
-
-    def visit(node: Expr, args: list[Fact]) -> Fact:
-        text = spell(node, [each.text for each in args])
-        if node.op == "name":
-            return _look_up(node.text, known)._replace(text=text)
-        if node.op == "()":
-            return args[0]._replace(text=text)
-        for each in args[node.op == "[]" :]:
-            _check_value(each, bits_matter=node.op not in (*BITWISE, "~"))
-        if node.op in COMPARISONS:
-            sides[id(node)] = args
-        if node.op in (*COMPARISONS, *BITWISE, "+", "-", "*", "/", "%", "<<", ">>") and args[1:]:
-            _check_precedence(node, args, sides, text)
-        rank = args[0].rank - 1 if node.op == "[]" else 0
-        return Fact(_kind(node, args, text), rank, text, any(each.moves for each in args))
-
-    _check_value(fold(parse(line, dict(variables)), visit), bits_matter=True)
+    if not _BEYOND.search(line):
+        known = _BUILT_IN | dict(variables)
+        tree = parse(line, known)
+        _check_value(tree, fold(tree, functools.partial(_fact, known)), bits_matter=True)
 
 
-def _look_up(name: str, known: Mapping[str, Fact]) -> Fact:
-    if name not in known:
-        advice = _advice(name, known) or "; pass it as a keyword argument"
-        raise ModError(f"uses {name!r}, which is not defined{advice}")
-    return known[name]
+def _fact(known: Mapping[str, Fact], node: Expr, args: list[Fact]) -> Fact:
+    if node.op == "name":
+        if node.form not in known:
+            advice = _advice(node.form, known) or "; pass it as a keyword argument"
+            raise ModError(f"uses {node.form!r}, which is not defined{advice}")
+        return known[node.form]
+    if node.op == "()":
+        return args[0]
+    if node.op == "[]":
+        _check_index(node, *args)
+        return Fact(args[0].kind, args[0].rank - 1)
+    for operand, fact in zip(node.args, args, strict=True):
+        _check_value(operand, fact, bits_matter=node.op not in (*BITWISE, "~"))
+    kinds = [each.kind for each in args]
+    if len(args) == 2 and node.op not in ("call", *LOGIC):
+        _check_comparisons(node, kinds)
+        _check_negation(node, kinds[1])
+    return Fact(_kind(node, kinds))
 
 
 def _advice(name: str, known: Iterable[str]) -> str:
@@ -111,46 +104,35 @@ def _advice(name: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean {x!r}?" for x in difflib.get_close_matches(name, known, 1))
 
 
-def _check_value(fact: Fact, bits_matter: bool) -> None:
-    if fact.rank:
-        raise ModError(f"uses {fact.text} as a number; it needs {'[i]' * fact.rank} after it")
-    if fact.kind == "stray" and bits_matter:
-        raise ModError(f"has {fact.text}, which is never 0, for ~ flips every bit; negate with !")
-
-
-def _kind(node: Expr, args: list[Fact], text: str) -> Kind:
-    op, kinds = node.op, [each.kind for each in args]
-    if op in (*COMPARISONS, "&&", "||", "!", "not"):
-        return "truth"
-    if op in ("integer", "real", "."):
-        return "integer" if op == "integer" else "real"
-    if op == "[]":
-        _check_index(args[0], args[1], text)
-        return kinds[0]
-    if op == "call":
-        return _kind_of_call(node.text, kinds, text)
-    if op == "cast":
-        if not re.search("float|double|Real", node.text):
-            return "truth" if node.text == "bool" else "flag" if "truth" in kinds else "integer"
-        if "dual" in kinds:
-            raise ModError(f"has {text}, which would drop the score's gradient; remove the cast")
-        return "real"
-    if op in (*BITWISE, "~", "%", "<<", ">>") and any(kind in _FLOATING for kind in kinds):
+def _kind(node: Expr, kinds: list[Kind]) -> Kind:
+    op, among = node.op, set(kinds)
+    if op in (*BITWISE, "~", "%", "<<", ">>") and among & _FLOATING:
         hint = {"^": "; a power is pow(a, b)", "%": "; for floats write a - b * floor(a / b)"}
-        raise ModError(f"has {text}, but {op} takes only integers{hint.get(op, '')}")
-    if op == "~" and kinds[0] in ("truth", "stray"):
-        return "stray" if kinds[0] == "truth" else "truth"
-    if op in BITWISE and "stray" in kinds:
-        if op == "&" and set(kinds) != {"stray"}:
+        raise ModError(f"has {node}, but {op} takes only integers{hint.get(op, '')}")
+    match op:
+        case "real" | "member":
+            return "real"
+        case "sizeof":
+            return "unknown"
+        case "call":
+            return _kind_of_call(node, kinds)
+        case "cast" if not re.search("float|double|Real", node.name):
+            return "truth" if node.name == "bool" else "flag" if "truth" in kinds else "integer"
+        case "cast" if "dual" in kinds:
+            raise ModError(f"has {node}, which would drop the score's gradient; remove the cast")
+        case "cast":
+            return "real"
+        case "~" if among <= {"truth", "stray"}:
+            return "stray" if "truth" in kinds else "truth"
+        case "&" if "stray" in kinds and among != {"stray"}:
             return "truth" if "truth" in kinds else "flag"
-        return "flag" if op == "^" and set(kinds) == {"stray"} else "stray"
-    if op in BITWISE and set(kinds) == {"truth"}:
-        return "truth"
-    if op == "%" and args[1].text == "2":
-        return "flag"
-    if op in ("&", "~") and ({"truth", "flag"} & set(kinds) or text.endswith("& 1")):
-        return "flag"
-    if op == "?:" and {each.text for each in args[1:]} <= {"0", "1"}:
+        case "&" | "|" | "^" if "stray" in kinds:
+            return "flag" if op == "^" and among == {"stray"} else "stray"
+        case _ if op in (*COMPARISONS, *LOGIC) or (op in BITWISE and among == {"truth"}):
+            return "truth"
+        case "&" | "~" if among & {"truth", "flag"}:
+            return "flag"
+    if (op, *(each.form for each in node.args[1:])) in _ONE_BIT:
         return "flag"
     return _common(kinds[op == "?:" :], keeps_flags=op in (*BITWISE, "?:", "*"))
 
@@ -160,71 +142,83 @@ def _common(kinds: list[Kind], keeps_flags: bool) -> Kind:
     return next((kind for kind in order if kind in kinds), "flag" if keeps_flags else "integer")
 
 
-def _check_index(array: Fact, index: Fact, text: str) -> None:
-    if not array.rank:
-        raise ModError(f"has {text}, but {array.text} is a number and takes no index")
-    if index.kind in _FLOATING:
-        raise ModError(f"has {text}, whose index is a float; convert it with int(...)")
-    if re.fullmatch(r"-[1-9]\d*", index.text):
-        raise ModError(f"has {text}, but an index is clamped to 0 and never counts from the end")
-
-
-def _kind_of_call(written: str, kinds: list[Kind], text: str) -> Kind:
-    name = written.rpartition("::")[2]
+def _kind_of_call(node: Expr, kinds: list[Kind]) -> Kind:
+    name = node.name.rpartition("::")[2]
     intrinsic = name.startswith("__")
     if not intrinsic and name not in _FUNCTIONS:
         raise ModError(f"calls {name!r}, which CUDA does not have{_advice(name, _FUNCTIONS)}")
     if not intrinsic and len(kinds) != _FUNCTIONS[name]:
-        raise ModError(f"has {text}, but {name} takes {_FUNCTIONS[name]} argument(s)")
-    if name in DIFFERENTIABLE:
+        raise ModError(f"has {node}, but {name} takes {_FUNCTIONS[name]} argument(s)")
+    if name in _DIFFERENTIABLE:
         keeps_integers = re.search("abs|min|max", name)
         return _common(kinds if keeps_integers else [*kinds, "real"], keeps_flags=True)
     if "dual" in kinds and name not in (*_OWN, "sizeof"):
-        choices = ", ".join(sorted(x for x in DIFFERENTIABLE if not x.endswith("f")))
+        choices = ", ".join(MATH)
         raise ModError(f"passes the score to {name}, whose derivative is not known; use {choices}")
     return "truth" if name in ("isfinite", "isinf", "isnan", "signbit") else "unknown"
 
 
-def _check_precedence(
-    node: Expr, args: list[Fact], sides: Mapping[int, list[Fact]], text: str
-) -> None:
-    """Of a binary operator. A side in parentheses is a "()" node, and so is taken as meant."""
-    op, (left, right) = node.op, args
-    for side, fact, other in zip(node.args, args, args[::-1], strict=True):
+def _check_value(node: Expr, fact: Fact, bits_matter: bool) -> None:
+    if fact.rank:
+        raise ModError(f"uses {node} as a number; it needs {'[i]' * fact.rank} after it")
+    if fact.kind == "stray" and bits_matter:
+        raise ModError(f"has {node}, which is never 0, for ~ flips every bit; negate with !")
+
+
+def _check_index(node: Expr, array: Fact, index: Fact) -> None:
+    _check_value(node.args[1], index, bits_matter=True)
+    if not array.rank:
+        raise ModError(f"has {node}, but {node.args[0]} is a number and takes no index")
+    if index.kind in _FLOATING:
+        raise ModError(f"has {node}, whose index is a float; convert it with int(...)")
+    if re.fullmatch(r"-[1-9]\d*", str(node.args[1])):
+        raise ModError(f"has {node}, but an index is clamped to 0 and never counts from the end")
+
+
+def _check_comparisons(node: Expr, kinds: list[Kind]) -> None:
+    """Those beside a binary operator. One in parentheses is a "()" node, and is taken as meant."""
+    op, (left, right) = node.op, node.args
+    for side, other in ((left, kinds[1]), (right, kinds[0])):
         if side.op not in COMPARISONS:
             continue
-        a, b = sides[id(side)]
+        a, b = side.args
         if op in COMPARISONS:
-            second = f"{b.text} {op} {right.text}" if fact is left else right.text
-            first = left.text if fact is left else f"{left.text} {op} {a.text}"
+            meant = f"{left} && {b} {op} {right}" if side is left else f"{left} {op} {a} && {right}"
             raise ModError(
-                f"has {text}, but C does not chain comparisons; write {first} && {second}, "
-                f"or ({fact.text}) to compare its truth"
+                f"has {node}, but C does not chain comparisons; write {meant}, "
+                f"or ({side}) to compare its truth"
             )
         # As in `bits[head] & 4 != 0`, but not `valid[kv_pos] & kv_pos <= q_pos`.
-        tests_bits = not (a.moves and b.moves) and (side.op in ("==", "!=") or b.text == "0")
-        if other.kind not in _MAYBE_TRUTH or (other.kind == "flag" and tests_bits):
-            if fact is left:
-                meant = f"{a.text} {side.op} ({b.text} {op} {right.text})"
-            else:
-                meant = f"({left.text} {op} {a.text}) {side.op} {b.text}"
-            raise ModError(
-                f"has {text}, but in C {side.op} comes before {op}; write {meant}, "
-                f"or ({fact.text}) to keep C's order"
-            )
-    negation = node.args[0]
-    if negation.op not in ("!", "not"):
+        tests_bits = not (_moves(a) and _moves(b)) and (side.op in ("==", "!=") or b.form == "0")
+        if other not in _MAYBE_TRUTH or (other == "flag" and tests_bits):
+            if side is left:
+                raise _misread(node, side, f"{a} {side.op} ({b} {op} {right})")
+            raise _misread(node, side, f"({left} {op} {a}) {side.op} {b}")
+
+
+def _check_negation(node: Expr, right_kind: Kind) -> None:
+    """One on the left of a binary operator."""
+    op, (left, right) = node.op, node.args
+    if left.op not in ("!", "not"):
         return
     if op in ("==", "!="):
-        harmless = right.kind == "truth" or right.text == "0"
+        harmless = right_kind == "truth" or right.form == "0"
     elif op in BITWISE:
-        harmless = right.kind in _MAYBE_TRUTH or right.text == "1"
+        harmless = right_kind in _MAYBE_TRUTH or right.form == "1"
     else:  # `!a * b` is how C turns a truth into a weight
-        weighs = negation.op == "!" or (op == "*" and negation.args[0].op == "()")
+        weighs = left.op == "!" or (op == "*" and left.args[0].op == "()")
         harmless = weighs and op not in (*COMPARISONS, "%")
     if not harmless:
-        inner = text.removeprefix(negation.op).lstrip()
-        raise ModError(
-            f"has {text}, but in C {negation.op} comes before {op}; write !({inner}), "
-            f"or ({left.text}) to keep C's order"
-        )
+        raise _misread(node, left, f"!({left.args[0]} {op} {right})")
+
+
+def _moves(tree: Expr) -> bool:
+    """Whether it reads a position."""
+    return fold(tree, lambda node, args: node.form in POSITIONS or any(args))
+
+
+def _misread(node: Expr, side: Expr, meant: str) -> ModError:
+    return ModError(
+        f"has {node}, but in C {side.op} comes before {node.op}; write {meant}, "
+        f"or ({side}) to keep C's order"
+    )

@@ -8,7 +8,6 @@ import numpy as np
 from cuflash._core.arrays import ArraySpec, DType
 from cuflash._core.formats import FORMATS
 from cuflash._mods import ModSpec
-from cuflash._mods.syntax import ModError
 from cuflash._mods.widths import Range, Values, widen
 
 _ARRAY_TYPES = {
@@ -40,36 +39,27 @@ def bind(
     for kind in (kind for kind in _NEUTRAL if getattr(options, kind)):
         mod: ModSpec = getattr(options, kind)
         lines = []
+        variables: dict[str, Values] = {"score": None, **positions}
         for name, rank in mod.arrays:
             operand = f"{kind}.{name}"
             element = _ARRAY_TYPES[arrays[operand].dtype.name]
             lines.append(f"const auto {name} = array_<{element}, {rank}>({len(arguments)});")
             arguments.append(Argument(operand, rank))
+            variables[name] = _elements(arrays[operand].dtype)
         for name, value in mod.scalars:
             declared, field = ("auto", "real") if name in mod.floats else ("int", "integer")
             lines.append(
                 f"const {declared} {name} = problem_.mod_arguments[{len(arguments)}].{field};"
             )
             arguments.append(Argument(None, scalar=value))
+            variables[name] = None if name in mod.floats else (int(value), int(value))
         # On a line of its own, under the option's name, so that compiler messages point at it.
-        mark, widened = f'#line 1 "{kind}"', _widened(kind, mod, arrays, positions)
+        mark, widened = f'#line 1 "{kind}"', widen(mod.expression, variables)
         if widened != mod.expression:  # the first message is then still about the user's own text
             lines += ["(void)sizeof(", mark, mod.expression, mark, ");"]
         lines += ["return (", mark, widened, mark, ");"]
         bodies[f"plan/{kind}"] = "\n".join(lines)
     return bodies, arguments
-
-
-def _widened(
-    kind: str, mod: ModSpec, arrays: Mapping[str, ArraySpec], positions: Mapping[str, Range]
-) -> str:
-    variables: dict[str, Values] = {"score": None, **positions}
-    variables |= {name: None if name in mod.floats else (int(x), int(x)) for name, x in mod.scalars}
-    variables |= {name: _elements(arrays[f"{kind}.{name}"].dtype) for name, _ in mod.arrays}
-    try:
-        return widen(mod.expression, variables)
-    except ModError:  # C++ that only the compiler reads
-        return mod.expression
 
 
 def _elements(dtype: DType) -> Values:

@@ -1,33 +1,34 @@
-"""Reads a mod's line of C into a tree, and writes a tree as C."""
+"""Reads a mod's line of C into a tree, which can be written as C again."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, NoReturn, TypeVar
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
 
 _T = TypeVar("_T")
 
 POSITIONS = ("example", "head", "q_pos", "kv_pos")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 BITWISE = ("&", "|", "^")
+ARITHMETIC = ("+", "-", "*", "/", "%", "~", "<<", ">>", *BITWISE)
+LOGIC = ("&&", "||", "!", "not")
 
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %")
 _PRECEDENCE = {op: level for level, ops in enumerate(_LEVELS) for op in ops.split()}
-_SPELLED = {
-    "and": "&&",
-    "or": "||",
-    "bitand": "&",
-    "bitor": "|",
-    "xor": "^",
-    "not_eq": "!=",
-    "compl": "~",
-}
+_WORDS = {"not": "not", "and": "&&", "or": "||", "not_eq": "!="}
+_WORDS |= {"compl": "~", "bitand": "&", "bitor": "|", "xor": "^"}
 _TYPES = frozenset(
     ("bool", "char", "short", "int", "long", "signed", "unsigned", "float", "double", "const")
 ) | {"size_t", "ptrdiff_t", "u8", "u16", "u32", "u64", "i64", "Real"}
-_TOKEN = re.compile(
-    r"\.?\d(?:[eEpP][-+]|[\w.'])*|'[^']'|(?:(?:mods)?::)?[A-Za-z_]\w*"
-    r"|\*\*|\+\+|--|<<|>>|&&|\|\||[<>=!]=|\S"
-)
+_TOKEN = r"""(?x)
+      (?P<cast>   \( \s* TYPE \) )
+    | (?P<type>   TYPE | static_cast \s* < \s* TYPE > )
+    | (?P<sizeof> sizeof \s* \( \s* TYPE \) )
+    | (?P<number> \.?\d ([eEpP][-+] | [\w.'])* | '[^']' )
+    | (?P<name>   ((mods)?::)? [A-Za-z_]\w* )
+    | (?P<member> \. \s* (value|slope)\b )  # of a `Dual`
+    | \*\* | \+\+ | -- | << | >> | && | \|\| | [<>=!]= | \S | $
+"""
 _INTEGER = re.compile(r"(0x[\da-f]+|0b[01]+|0[0-7]*|[1-9]\d*)(u?l{0,2}|ll?u)")
 _REAL = re.compile(r"((\d+\.\d*|\.\d+)(e[-+]?\d+)?|\d+e[-+]?\d+|0x[\da-f.]+p[-+]?\d+)[fl]?")
 _SETS_SCORE = re.compile(r"score\s*=(?!=|[-\s\w.]*\?)")  # but `score = 0 ? ...` wants ==
@@ -43,17 +44,18 @@ _HABITS = {
 }
 
 
-class Expr(NamedTuple):
-    """`op` is an operator of C with one or two `args`, or one of:
+@dataclass(eq=False)
+class Expr:
+    """A part of a line. Parentheses are parts too, so that the tree says all that the line did."""
 
-    name, integer, real   `text` as it was written
-    call, cast, .         `text` is the function, the type or the member
-    (), [], ?:            parentheses are kept, so that the tree says all that the line did
-    """
+    op: str  # an operator of C, or: (), [], ?:, name, integer, real, call, cast, member, sizeof
+    form: str  # its text, with {} for each of `args`
+    args: Sequence["Expr"] = ()
+    name: str = ""  # the function of a call, or the type of a cast
+    literal: tuple[int, bool, str] | None = None  # an integer's value, whether decimal, its suffix
 
-    op: str
-    args: tuple["Expr", ...] = ()
-    text: str = ""
+    def __str__(self) -> str:
+        return fold(self, lambda node, args: node.form.format(*args))
 
 
 class ModError(ValueError):
@@ -62,15 +64,14 @@ class ModError(ValueError):
 
 def parse(line: str, variables: Collection[str]) -> Expr:
     """The names of the `variables` hide those of types."""
-    if "score" in variables and (found := _SETS_SCORE.match(line)):
-        line = " " * found.end() + line[found.end() :]  # an assignment's value is its right side
-    parser = _Parser(line, _TYPES.difference(variables))
+    found = _SETS_SCORE.match(line) if "score" in variables else None
+    start = found.end() if found else 0  # an assignment's value is its right side
+    types = "|".join(_TYPES.difference(variables))
+    token = re.compile(_TOKEN.replace("TYPE", rf"(({types})\b\s*)+"))
     try:
-        tree = parser.expression()
+        return _Parser(list(token.finditer(line, start))).until("")
     except RecursionError:
         raise ModError("is nested too deeply") from None
-    parser.expect("")
-    return tree
 
 
 def fold(tree: Expr, visit: Callable[[Expr, list[_T]], _T]) -> _T:
@@ -78,146 +79,99 @@ def fold(tree: Expr, visit: Callable[[Expr, list[_T]], _T]) -> _T:
     nodes = [tree]
     for node in nodes:
         nodes += node.args
-    results: dict[int, _T] = {}
+    results: dict[Expr, _T] = {}
     for node in reversed(nodes):
-        results[id(node)] = visit(node, [results.pop(id(each)) for each in node.args])
-    return results[id(tree)]
+        results[node] = visit(node, [results.pop(each) for each in node.args])
+    return results[tree]
 
 
-def spell(node: Expr, args: Sequence[str]) -> str:
-    """One node as C, given the text of its `args`."""
-    match node.op, args:
-        case "call", _:
-            return f"{node.text}({', '.join(args)})"
-        case _, []:
-            return node.text
-        case "cast", [x]:
-            return f"({node.text}){x}"
-        case ".", [x]:
-            return f"{x}.{node.text}"
-        case "()", [x]:
-            return f"({x})"
-        case "[]", [array, index]:
-            return f"{array}[{index}]"
-        case "?:", [condition, a, b]:
-            return f"{condition} ? {a} : {b}"
-        case op, [x]:
-            return f"{op} {x}" if op == "not" or x[0] in "+-" else op + x
-    return f" {node.op} ".join(args)
-
-
-def integer_parts(text: str) -> tuple[int, bool, str]:
-    """An integer literal's value, whether it is decimal, and its suffix."""
+def _integer(text: str) -> tuple[int, bool, str] | None:
     if text[0] == "'":
         return ord(text[1]), True, ""
-    found = _INTEGER.fullmatch(text.lower().replace("'", ""))
-    assert found
+    if not (found := _INTEGER.fullmatch(text.lower().replace("'", ""))):
+        return None
     digits, suffix = found.groups()
     return int(digits, 8 if digits[0] == "0" and digits.isdigit() else 0), digits[0] != "0", suffix
 
 
 class _Parser:
-    def __init__(self, line: str, types: frozenset[str]) -> None:
-        found = [(_SPELLED.get(each[0], each[0]), each.start()) for each in _TOKEN.finditer(line)]
-        self._tokens = [("", len(line)), *reversed(found)]
-        self._types = types
+    def __init__(self, tokens: list[re.Match[str]]) -> None:
+        self._tokens = tokens[::-1]
 
     @property
     def _next(self) -> str:
-        return self._tokens[-1][0]
+        """The next token's group in `_TOKEN`, or else the operator that it is."""
+        token = self._tokens[-1]
+        return _WORDS.get(token[0]) or token.lastgroup or token[0]
 
     def _take(self) -> str:
         return self._tokens.pop()[0]
 
     def _accept(self, token: str) -> bool:
-        return self._next == token and bool(self._take())
-
-    def expect(self, token: str) -> None:
-        if self._next != token:
-            self._fail(repr(token) if token else "an operator")
-        self._take()
+        return self._next == token and bool(self._tokens.pop())
 
     def _fail(self, needed: str) -> NoReturn:
-        token, at = self._tokens[-1]
+        token, at = self._tokens[-1][0].rstrip(), self._tokens[-1].start()
         found = f"has {token!r} at column {at + 1}," if token else "ends"
         hint = f"; {_HABITS[token]}" if token in _HABITS else ""
         raise ModError(f"{found} where C needs {needed}{hint}")
 
-    def expression(self) -> Expr:
+    def until(self, end: str) -> Expr:
+        inner = self._expression()
+        if not self._accept(end):
+            self._fail(repr(end) if end else "an operator")
+        return inner
+
+    def _expression(self) -> Expr:
         condition = self._binary(0)
         if not self._accept("?"):
             return condition
-        return Expr("?:", (condition, self._until(":"), self.expression()))
-
-    def _until(self, end: str) -> Expr:
-        inner = self.expression()
-        self.expect(end)
-        return inner
+        return Expr("?:", "{} ? {} : {}", (condition, self.until(":"), self._expression()))
 
     def _binary(self, lowest: int) -> Expr:
         left = self._unary()
-        while (level := _PRECEDENCE.get(self._next, -1)) >= lowest:
-            left = Expr(self._take(), (left, self._binary(level + 1)))
+        while (level := _PRECEDENCE.get(op := self._next, -1)) >= lowest:
+            self._take()
+            left = Expr(op, f"{{}} {op} {{}}", (left, self._binary(level + 1)))
         return left
 
     def _unary(self) -> Expr:
-        if self._next in ("+", "-", "~", "!", "not"):
-            return Expr(self._take(), (self._unary(),))
-        if self._next == "(" and self._type_in_parentheses():
+        if (op := self._next) in ("+", "-", "~", "!", "not"):
             self._take()
-            name = self._type(")")
-            return Expr("cast", (self._unary(),), name)
+            gap = " " if op == "not" or self._next in ("+", "-") else ""
+            return Expr(op, op + gap + "{}", (self._unary(),))
+        if op == "cast":
+            return _cast(self._take(), self._unary())
         node = self._primary()
         while self._accept("["):
-            node = Expr("[]", (node, self._until("]")))
-        if self._next == "." and self._tokens[-2][0] in ("value", "slope"):  # of a `Dual`
-            self._take()
-            node = Expr(".", (node,), self._take())
-        return node
-
-    def _type_in_parentheses(self) -> bool:
-        end = -2
-        while self._tokens[end][0] in self._types:
-            end -= 1
-        return end < -2 and self._tokens[end][0] == ")"
-
-    def _type(self, end: str) -> str:
-        words = []
-        while self._next in self._types:
-            words.append(self._take())
-        if not words:
-            self._fail("a type")
-        self.expect(end)
-        return " ".join(words)
+            node = Expr("[]", "{}[{}]", (node, self.until("]")))
+        return Expr("member", "{}" + self._take(), (node,)) if self._next == "member" else node
 
     def _primary(self) -> Expr:
-        token = self._next
+        group, text = self._next, self._tokens[-1][0]
         if self._accept("("):
-            return Expr("()", (self._until(")"),))
-        if token in self._types or self._accept("static_cast"):
-            if token == "static_cast":
-                self.expect("<")
-                name = self._type(">")
-                self.expect("(")
-            else:
-                name = self._type("(")
-            return Expr("cast", (Expr("()", (self._until(")"),)),), name)
-        digits = token.lower().replace("'", "")
-        if _INTEGER.fullmatch(digits) or re.fullmatch("'.'", token):
-            return Expr("integer", text=self._take())
-        if _REAL.fullmatch(digits):
-            return Expr("real", text=self._take())
-        if not token.rpartition("::")[2].isidentifier():
-            self._fail("a number, a name or '('")
-        self._take()
-        if not self._accept("("):
-            return Expr("name", text=token)
-        if token == "sizeof" and self._next in self._types:
-            return Expr(
-                "call", (Expr("cast", (Expr("integer", text="0"),), self._type(")")),), token
-            )
-        args = [] if self._next == ")" else [self.expression()]
+            return Expr("()", "({})", (self.until(")"),))
+        if self._accept("type"):
+            return _cast(text, self._primary()) if self._next == "(" else self._fail("'('")
+        if self._accept("name"):
+            return self._call(text) if self._accept("(") else Expr("name", text)
+        if group == "sizeof":
+            return Expr("sizeof", self._take())
+        if group == "number" and (literal := _integer(text)):
+            return Expr("integer", self._take(), literal=literal)
+        if _REAL.fullmatch(text.lower().replace("'", "")):
+            return Expr("real", self._take())
+        self._fail("a number, a name or '('")
+
+    def _call(self, name: str) -> Expr:
+        args = [] if self._next == ")" else [self._expression()]
         while self._accept(","):
-            args.append(self.expression())
-        self.expect(")")
-        return Expr("call", tuple(args), token)
+            args.append(self._expression())
+        if not self._accept(")"):
+            self._fail("')'")
+        return Expr("call", f"{name}({', '.join(['{}'] * len(args))})", args, name)
+
+
+def _cast(token: str, operand: Expr) -> Expr:
+    name = " ".join(word for word in re.findall(r"\w+", token) if word in _TYPES)
+    return Expr("cast", f"({name}){{}}", (operand,), name)

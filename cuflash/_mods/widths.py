@@ -6,134 +6,105 @@ fits one, and otherwise a `long long`. Unsigned 32-bit arithmetic wraps, as in C
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
-from cuflash._mods.syntax import BITWISE, COMPARISONS, Expr, fold, integer_parts, parse, spell
+from cuflash._mods.syntax import ARITHMETIC, COMPARISONS, LOGIC, Expr, ModError, fold, parse
 
 Range: TypeAlias = tuple[int, int]
 # None is any type that stays as it is: a float, or an integer that was given 64 bits by name.
-Values: TypeAlias = Range | type["Unsigned"] | None
+Values: TypeAlias = Range | Literal["unsigned"] | None
 
 INT: Range = (-(2**31), 2**31 - 1)
 _LONG: Range = (-(2**63), 2**63 - 1)
 _TRUTH: Range = (0, 1)
-
-
-class Unsigned:
-    """Stands for any value of an `unsigned`."""
-
-
 _NARROW: Range = (-(2**15), 2**16)
 _CASTS: dict[str, Values] = {  # the first that is found in the type's name counts
     "long|64|_t|float|double|Real": None,
     "bool": _TRUTH,
     "char|short|u8|u16": _NARROW,
-    "unsigned|u32": Unsigned,
+    "unsigned|u32": "unsigned",
     "": INT,
 }
 _RESULTS: dict[str, Values] = {  # the first that matches the function's name counts
     "is(finite|inf|nan)|signbit": _TRUTH,
     "__(popc|clz|ffs)(ll)?": (0, 64),
     r"__(mul24|mulhi|r?hadd|\w+(2|_as_)int(_r.)?)|ilogbf?": INT,
-    r"__(u(mul24|mulhi|r?hadd)|u?sad|brev|byte_perm|fns|funnelshift\w+|\w+uint(_r.)?)": Unsigned,
-    "umin|umax": Unsigned,
+    r"__(u(mul24|mulhi|r?hadd)|u?sad|brev|byte_perm|fns|funnelshift\w+|\w+uint(_r.)?)": "unsigned",
+    "umin|umax": "unsigned",
     ".*": None,
 }
-
-
-class _Part(NamedTuple):
-    text: str
-    values: Values
-    changed: bool = False
-
-    def cast(self, name: str) -> "_Part":
-        return self._replace(text=f"({name})({self.text})", changed=True)
 
 
 def widen(line: str, variables: Mapping[str, Values]) -> str:
     """`line` itself if nothing in it can overflow. An array's values are those of its elements."""
     known = {"true": _TRUTH, "false": _TRUTH, **variables}
+    try:
+        tree = parse(line, variables)
+    except ModError:  # C++ that only the compiler reads
+        return line
+    before = str(tree)
+    fold(tree, lambda node, args: known.get(node.form) if node.op == "name" else _visit(node, args))
+    return line if str(tree) == before else str(tree)
 
-    def visit(node: Expr, args: list[_Part]) -> _Part:
-        return _Part(node.text, known.get(node.text)) if node.op == "name" else _part(node, args)
 
-    result = fold(parse(line, variables), visit)
-    return result.text if result.changed else line
-
-
-def _part(node: Expr, args: list[_Part]) -> _Part:
-    op = node.text.removeprefix("mods::") if node.op == "call" else node.op
-    op = found[1] if (found := re.fullmatch("(?:::|f)?(abs|min|max)f?", op)) else op
-    arithmetic = op in (*BITWISE, "+", "-", "*", "/", "%", "~", "<<", ">>", "abs")
-    if not (arithmetic or op in (*COMPARISONS, "?:", "min", "max", "clamp")):
-        return _joined(node, args, _fixed_values(node, args))
+def _visit(node: Expr, args: list[Values]) -> Values:
+    """Casts those of a node's operands that need it, and returns its values."""
+    found = re.fullmatch("(?:mods::)?(?:(?:::|f)?(abs|min|max)f?|clamp)", node.name)
+    op = (found[1] or "clamp") if found else node.op
+    if not found and op not in (*ARITHMETIC, *COMPARISONS, "?:"):
+        return _fixed_values(node, args)
 
     # The operands that C converts to one type.
-    shared = range(op == "?:", 1 if op in ("<<", ">>") else len(args))
-    types = [args[i].values for i in shared]
-    values: Values = None
-    if None in types:
-        pass
-    elif Unsigned in types:
-        values = Unsigned
-        args = [
-            x.cast("unsigned") if i in shared and _is_wide(x.values) else x
-            for i, x in enumerate(args)
-        ]
-    elif op not in COMPARISONS:
-        return _signed(node, op, args, shared)
-    return _joined(node, args, _TRUTH if op in COMPARISONS else values)
+    shared = slice(op == "?:", 1 if op in ("<<", ">>") else None)
+    operands = dict(zip(node.args[shared], args[shared], strict=True))
+    wide = [x for x, values in operands.items() if _is_wide(values)]
+    if None in args[shared]:
+        return _TRUTH if op in COMPARISONS else None
+    if "unsigned" in args[shared]:
+        _cast("unsigned", *wide)
+        return _TRUTH if op in COMPARISONS else "unsigned"
+    if op in COMPARISONS:
+        return _TRUTH
 
-
-def _signed(node: Expr, op: str, args: list[_Part], shared: range) -> _Part:
-    ranges = [x.values if isinstance(x.values, tuple) else _LONG for x in args[shared.start :]]
+    ranges = [x if isinstance(x, tuple) else _LONG for x in args[shared.start :]]
     values = _range(op, *ranges)
     values = values if _LONG[0] <= values[0] and values[1] <= _LONG[1] else _LONG
     far_shift = op == ">>" and ranges[1][1] >= 32
     traps = op == "%" and _is_wide(_range("/", *ranges))  # the lowest int, by -1
-    if not (far_shift or traps or any(map(_is_wide, (values, *ranges[: len(shared)])))):
-        return _joined(node, args, values)
-    args = [
-        x.cast("long long") if i in shared and not _is_wide(x.values) else x
-        for i, x in enumerate(args)
-    ]
-    if op in ("/", "%") and node.args[1].op != "integer":  # the compiler inlines only that kind
-        function = "wide_quotient" if op == "/" else "wide_remainder"
-        bits = 38 if _largest(ranges[0]) < 2**38 else 64  # few choices, so few kernels
-        node = Expr("call", text=f"mods::{function}<{bits}>")
-    part = _joined(node, args, values)
-    return part if _is_wide(values) else part.cast("int")
+    if wide or far_shift or traps or _is_wide(values):
+        _cast("long long", *(x for x in operands if x not in wide))
+        if op in ("/", "%") and node.args[1].op != "integer":  # the compiler inlines only that kind
+            function = "wide_quotient" if op == "/" else "wide_remainder"
+            bits = 38 if _largest(ranges[0]) < 2**38 else 64  # few choices, so few kernels
+            node.form = f"mods::{function}<{bits}>({{}}, {{}})"
+        if not _is_wide(values):
+            _cast("int", node)
+    return values
 
 
-def _joined(node: Expr, args: list[_Part], values: Values) -> _Part:
-    return _Part(spell(node, [x.text for x in args]), values, any(x.changed for x in args))
+def _cast(name: str, *nodes: Expr) -> None:
+    for node in nodes:
+        node.form = f"({name})({node.form})"
 
 
-def _fixed_values(node: Expr, args: list[_Part]) -> Values:
+def _fixed_values(node: Expr, args: list[Values]) -> Values:
     """Of a node that does no arithmetic of its own."""
-    match node.op:
-        case "()" | "[]":
-            return args[0].values
-        case "&&" | "||" | "!" | "not":
-            return _TRUTH
-        case "call":
-            name = node.text.removeprefix("::")
-            return next(x for pattern, x in _RESULTS.items() if re.fullmatch(pattern, name))
-        case "cast":
-            values = next(x for pattern, x in _CASTS.items() if re.search(pattern, node.text))
-            before = args[0].values
-            return (
-                before
-                if values == INT and isinstance(before, tuple) and not _is_wide(before)
-                else values
-            )
-        case "integer":
-            value, decimal, suffix = integer_parts(node.text)
-            if not suffix and value <= INT[1]:
-                return value, value
-            if value < 2**32 and (suffix == "u" or not (suffix or decimal)):
-                return Unsigned
-    return None
+    if node.op in ("()", "[]"):
+        return args[0]
+    if node.op == "call":
+        name = node.name.removeprefix("::")
+        return next(x for pattern, x in _RESULTS.items() if re.fullmatch(pattern, name))
+    if node.op == "cast":
+        values = next(x for pattern, x in _CASTS.items() if re.search(pattern, node.name))
+        unchanged = values == INT and isinstance(args[0], tuple) and not _is_wide(args[0])
+        return args[0] if unchanged else values
+    if node.op == "integer" and node.literal:
+        value, decimal, suffix = node.literal
+        if not suffix and value <= INT[1]:
+            return value, value
+        if value < 2**32 and (suffix == "u" or not (suffix or decimal)):
+            return "unsigned"
+    return _TRUTH if node.op in LOGIC else None
 
 
 def _is_wide(values: Values) -> bool:
