@@ -17,7 +17,6 @@ import numpy as np
 import cuflash
 from cuflash._attention import operations
 from cuflash._attention.cost import count_traffic
-from cuflash._attention.explanation import Explanation
 from cuflash._attention.problem import Problem, describe
 from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec
@@ -91,7 +90,11 @@ def _variants(xp: Any) -> tuple[Attention, _Variants]:
     _, backward = cuflash.attention_vjp(q, k, v, scale=1.0)
     kept = _unfused_forward(q, k, v)
     explanation = cuflash.explain(q, k, v, scale=1.0)
-    model = _modelled_traffic(explanation)
+    model = {
+        each.title: count_traffic(problem, each.operation, each.arrays, each.plan, device)
+        for each in explanation._passes
+        if each.plan and (device := explanation._device)
+    }
     scores = batch * heads * length**2 * q.itemsize
 
     def forward(operation: Operation) -> Callable[[Array], Mapping[str, Array]]:
@@ -185,13 +188,3 @@ if __name__ == "__main__":
         hold(0)
         call(inputs.arrays["dout"])
     cupy.cuda.Device().synchronize()
-
-
-def _modelled_traffic(explanation: Explanation) -> dict[str, int]:
-    """The bytes to and from HBM that the text gives for each pass on a GPU, by the pass's title."""
-    problem, device = explanation._problem, explanation._device
-    return {
-        each.title: count_traffic(problem, each.operation, each.arrays, each.plan, device)
-        for each in explanation._passes
-        if each.plan and device
-    }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cuflash
+from cuflash._attention import operations
 from cuflash._attention.planner import plan_forward
 from cuflash._attention.problem import describe
 from cuflash._attention.schema import Options
@@ -242,9 +243,8 @@ def test_the_one_stage_ring_is_another_kernel_with_the_same_result():
     for planner in (plan_forward, _ablation._plan_one_stage):
         results.append(np.zeros(*spec))
         call = arrays | {"out": results[-1]}
-        plans.append(
-            FORWARD._replace(planner=planner).plan(problem, emulator.views(call), emulator.HOPPER)
-        )
+        operation = operations.FORWARD._replace(planner=planner)
+        plans.append(operation.plan(problem, emulator.views(call), emulator.HOPPER))
         emulator.run(plans[-1], call)
     assert plans[0].kernels != plans[1].kernels
     assert np.array_equal(*results)
