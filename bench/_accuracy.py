@@ -14,7 +14,7 @@ import numpy as np
 from cuflash.bench._attention import Shape
 from cuflash.bench._cases import NotRunError
 from cuflash.bench._check import RESULTS, Array, Exact
-from cuflash.bench._jit import FUNCTIONS, on_gpu
+from cuflash.bench._jit import FUNCTIONS, both_passes, on_gpu
 from cuflash.bench._report import Record
 
 # The contender and its options, by the name in the report.
@@ -89,13 +89,8 @@ def measure(samples: Sequence[Sample]) -> Iterator[Record]:
 def _compile(name: str, shape: Shape) -> Any:
     contender, options = _FIELD[name]
     attention = functools.partial(FUNCTIONS[contender](shape), **options)
-
-    def both(q: Array, k: Array, v: Array, dout: Array) -> tuple[Array, ...]:
-        out, backward = jax.vjp(attention, q, k, v)
-        return out, *backward(dout)
-
     array = np.empty((shape.batch, shape.length, shape.heads, shape.head_dim), shape.dtype)
-    return jax.jit(both).lower(*[array] * len(_INPUTS)).compile()
+    return jax.jit(functools.partial(both_passes, attention)).lower(*[array] * 4).compile()
 
 
 def _errors(program: Any, sample: Sample, exact: Exact) -> Record:

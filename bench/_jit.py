@@ -44,17 +44,19 @@ def compile_for(name: str, function: Callable[..., Any], *arguments: Any) -> Any
         return jax.jit(function).lower(*arguments).compile()
 
 
+def both_passes(function: Function, q: Any, k: Any, v: Any, dout: Any) -> tuple[Any, ...]:
+    """Each of RESULTS."""
+    out, pull = jax.vjp(function, q, k, v)
+    return out, *pull(dout)
+
+
 def _jitted(name: str, arrays: Sequence[Any], attention: Attention, direction: str) -> Run:
-    shape = attention.shape
-    function = FUNCTIONS[name](shape)
-    if name == "fa3" and direction != FORWARD and _overruns_its_scratch(shape):
+    attend = FUNCTIONS[name](attention.shape)
+    if name == "fa3" and direction != FORWARD and _overruns_its_scratch(attention.shape):
         raise NotRunError("its JAX build's unmasked backward pass overruns its scratch")
 
     def run(q: Any, k: Any, v: Any, dout: Any) -> tuple[Any, ...]:
-        if direction == FORWARD:
-            return (function(q, k, v),)
-        out, pull = jax.vjp(function, q, k, v)
-        return out, *pull(dout)
+        return (attend(q, k, v),) if direction == FORWARD else both_passes(attend, q, k, v, dout)
 
     compiled = compile_for(name, run, *arrays)
     sizes: Any = compiled.memory_analysis()  # as XLA laid them out

@@ -122,8 +122,8 @@ def _backward(ring: Ring, sums: Any, *held: Any) -> Any:
 @jax.jit
 def _one_device(dout: jax.Array, k: jax.Array, q: jax.Array, v: jax.Array) -> Arrays:
     """The output, and each gradient under its input's name."""
-    out, pull = jax.vjp(functools.partial(cuflash.jax.attention, causal=True), q, k, v)
-    return dict(zip(("out", "q", "k", "v"), (out, *pull(dout)), strict=True))
+    results = _jit.both_passes(functools.partial(cuflash.jax.attention, causal=True), q, k, v, dout)
+    return dict(zip(("out", "q", "k", "v"), results, strict=True))
 
 
 @functools.partial(jax.jit, static_argnums=2)
