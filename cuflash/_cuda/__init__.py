@@ -1,1 +1,1 @@
-"""The GPU side: plans (pure data), their source text, and launching them."""
+"""The runtime: it takes in arrays, compiles kernels and launches plans."""

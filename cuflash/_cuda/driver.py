@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import sys
 from collections.abc import Iterator
 from ctypes import c_int, c_uint, c_uint32, c_uint64, c_void_p
 
@@ -62,7 +61,7 @@ def launch_config(kernel: Kernel, blocks: int) -> LaunchConfig:
 @functools.cache
 def library() -> ctypes.CDLL:
     """The driver; raises OSError where there is none."""
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    driver = ctypes.CDLL("libcuda.so.1")
     for name, arguments in _SIGNATURES.items():
         getattr(driver, name).argtypes = arguments
     return driver

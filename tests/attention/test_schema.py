@@ -37,6 +37,12 @@ def test_the_kernels_declare_every_flag_and_field():
     assert (named | {option.flag for option in OPTIONS.values()}) - words == {None}
 
 
+def test_the_kernels_know_every_flag_that_changes_a_score():
+    text = read_source("attention/features/logits.cuh")
+    flags = re.search(r"kChangesScores = (.*?);", text, re.DOTALL)[1].replace("||", " ").split()
+    assert {*flags} == {x.flag for x in (*OPERANDS, *OPTIONS.values()) if x.kind == "logit"}
+
+
 def test_gradients_has_a_field_for_each_inputs_gradient():
     declared = {row.gradient for row in (*OPERANDS, *map(ROWS.get, "qkv"))} - {None}
     assert {field.name for field in dataclasses.fields(cuflash.Gradients)} == declared
