@@ -14,7 +14,8 @@ from cuflash.bench import _jit
 from cuflash.bench._attention import BOTH, Attention, Shape
 from cuflash.bench._cases import Case, Run, once
 from cuflash.bench._check import Array, Sample, epsilon, to_host
-from cuflash.jax._attention import Arrays, check
+from cuflash.jax._arrays import Arrays
+from cuflash.jax._attention import check
 from cuflash.jax._ring import Ring, backward_step, forward_step
 
 

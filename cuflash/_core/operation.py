@@ -19,6 +19,8 @@ class Operation(NamedTuple):
     planner: Callable[[PlanBuilder, Any, Mapping[str, View]], None]
     check_cpu: Callable[[Any], None] = lambda problem: None  # refuses what only a GPU can run
     always_writes: tuple[str, ...] = ("out",)  # JAX leaves out the other results if unused
+    # For JAX: the problem, from the operands' specs, the options by name and the mapped axes
+    describe: Callable[..., Any] | None = None
 
     def plan(
         self,

@@ -18,10 +18,10 @@ from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
 from cuflash._core.formats import Precision
 from cuflash._mods import MaskMod, ScoreMod, twins_of
-from cuflash.jax._primitive import run, take_array, take_arrays
+from cuflash.jax._arrays import Arrays, take_array, take_arrays
+from cuflash.jax._primitive import run
 from cuflash.jax._traced import Window, split_scale, split_window, with_scale
 
-Arrays: TypeAlias = dict[str, jax.Array]
 _Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
 
 
@@ -90,16 +90,16 @@ def attend_with(
         problem, inputs = with_scale(problem, inputs, scale)
     if window is not None:
         inputs["window"] = window
-    return_lse = arguments["return_lse"]
-    results = attend(problem, results_of(return_lse), inputs)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    # `jit` spares an eager call its tracing, but would keep a twin, and all that it captures.
+    function = _attend if twins_of(problem.options) else attend
+    results = function(problem, results_of(arguments["return_lse"]), inputs)
+    return (results["out"], results["lse"]) if "lse" in results else results["out"]
 
 
 def check(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays]:
     """The problem that `attention`'s arguments describe, and its arrays by name."""
-    problem, inputs, host_seed = check_call(
-        {**arguments, "seed": _as_words(arguments.get("seed"))}, take_array
-    )
+    seed = _as_words(arguments.get("seed"))
+    problem, inputs, host_seed = check_call({**arguments, "seed": seed}, take_array)
     return problem, inputs if host_seed is None else inputs | {"seed": seed_words(host_seed)}
 
 
@@ -123,23 +123,17 @@ def _as_words(seed: Any) -> Any:
     return words if words.shape == (2,) else jax.random.bits(seed, (2,), jnp.uint32)
 
 
-def attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
-    """Attention on checked arrays. Of the problem, only the options, dtype and ranks count."""
-    # `jit` spares an eager call its tracing, but would keep a twin, and all that it captures.
-    return (_attend if twins_of(problem.options) else _attend_again)(problem, wanted, inputs)
-
-
 def _attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
+    """Attention on checked arrays. Of the problem, only the options, dtype and ranks count."""
     inputs = take_arrays(**inputs)
     for name, array in inputs.items():
         if (row := problem.row(name)) not in TENSORS:  # `vmap` puts its axes in front of all
             missing = len(problem.batch_shape) + len(row.core) - array.ndim
             inputs[name] = jnp.expand_dims(array, range(missing))
-    results: Arrays = _attention(problem, wanted, inputs)
-    return results
+    return _attention(problem, wanted, inputs)
 
 
-_attend_again = jax.jit(_attend, static_argnums=(0, 1))
+attend = jax.jit(_attend, static_argnums=(0, 1))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -147,9 +141,7 @@ def _attention(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arr
     return run("attention_forward", problem.options, inputs, wanted)
 
 
-def _forward(
-    problem: Problem, wanted: tuple[str, ...], primals: dict[str, Any]
-) -> tuple[Arrays, _Saved]:
+def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[Arrays, _Saved]:
     refuse_paged_gradients(problem)
     inputs = {name: primal.value for name, primal in primals.items()}
     gradients = dict.fromkeys(BACKWARD.always_writes)  # as keys, they pass through JAX untraced
@@ -171,9 +163,7 @@ def _forward(
     return {name: results[name] for name in wanted}, (inputs, state, gradients)
 
 
-def _backward(
-    problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangents: Arrays
-) -> tuple[dict[str, jax.Array | None]]:
+def _backward(problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangents: Arrays) -> Any:
     inputs, state, names = saved
     real = {name: x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
     given = {str(ROWS[name].gradient): x for name, x in real.items()}

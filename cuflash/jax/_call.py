@@ -1,18 +1,22 @@
 """One custom call as plain data: what JAX traces, and what XLA hands back to the handler."""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import Problem, describe_all
 from cuflash._attention.schema import Options
-from cuflash._core.arrays import ArraySpec, Shape
+from cuflash._core.arrays import ArraySpec, DType
 from cuflash._core.plan import DEFAULT_POLICY, Device, Plan, Policy
 from cuflash._core.view import Pointer, View
+from cuflash._matmul import problem as matmul
+from cuflash._matmul.api import MATMUL
 from cuflash._mods import MODS, ModSpec
+
+_Specs: TypeAlias = Mapping[str, ArraySpec]
 
 TARGET = "cuflash"
 ATTRIBUTE = "specification"
@@ -23,21 +27,21 @@ or the saved state changes its meaning. A new operation, operand or defaulted op
 They also hold their size of scratch, so a GPU's frugal plans must never come to need more."""
 
 
-def _describe_attention(
-    operands: Mapping[str, ArraySpec], stored: Mapping[str, Any], mapped_axes: int
-) -> Problem:
-    mods = {name: _mod_spec(*stored[name]) for name in MODS if stored.get(name)}
-    return describe_all(operands, Options(**{**stored, **mods}), mapped_axes)
+def _describe_attention(specs: _Specs, stored: Mapping[str, Any], mapped_axes: int) -> Problem:
+    """Format 1 holds options by name, but a mod's fields in their order."""
+    mods = {name: ModSpec(*stored[name]) for name in MODS if stored.get(name)}
+    return describe_all(specs, Options(**{**stored, **mods}), mapped_axes)
 
 
-def _mod_spec(expression: str, scalars: Any, floats: Any, arrays: Any, twin: Any) -> ModSpec:
-    """Format 1 holds options by name, but a mod's fields in this order."""
-    return ModSpec(expression=expression, scalars=scalars, floats=floats, arrays=arrays, twin=twin)
+def _describe_matmul(specs: _Specs, stored: Mapping[str, Any], _: int) -> matmul.Problem:
+    return matmul.describe(specs["a"], specs["b"], matmul.Options(**stored))
 
 
-OPERATIONS = {each.name: each for each in (FORWARD, BACKWARD)}
-DESCRIBERS: dict[str, Callable[..., Any]] = dict.fromkeys(OPERATIONS, _describe_attention)
-"""Each makes an operation's problem from its operands, its stored options and the mapped axes."""
+OPERATIONS = {
+    FORWARD.name: FORWARD._replace(describe=_describe_attention),
+    BACKWARD.name: BACKWARD._replace(describe=_describe_attention),
+    MATMUL.name: MATMUL._replace(describe=_describe_matmul),
+}
 
 
 class CustomCall(NamedTuple):
@@ -45,18 +49,16 @@ class CustomCall(NamedTuple):
 
     operation: str
     options: Mapping[str, Any]
-    operands: Mapping[str, ArraySpec]
+    operands: _Specs  # a buffer named "x^T" holds the transpose of operand x
     results: tuple[str, ...]
     # How many leading axes `vmap` has added. An operand has size 1 on those it is not mapped over.
     mapped_axes: int
     scratch_bytes: int = 0  # the size of a last, unnamed result on a GPU
 
     def problem(self) -> Any:
-        operands = {
-            name: ArraySpec(self._broadcast(spec.shape), spec.dtype)
-            for name, spec in self.operands.items()
-        }
-        return DESCRIBERS[self.operation](operands, self.options, self.mapped_axes)
+        describe: Any = OPERATIONS[self.operation].describe
+        specs = {name: ArraySpec(x.shape, dtype) for name, x, dtype in self.seen(self.operands)}
+        return describe(specs, self.options, self.mapped_axes)
 
     def result_specs(self) -> dict[str, ArraySpec]:
         problem = self.problem()
@@ -66,17 +68,18 @@ class CustomCall(NamedTuple):
         """The operands, then the results, in XLA's order."""
         return {**self.operands, **self.result_specs()}
 
-    def views(self) -> dict[str, View]:
-        """The buffers as the operation sees them: an unmapped operand repeats, with stride 0."""
-        return {
-            name: View.contiguous(Pointer(name), shape, dtype.itemsize).broadcast(
-                self._broadcast(shape)
-            )
-            for name, (shape, dtype) in self.buffers().items()
-        }
+    def seen(self, buffers: _Specs) -> Iterator[tuple[str, View, DType]]:
+        """Buffers as the operation sees them: an unmapped operand repeats, with stride 0."""
+        leading = (spec.shape[: self.mapped_axes] for spec in self.operands.values())
+        mapped = np.broadcast_shapes(*leading)
+        for name, (shape, dtype) in buffers.items():
+            view = View.contiguous(Pointer(name), shape, dtype.itemsize)
+            view = view.broadcast((*mapped, *shape[self.mapped_axes :]))
+            yield name.removesuffix("^T"), view.transposed() if "^T" in name else view, dtype
 
     def plan(self, device: Device, policy: Policy = DEFAULT_POLICY) -> Plan:
-        return OPERATIONS[self.operation].plan(self.problem(), self.views(), device, (), policy)
+        views = {name: view for name, view, _ in self.seen(self.buffers())}
+        return OPERATIONS[self.operation].plan(self.problem(), views, device, (), policy)
 
     def fitting_plan(self, device: Device) -> Plan:
         """One within `scratch_bytes`, which another cuflash or GPU may have chosen."""
@@ -85,10 +88,6 @@ class CustomCall(NamedTuple):
             if plan.scratch_bytes <= self.scratch_bytes:
                 return plan
         raise stale(f"it has {self.scratch_bytes} bytes of scratch and needs {plan.scratch_bytes}")
-
-    def _broadcast(self, shape: Shape) -> Shape:
-        leading = (spec.shape[: self.mapped_axes] for spec in self.operands.values())
-        return (*np.broadcast_shapes(*leading), *shape[self.mapped_axes :])
 
     def encode(self) -> str:
         arrays = {"operands": _to_json(self.operands), "results": _to_json(self.result_specs())}
@@ -118,7 +117,7 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _to_json(specs: Mapping[str, ArraySpec]) -> list[Any]:
+def _to_json(specs: _Specs) -> list[Any]:
     return [(name, dtype.name, shape) for name, (shape, dtype) in specs.items()]
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from cuflash.jax._arrays import Arrays, wide
 from cuflash.jax._attention import attend_with, attention
 from cuflash.jax._traced import Window, split_scale, window_operand
 
@@ -156,47 +157,34 @@ def flax_attention(
     causal = bool(is_causal) and (mask is None or q.shape[-3:-2] != (1,))
     dropout = 0.0 if deterministic else float(dropout_rate)
     fastest = isinstance(precision, str | jax.lax.Precision) and precision in _FASTEST
-
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, mask: Any) -> Any:
-        return attention(
-            q,
-            k,
-            v,
-            causal=causal,
-            q_offset=0,
-            mask=mask,
-            bias=bias,
-            dropout=dropout,
-            seed=dropout_rng,
-            precision="fast" if fastest and q.dtype == jnp.float32 else "default",
-        )
-
-    arguments = q, k, v, _as_bias(bias, q), None if mask is None else jnp.asarray(mask, bool)
+    precision = "fast" if fastest and q.dtype == jnp.float32 else "default"
+    attend: Callable[..., jax.Array] = functools.partial(
+        attention, causal=causal, q_offset=0, dropout=dropout, seed=dropout_rng, precision=precision
+    )
+    arrays = {"q": q, "k": k, "v": v, "bias": _as_bias(bias, q), "mask": _optional(mask, bool)}
     if dropout and broadcast_dropout:
-        jax.eval_shape(attend, *arguments)  # so that an error speaks of the caller's shapes
-        out = _one_head_at_a_time(attend, *arguments)
+        jax.eval_shape(attend, **arrays)  # so that an error speaks of the caller's shapes
+        out = _one_head_at_a_time(attend, {n: x for n, x in arrays.items() if x is not None})
     else:
-        out = attend(*arguments)
-    return out.astype(_wide(out)) if force_fp32_for_softmax else out
+        out = attend(**arrays)
+    return out.astype(wide(out.dtype)) if force_fp32_for_softmax else out
 
 
 def _promote_dtype(arrays: tuple[jax.Array, ...], dtype: DTypeLike | None) -> list[jax.Array]:
     if dtype is None:
         dtype = jnp.result_type(*arrays)
         if not jnp.issubdtype(dtype, jnp.inexact):
-            dtype = jnp.promote_types(dtype, jnp.float32)
+            dtype = wide(dtype)
     return [jnp.asarray(x, dtype) for x in arrays]
 
 
 _FASTEST = (jax.lax.Precision.DEFAULT, "default", "fastest", "bfloat16")
 
 
-def _one_head_at_a_time(
-    attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array, *pairwise: Any
-) -> jax.Array:
+def _one_head_at_a_time(attend: Callable[..., jax.Array], arrays: Arrays) -> jax.Array:
     """Maps over examples and heads. Each is then example 0 and head 0, so all drop alike."""
-    *batch, _, heads, _ = q.shape
-    rank, kv_heads = q.ndim, k.shape[-2]
+    *batch, _, heads, _ = arrays["q"].shape
+    rank, kv_heads = arrays["q"].ndim, arrays["k"].shape[-2]
 
     def grouped(x: jax.Array) -> jax.Array:
         """From (..., heads, rows, columns) to (..., Hkv, group, rows, columns), or sizes of 1."""
@@ -204,19 +192,16 @@ def _one_head_at_a_time(
         groups = min(x.shape[-3], kv_heads)
         return x.reshape(*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:])
 
-    def mapped(axes: int, *arrays: Any) -> jax.Array:
+    def mapped(axes: int, arrays: Arrays) -> jax.Array:
         if axes == 0:
-            return attend(*(x[:, None] for x in arrays[:3]), *arrays[3:])[:, 0]
-        varies = [x is not None and len(x) == len(arrays[0]) for x in arrays]
-        own = (
-            None if x is None else _split_like(arrays[0], x) if each else x[0]
-            for x, each in zip(arrays, varies, strict=True)
-        )
-        in_axes = [0 if each else None for each in varies]
-        return jax.vmap(functools.partial(mapped, axes - 1), in_axes)(*own)
+            return attend(**arrays | {name: arrays[name][:, None] for name in "qkv"})[:, 0]
+        q = arrays["q"]
+        varied = {name: _split_like(q, x) for name, x in arrays.items() if len(x) == len(q)}
+        shared = {name: x[0] for name, x in arrays.items() if name not in varied}
+        return jax.vmap(lambda own: mapped(axes - 1, own | shared))(varied)
 
-    by_head = [x.swapaxes(-3, -2) for x in (q, k, v)]
-    out = mapped(len(batch) + 2, *jax.tree.map(grouped, [*by_head, *pairwise]))
+    by_head = arrays | {name: arrays[name].swapaxes(-3, -2) for name in "qkv"}
+    out = mapped(len(batch) + 2, jax.tree.map(grouped, by_head))
     return out.reshape(*batch, heads, *out.shape[-2:]).swapaxes(-3, -2)
 
 
@@ -228,16 +213,12 @@ def _split_like(q: jax.Array, x: jax.Array) -> jax.Array:
     return x
 
 
-def _optional(value: ArrayLike | None) -> jax.Array | None:
-    return None if value is None else jnp.asarray(value)
+def _optional(value: ArrayLike | None, dtype: DTypeLike | None = None) -> jax.Array | None:
+    return None if value is None else jnp.asarray(value, dtype)
 
 
 def _as_bias(bias: ArrayLike | None, q: jax.Array) -> jax.Array | None:
     array = _optional(bias)
     if array is None or array.dtype in (jnp.float16, jnp.bfloat16):
         return array
-    return array.astype(_wide(q))
-
-
-def _wide(q: jax.Array) -> Any:
-    return jnp.promote_types(q.dtype, jnp.float32)
+    return array.astype(wide(q.dtype))

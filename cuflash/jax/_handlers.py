@@ -4,13 +4,12 @@ import atexit
 import contextlib
 import ctypes
 import functools
-import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from cuflash._core.arrays import ArraySpec
+from cuflash._core.arrays import DType
 from cuflash._core.plan import SCRATCH
 from cuflash._core.view import VECTOR_BYTES, View
 from cuflash._cuda.device import find_device
@@ -49,24 +48,22 @@ def run_on_cpu(frame: _xla.Frame) -> None:
     except KeyError:
         raise stale("on a CPU, a mod calls a NumPy function of another process") from None
     placed = zip(layouts, frame.addresses(), strict=True)
-    arrays = {name: _array_at(address, spec, view) for (name, spec, view), address in placed}
+    arrays = {name: _array_at(address, view, dtype) for (name, view, dtype), address in placed}
     OPERATIONS[operation].on_cpu(problem, arrays)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cpu_program(text: bytes) -> tuple[str, Any, list[tuple[str, ArraySpec, View]]]:
+def _cpu_program(text: bytes) -> tuple[str, Any, list[tuple[str, View, DType]]]:
     finish_before_exit()
     call = CustomCall.decode(text)
-    views = call.views()
-    layouts = [(name, spec, views[name]) for name, spec in call.buffers().items()]
-    return call.operation, call.problem(), layouts
+    return call.operation, call.problem(), [*call.seen(call.buffers())]
 
 
-def _array_at(address: int, stored: ArraySpec, view: View) -> np.ndarray[Any, Any]:
+def _array_at(address: int, view: View, dtype: DType) -> np.ndarray[Any, Any]:
     if 0 in view.shape:
-        return np.empty(view.shape, stored.dtype)
-    memory = (ctypes.c_char * (math.prod(stored.shape) * view.itemsize)).from_address(address)
-    return np.ndarray(view.shape, stored.dtype, memoryview(memory), strides=view.strides)
+        return np.empty(view.shape, dtype)
+    memory = (ctypes.c_char * view.bounds[1]).from_address(address)
+    return np.ndarray(view.shape, dtype, memoryview(memory), strides=view.strides)
 
 
 @functools.cache

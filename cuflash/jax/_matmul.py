@@ -2,22 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from cuflash._core.arrays import ArraySpec
 from cuflash._core.formats import Precision
-from cuflash._core.plan import PlanBuilder
-from cuflash._core.view import View
-from cuflash._matmul.api import MATMUL
-from cuflash._matmul.problem import KernelName, Options, Problem, check_options, describe
-from cuflash.jax._call import DESCRIBERS, OPERATIONS
-from cuflash.jax._primitive import run, take_arrays
+from cuflash._matmul.problem import KernelName, Options, check_options, describe
+from cuflash.jax._arrays import take_arrays, wide
+from cuflash.jax._primitive import run
 
-_Buffer = TypeVar("_Buffer")
+_Flips: TypeAlias = tuple[bool, bool]  # which of two factors are to be transposed
+_Pair: TypeAlias = tuple[jax.Array, jax.Array]
 
 
 def matmul(
@@ -51,70 +47,36 @@ def matmul(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(options: Options, flips: tuple[bool, bool], a: jax.Array, b: jax.Array) -> jax.Array:
-    """a b, where `flips` says which of them is to be transposed. They have the same rank."""
+def _product(options: Options, flips: _Flips, a: jax.Array, b: jax.Array) -> jax.Array:
+    """a b, for arrays of the same rank."""
     names = ("a^T" if flips[0] else "a", "b^T" if flips[1] else "b")
     return run("matmul", options, dict(zip(names, (a, b), strict=True)), ("out",))["out"]
 
 
-def _forward(
-    options: Options, flips: tuple[bool, bool], a: jax.Array, b: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+def _forward(options: Options, flips: _Flips, a: jax.Array, b: jax.Array) -> tuple[Any, _Pair]:
     return _product(options, flips, a, b), (a, b)
 
 
-def _backward(
-    options: Options, flips: tuple[bool, bool], saved: tuple[jax.Array, jax.Array], dout: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _backward(options: Options, flips: _Flips, saved: _Pair, dout: jax.Array) -> _Pair:
     (a, b), (flip_a, flip_b) = saved, flips
     dout = dout.astype(a.dtype)
 
-    def gradient(of: jax.Array, flips: tuple[bool, bool], x: jax.Array, y: jax.Array) -> jax.Array:
+    def gradient(of: jax.Array, flipped: bool, factors: _Pair, flips: _Flips) -> jax.Array:
+        if flipped:  # (x y)^T = y^T x^T
+            factors, flips = factors[::-1], (not flips[1], not flips[0])
         repeats = tuple(i for i in range(of.ndim - 2) if of.shape[i] != dout.shape[i])
-        dtype = jnp.promote_types(of.dtype, jnp.float32) if repeats else of.dtype
-        terms: jax.Array = _compiled(options._replace(out_dtype=dtype.name), flips, x, y)
+        dtype = wide(of.dtype) if repeats else of.dtype
+        terms: jax.Array = _compiled(options._replace(out_dtype=dtype.name), flips, *factors)
         total = terms.sum(repeats, keepdims=True).astype(of.dtype)
         sharding = jax.typeof(of).sharding  # with explicit mesh axes, it is part of the type
         if any(sharding.spec):
             total = jax.sharding.reshard(total, sharding)  # type: ignore[no-untyped-call]
         return total
 
-    return (
-        gradient(a, (flip_b, True), b, dout)
-        if flip_a
-        else gradient(a, (False, not flip_b), dout, b),
-        gradient(b, (True, flip_a), dout, a)
-        if flip_b
-        else gradient(b, (not flip_a, False), a, dout),
-    )
+    da = gradient(a, flip_a, (dout, b), (False, not flip_b))  # dout b^T
+    db = gradient(b, flip_b, (a, dout), (not flip_a, False))  # a^T dout
+    return da, db
 
 
 _product.defvjp(_forward, _backward)
 _compiled = jax.jit(_product, static_argnums=(0, 1))
-
-
-def _operands(
-    buffers: Mapping[str, _Buffer], transpose: Callable[[_Buffer], _Buffer]
-) -> dict[str, _Buffer]:
-    """XLA's buffers are row-major, so one whose name ends in ^T holds its operand's transpose."""
-    return {
-        name.removesuffix("^T"): transpose(buffer) if name.endswith("^T") else buffer
-        for name, buffer in buffers.items()
-    }
-
-
-def _describe(specs: Mapping[str, ArraySpec], options: Mapping[str, Any], _: int) -> Problem:
-    operands = _operands(specs, lambda x: x._replace(shape=(*x.shape[:-2], *x.shape[:-3:-1])))
-    return describe(operands["a"], operands["b"], Options(**options))
-
-
-def _on_cpu(problem: Problem, arrays: Mapping[str, Any]) -> None:
-    MATMUL.on_cpu(problem, _operands(arrays, lambda array: array.swapaxes(-1, -2)))
-
-
-def _plan(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    MATMUL.planner(builder, problem, _operands(views, View.transposed))
-
-
-OPERATIONS[MATMUL.name] = MATMUL._replace(on_cpu=_on_cpu, planner=_plan)
-DESCRIBERS[MATMUL.name] = _describe

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cuflash._attention.merge import check_parts
-from cuflash.jax._primitive import take_array
+from cuflash.jax._arrays import take_array
 
 
 def merge_attention(

@@ -4,7 +4,7 @@
 import functools
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -15,16 +15,17 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from cuflash._attention.problem import Problem
 from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.device import find_device
 from cuflash._mods import without_twins
 from cuflash.jax import _handlers, _sharding, _twins
+from cuflash.jax._arrays import Arrays
 from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, CustomCall
 
 _primitive = Primitive("cuflash")
 _primitive.multiple_results = True
 _exported_loans: list[_twins.Loan] = []  # such a program is only bytes, and may run at any time
+_BITS = "stats"  # unsigned to JAX, or `jax.debug_infs` would stop at the infinity of an empty row
 
 
 @dataclass(frozen=True)
@@ -41,64 +42,32 @@ class _Signature:
     mapped_axes: int = 0
 
     def on(self, arrays: Sequence[Any]) -> CustomCall:
-        specs = (ArraySpec(array.shape, array.dtype) for array in arrays)
-        operands = dict(zip(self.operands, specs, strict=True))
-        call = CustomCall(
-            self.operation, self.options._asdict(), operands, self.results, self.mapped_axes
-        )
-        if "stats" not in operands:
+        specs = {n: ArraySpec(x.shape, x.dtype) for n, x in zip(self.operands, arrays, strict=True)}
+        options = self.options._asdict()
+        call = CustomCall(self.operation, options, specs, self.results, self.mapped_axes)
+        if _BITS not in specs:
             return call
-        stats = operands["stats"]._replace(dtype=call.problem().spec("stats").dtype)  # not as bits
-        return call._replace(operands=operands | {"stats": stats})
+        stored = specs[_BITS]._replace(dtype=call.problem().spec(_BITS).dtype)
+        return call._replace(operands=specs | {_BITS: stored})
 
-    def __call__(self, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        results = _bind(*operands.values(), signature=replace(self, operands=tuple(operands)))
+    def __call__(self, operands: Arrays) -> Arrays:
+        signature = replace(self, operands=tuple(operands))
+        results = _primitive.bind(*operands.values(), signature=signature)
         return dict(zip(self.results, results, strict=True))
 
 
-def take_array(name: str, value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray):
-        raise TypeError(
-            f"{name} is of type {type(value).__name__}; it must be a JAX or NumPy array"
-        )
-    # `jnp.asarray` counts as a computation, so `jax.debug_infs` would stop at a bias with -inf.
-    return value if isinstance(value, jax.Array) else jax.device_put(value)
-
-
-def take_arrays(**values: Any) -> dict[str, jax.Array]:
-    """The caller's arguments as JAX arrays that, in a `shard_map`, all vary over the same axes.
-
-    Call it outside a `custom_vjp`, so that JAX sums a replicated argument's gradient over devices.
-    """
-    arrays = {name: take_array(name, value) for name, value in values.items()}
-    varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in arrays.items()}
-    for name, axes in varying.items():
-        if missing := frozenset().union(*varying.values()) - axes:
-            arrays[name] = jax.lax.pcast(
-                arrays[name], tuple(sorted(missing, key=str)), to="varying"
-            )
-    return arrays
-
-
-def run(
-    operation: str, options: Any, operands: Mapping[str, jax.Array], results: tuple[str, ...]
-) -> dict[str, jax.Array]:
+def run(operation: str, options: Any, operands: Arrays, results: tuple[str, ...]) -> Arrays:
     """Applies one of `OPERATIONS` to arrays by name, and gives the named results."""
     return _Signature(operation, options, (), results)(operands)
 
 
-def _bind(*operands: Any, signature: _Signature) -> Sequence[jax.Array]:
-    results: Sequence[jax.Array] = _primitive.bind(*operands, signature=signature)
-    return results
-
-
 @functools.partial(jax.jit, static_argnames="signature")
-def _compiled(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
+def _compiled(*operands: jax.Array, signature: _Signature) -> Any:
     if not isinstance(operands[0], jax.core.Tracer):  # JAX reruns it untraced, to find the cause
         raise FloatingPointError(
             f"invalid value (nan or inf) encountered in cuflash's {signature.operation}"
         )
-    return _bind(*operands, signature=signature)
+    return _primitive.bind(*operands, signature=signature)
 
 
 def _evaluate(*operands: jax.Array, signature: _Signature) -> Any:
@@ -112,9 +81,8 @@ def _evaluate(*operands: jax.Array, signature: _Signature) -> Any:
 
 
 def _result_specs(call: CustomCall) -> list[ArraySpec]:
-    """To JAX, "stats" is bits: `jax.debug_infs` would stop at the infinity of an empty row."""
     return [
-        spec._replace(dtype=np.dtype(f"u{spec.dtype.itemsize}")) if name == "stats" else spec
+        spec._replace(dtype=np.dtype(f"u{spec.dtype.itemsize}")) if name == _BITS else spec
         for name, spec in call.result_specs().items()
     ]
 
@@ -137,8 +105,8 @@ def _vmap(
         operand[None] if axis is None else jnp.moveaxis(operand, axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
     )
-    results = _bind(*leading, signature=replace(signature, mapped_axes=signature.mapped_axes + 1))
-    return results, [0] * len(results)
+    signature = replace(signature, mapped_axes=signature.mapped_axes + 1)
+    return _primitive.bind(*leading, signature=signature), [0] * len(signature.results)
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -164,15 +132,9 @@ def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
 
 
 def _lower(on_platform: Callable[..., Any], ctx: Any, *values: Any, signature: _Signature) -> Any:
-    call, whole = signature.on(ctx.avals_in), functools.partial(on_platform, signature=signature)
-
-    def lowered(*operands: jax.Array) -> Any:
-        if isinstance(call.problem(), Problem) and _sharding.is_partitioned(
-            ctx.module_context.axis_context
-        ):
-            return _sharding.partitioned(call, whole, signature, operands)
-        return whole(*operands)
-
+    call, lowered = signature.on(ctx.avals_in), functools.partial(on_platform, signature=signature)
+    if _sharding.is_partitioned(call, ctx.module_context.axis_context):
+        lowered = _sharding.partitioned(call, lowered, signature)
     return mlir.lower_fun(lowered)(ctx, *values)
 
 

@@ -7,7 +7,6 @@ a step and no device ever holds more than two shares of keys.
 # mypy: allow-untyped-calls
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -17,18 +16,19 @@ from jax.typing import ArrayLike
 
 from cuflash._attention.api import results_of
 from cuflash._attention.problem import Problem
-from cuflash._attention.schema import Backend, Reach
+from cuflash._attention.schema import ROWS, Backend, Reach
 from cuflash._core.arrays import Indices
 from cuflash._core.formats import Precision
-from cuflash.jax._attention import Arrays, attend, check
+from cuflash.jax._arrays import Arrays, take_arrays, wide
+from cuflash.jax._attention import attend, check
 from cuflash.jax._merge import merge, weight
-from cuflash.jax._primitive import take_arrays
 
 _State = TypeVar("_State")
 _Pieces: TypeAlias = list[Arrays]  # the runs of consecutive tokens that a device holds
+_Partial: TypeAlias = tuple[jax.Array, jax.Array]  # an output, not yet rounded, and its lse
 
 _DROPOUT_ROWS = 16  # the kernels draw dropout's bits in blocks, which a piece must not cut
-_TOKEN_AXIS = {"q": -3, "k": -3, "v": -3, "out": -3, "lse": -2, "q_segments": -1, "kv_segments": -1}
+_TOKEN_AXIS = {name: axis for name, row in ROWS.items() if (axis := row.axis("T", "S"))}
 
 
 def ring_attention(
@@ -63,9 +63,7 @@ def ring_attention(
     """
     problem, inputs = check(locals())
     wanted = results_of(return_lse)
-    if problem.options.dropout and (
-        problem.queries % _DROPOUT_ROWS or problem.keys % _DROPOUT_ROWS
-    ):
+    if problem.options.dropout and any(n % _DROPOUT_ROWS for n in (problem.queries, problem.keys)):
         raise ValueError(
             f"q and k have {problem.queries} and {problem.keys} tokens on each device; "
             f"with dropout both must be multiples of {_DROPOUT_ROWS}"
@@ -75,9 +73,8 @@ def ring_attention(
             "backend is 'hopper', which has no float32 kernels, and a ring needs those for "
             "precision='high'; pass backend='auto'"
         )
-    results = _ring_attention(
-        Ring(problem, axis_name, jax.lax.axis_size(axis_name)), wanted, inputs
-    )
+    ring = Ring(problem, axis_name, jax.lax.axis_size(axis_name))
+    results = _ring_attention(ring, wanted, inputs)
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
 
@@ -150,17 +147,15 @@ class Ring(NamedTuple):
     def pairs(self, rank: Any, source: Any) -> Iterator[tuple[int, int, Arrays]]:
         """The pieces of queries and keys that meet in a step, and the operands that place them."""
         problem, mine, theirs = self.problem, self.places(rank), self.places(source)
-        for i, j in itertools.product(range(len(mine)), repeat=2):
-            if i >= j:  # early queries never see late keys
-                query, key = (
-                    mine[i] * (problem.queries // len(mine)),
-                    theirs[j] * (problem.keys // len(mine)),
-                )
-                offset = query - key + self.size * (problem.keys - problem.queries)
-                place = {} if problem.reach == (None, None) else {"q_offset": jnp.int32(offset)}
-                if problem.options.dropout:
-                    place["origin"] = jnp.array([0, 0, query, key], jnp.int32)
-                yield i, j, place
+        rows, columns = problem.queries // len(mine), problem.keys // len(mine)
+        # Early queries never see late keys.
+        for i, j in [(0, 0), (1, 0), (1, 1)] if self.zigzag else [(0, 0)]:
+            query, key = mine[i] * rows, theirs[j] * columns
+            offset = query - key + self.size * (problem.keys - problem.queries)
+            place = {} if problem.reach == (None, None) else {"q_offset": jnp.int32(offset)}
+            if problem.options.dropout:
+                place["origin"] = jnp.array([0, 0, query, key], jnp.int32)
+            yield i, j, place
 
     def circulate(self, step: Callable[..., _State], state: _State, keys: _Pieces) -> _State:
         """Folds `step(state, keys, rank, source)` over the hops."""
@@ -197,22 +192,13 @@ def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arra
     return ring.collect(pieces)
 
 
-_Partial: TypeAlias = tuple[jax.Array, jax.Array]  # an output, not yet rounded, and its lse
-
-
-def _widened(problem: Problem, inputs: Arrays) -> Arrays:
+def _widened(problem: Problem, inputs: Arrays) -> tuple[Problem, Arrays]:
     """A step rounds its results to its inputs' type, which high precision cannot afford."""
-    if not problem.arithmetic.refines:
-        return inputs
-    return inputs | {name: inputs[name].astype(_wide(inputs[name])) for name in "qkv"}
-
-
-def _attend_to_part(problem: Problem, inputs: Arrays) -> Arrays:
-    if inputs["q"].dtype != problem.dtype:  # the default is fine enough
-        options = problem.options._replace(precision="default")
-        problem = problem._replace(dtype=inputs["q"].dtype, options=options)
-    part: Arrays = attend(problem, ("out", "lse"), inputs)
-    return part
+    if not problem.arithmetic.refines or (dtype := wide(problem.dtype)) == problem.dtype:
+        return problem, inputs
+    options = problem.options._replace(precision="default")  # in float32, that is fine enough
+    tensors = {name: inputs[name].astype(dtype) for name in "qkv"}
+    return problem._replace(dtype=dtype, options=options), inputs | tensors
 
 
 def forward_step(
@@ -221,8 +207,8 @@ def forward_step(
     """The running results of device `rank`, once it has met the keys of device `source`."""
     parts = [[result] for result in results]
     for i, j, place in ring.pairs(rank, source):
-        inputs = _widened(ring.problem, queries[i] | keys[j] | place)
-        part = _attend_to_part(ring.problem, inputs)
+        problem, inputs = _widened(ring.problem, queries[i] | keys[j] | place)
+        part = attend(problem, ("out", "lse"), inputs)
         parts[i].append((part["out"], part["lse"]))
     return [merge(*zip(*own, strict=True)) for own in parts]
 
@@ -236,15 +222,15 @@ def backward_step(
     w (dout . its output - delta) as that of its lse, where delta = dout . out - dlse.
     """
 
-    def pull(varied: Arrays, fixed: Arrays, row: Arrays) -> jax.Array:
-        part = _attend_to_part(ring.problem, fixed | varied)
+    def pull(varied: Arrays, problem: Problem, fixed: Arrays, row: Arrays) -> jax.Array:
+        part = attend(problem, ("out", "lse"), fixed | varied)
         along: jax.Array = (row["dout"] * part["out"]).sum(axis=-1) - row["delta"]
         return (weight(part["lse"], row["lse"]) * along).sum()
 
     of_queries, of_keys = _zeros(queries, "q"), _zeros(keys, "kv")
     for i, j, place in ring.pairs(rank, source):
-        inputs = _widened(ring.problem, queries[i] | keys[j] | place)
-        found = jax.grad(pull)({name: inputs[name] for name in "qkv"}, inputs, rows[i])
+        problem, inputs = _widened(ring.problem, queries[i] | keys[j] | place)
+        found = jax.grad(pull)({name: inputs[name] for name in "qkv"}, problem, inputs, rows[i])
         for sums in (of_queries[i], of_keys[j]):
             sums.update({name: total + found[name] for name, total in sums.items()})
     return of_queries, of_keys
@@ -254,7 +240,7 @@ def backward_step(
 def _attend_to_all(ring: Ring, queries: _Pieces, keys: _Pieces) -> list[_Partial]:
     q, v = queries[0]["q"], keys[0]["v"]
     rows = jnp.zeros_like(q[..., 0], jnp.float32)  # made from q, to be sharded like it
-    nothing = rows[..., None] + jnp.zeros(v.shape[-1], _wide(q)), rows - jnp.inf
+    nothing = rows[..., None] + jnp.zeros(v.shape[-1], wide(q.dtype)), rows - jnp.inf
     step = functools.partial(forward_step, ring, queries)
     return ring.circulate(step, [nothing] * len(queries), keys)
 
@@ -278,27 +264,18 @@ def _backward(ring: Ring, saved: Any, cotangents: list[_Partial]) -> tuple[Any, 
         return jax.tree.map(jnp.add, so_far, backward_step(ring, queries, rows, *where))
 
     of_queries, of_keys = ring.circulate(step, (_zeros(queries, "q"), _zeros(keys, "kv")), keys)
-    return tuple(
-        [
-            {
-                name: sums[name].astype(x.dtype) if name in sums else None
-                for name, x in piece.items()
-            }
-            for piece, sums in zip(pieces, gradients, strict=True)
-        ]
-        for pieces, gradients in (
-            (queries, of_queries),
-            (keys, ring.shift(of_keys, -ring.hops[-1])),
-        )
-    )
+    of_keys = ring.shift(of_keys, -ring.hops[-1])
+    return _rounded(of_queries, queries), _rounded(of_keys, keys)
 
 
 def _zeros(pieces: _Pieces, names: str) -> _Pieces:
-    return [{n: jnp.zeros_like(piece[n], _wide(piece[n])) for n in names} for piece in pieces]
+    return [{n: jnp.zeros_like(piece[n], wide(piece[n].dtype)) for n in names} for piece in pieces]
 
 
-def _wide(array: jax.Array) -> Any:
-    return jnp.promote_types(array.dtype, jnp.float32)
+def _rounded(sums: _Pieces, primals: _Pieces) -> list[dict[str, jax.Array | None]]:
+    """Gradients in their primals' dtype, and None for what has no gradient."""
+    like = primals[0].items()
+    return [{n: own[n].astype(x.dtype) if n in own else None for n, x in like} for own in sums]
 
 
 _attend_to_all.defvjp(_forward, _backward)

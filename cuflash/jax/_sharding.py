@@ -6,7 +6,7 @@ Any other axis that is sharded is gathered first. Keys are split by `ring_attent
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -16,9 +16,10 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstrac
 
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS
+from cuflash.jax._arrays import Arrays, wide
 from cuflash.jax._call import CustomCall
 
-_Arrays: TypeAlias = dict[str, jax.Array]
+_Run: TypeAlias = Callable[[Arrays], Arrays]
 _MeshAxes: TypeAlias = tuple[str, ...]
 
 
@@ -79,7 +80,7 @@ class _Split:
     def sharding(self, spec: Sequence[_MeshAxes]) -> NamedSharding:
         return NamedSharding(self._mesh, PartitionSpec(*(axes or None for axes in spec)))
 
-    def run_share(self, run: Callable[[_Arrays], _Arrays], operands: _Arrays) -> _Arrays:
+    def run_share(self, run: _Run, operands: Arrays) -> Arrays:
         """One device's part of the call."""
         problem, heads = self.problem, operands["q"].shape[-2]
         first_head = self._index(self._over("heads")) * heads
@@ -97,8 +98,7 @@ class _Split:
         for name in results:  # a gradient is summed over the devices that share its primal
             used = set(itertools.chain(*self.spec(name)))
             if shared := sorted(set(itertools.chain(*self._axes.values())) - used):
-                wide = jnp.promote_types(problem.dtype, jnp.float32)
-                total = jax.lax.psum(results[name].astype(wide), shared)
+                total = jax.lax.psum(results[name].astype(wide(problem.dtype)), shared)
                 results[name] = total.astype(results[name].dtype)
         return results
 
@@ -107,7 +107,7 @@ class _Split:
         return jax.lax.axis_index(axes) if axes else 0
 
 
-def _on_one_key_head(run: Callable[[_Arrays], _Arrays], operands: _Arrays, head: Any) -> _Arrays:
+def _on_one_key_head(run: _Run, operands: Arrays, head: Any) -> Arrays:
     """With more devices than key heads, each holds them all and reads one."""
     own = {name: jax.lax.dynamic_slice_in_dim(operands[name], head, 1, -2) for name in "kv"}
     results = run(operands | own)
@@ -136,18 +136,14 @@ def result_shardings(call: CustomCall, shardings: Sequence[NamedSharding]) -> li
     return results
 
 
-def is_partitioned(axis_context: Any) -> bool:
-    """Whether what is being lowered lies on a mesh of several devices, outside any `shard_map`."""
-    return getattr(axis_context, "abstract_mesh", None) is not None and axis_context.num_devices > 1
+def is_partitioned(call: CustomCall, axis_context: Any) -> bool:
+    """Whether attention is being lowered on a mesh of several devices, outside any `shard_map`."""
+    on_mesh = getattr(axis_context, "abstract_mesh", None) is not None
+    return on_mesh and axis_context.num_devices > 1 and isinstance(call.problem(), Problem)
 
 
-def partitioned(
-    call: CustomCall,
-    whole: Callable[..., Sequence[jax.Array]],
-    run: Callable[[_Arrays], _Arrays],
-    operands: Sequence[jax.Array],
-) -> Sequence[jax.Array]:
-    """Like `whole(*operands)`, but each device calls `run` on its own share."""
+def partitioned(call: CustomCall, whole: Callable[..., Sequence[jax.Array]], run: _Run) -> Any:
+    """A function like `whole`, in which each device calls `run` on its own share."""
 
     def partition(mesh: Any, arrays: Sequence[Any], _: Any) -> tuple[Any, ...]:
         split = _Split(call, mesh, [array.sharding.spec for array in arrays])
@@ -164,14 +160,13 @@ def partitioned(
         return mesh, share, *shardings
 
     function = custom_partitioning(lambda *arrays: tuple(whole(*arrays)))
-    function.def_partition(partition, sharding_rule=_rule(call, _roles(call)))
-    results: Sequence[jax.Array] = function(*operands)
-    return results
+    function.def_partition(partition, sharding_rule=_rule(call))
+    return function
 
 
-def _rule(call: CustomCall, roles: Mapping[str, list[str | None]]) -> str:
+def _rule(call: CustomCall) -> str:
     """In einsum's notation, which axes XLA should try to shard alike."""
-    unique = (f"whole{number}" for number in itertools.count())
+    roles, unique = _roles(call), (f"whole{number}" for number in itertools.count())
     terms = {name: " ".join(role or next(unique) for role in axes) for name, axes in roles.items()}
     sides = (", ".join(terms[name] for name in names) for names in (call.operands, call.results))
     return " -> ".join(sides)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from cuflash._attention.arguments import check_window
 from cuflash._attention.problem import Problem
 from cuflash._core.checks import is_integer
+from cuflash.jax._arrays import Arrays, wide
 
 Window: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
 
@@ -57,16 +58,13 @@ def _as_side(side: Any) -> jax.Array:
     return jnp.floor(jnp.clip(side, lowest, _FARTHEST)).astype(np.int32)
 
 
-def with_scale(
-    problem: Problem, inputs: dict[str, jax.Array], scale: jax.Array
-) -> tuple[Problem, dict[str, jax.Array]]:
+def with_scale(problem: Problem, inputs: Arrays, scale: jax.Array) -> tuple[Problem, Arrays]:
     """The call with a scale that broadcasts to (..., H, T, S). A group's heads must share theirs.
 
     The kernels apply the scale, so nothing more is rounded, but they give it no gradient. So q, or
     k, is multiplied by the scale over its own stopped value: by exactly 1, with that derivative.
     """
-    wide = jnp.promote_types(problem.dtype, np.float32)
-    scale = jnp.array(scale, wide, copy=False, ndmin=3)
+    scale = jnp.array(scale, wide(problem.dtype), copy=False, ndmin=3)
     # The kernels round dS to 16 bits after the operand and before the option. An option near the
     # default keeps dS in its usual range, and a power of two divides exactly.
     unit = 2.0 ** round(math.log2(problem.head_dim**-0.5))
@@ -76,14 +74,11 @@ def with_scale(
         return problem, inputs | {"scale": scale / unit}
     value = jax.lax.stop_gradient(scale)
     applied = jnp.where(value == 0, unit, value)  # a scale of 0 has a gradient too: there q is 0
-    factor = (value != 0).astype(wide) + (scale - value) / applied
-    if keys > 1:
-        if heads > 1:
-            groups = (*factor.shape[:-3], problem.kv_heads, problem.group, 1, keys)
-            factor = factor.reshape(groups)[..., 0, :, :]
-        name, factor = "k", factor.mT
-    else:
-        name = "q"
+    factor = (value != 0).astype(scale.dtype) + (scale - value) / applied
+    if keys > 1 and heads > 1:
+        groups = (*factor.shape[:-3], problem.kv_heads, problem.group, 1, keys)
+        factor = factor.reshape(groups)[..., 0, :, :]
+    name, factor = ("k", factor.mT) if keys > 1 else ("q", factor)
     scaled = _times(inputs[name], factor.swapaxes(-3, -2))
     return problem, inputs | {name: scaled, "scale": applied / unit}
 
