@@ -11,7 +11,7 @@ from cuflash._attention.blocks import Blocks
 from cuflash._attention.schema import MAX_HEAD_DIM
 from cuflash._core.arrays import Array, Shape
 from cuflash._core.checks import check_count, is_integer
-from cuflash._cuda.arrays import as_array, is_cupy, to_host
+from cuflash._cuda.arrays import as_array, is_cupy, on_gpu_of, to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
 from cuflash._mods import MaskMod, bind_twin, split_mod
@@ -43,7 +43,8 @@ class BlockMask(Blocks):
     @property
     def density(self) -> float:
         """The share of the blocks that are live. For blocks on a GPU, this waits for them."""
-        return int(self._blocks.sum()) / max(int(self._blocks.size), 1)
+        with on_gpu_of(self._blocks):
+            return int(self._blocks.sum()) / max(int(self._blocks.size), 1)
 
     @classmethod
     def local_global(
@@ -77,7 +78,8 @@ class BlockMask(Blocks):
         mask, (height, width) = _check_bool("mask", mask), _check_block_size(block_size)
         if mask.ndim < 2:
             raise ValueError(f"mask has shape {mask.shape}; it must be (..., T, S)")
-        return cls(_any_by_row_block(_any_by_block(mask, width), height), block_size)
+        with on_gpu_of(mask):
+            return cls(_any_by_row_block(_any_by_block(mask, width), height), block_size)
 
     @classmethod
     def from_mask_mod(
@@ -129,7 +131,8 @@ class BlockMask(Blocks):
             )
         np.broadcast_shapes(self.blocks.shape, other.blocks.shape)
         first, second = (other, self) if isinstance(self.blocks, np.ndarray) else (self, other)
-        blocks = getattr(first.blocks, method)(second._beside(first.blocks))
+        with on_gpu_of(first.blocks):
+            blocks = getattr(first.blocks, method)(second._beside(first.blocks))
         return type(self)(blocks, self.block_size)
 
     def __repr__(self) -> str:

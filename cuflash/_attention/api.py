@@ -27,6 +27,7 @@ from cuflash._cuda.arrays import (
     to_host,
     upload,
 )
+from cuflash._cuda.driver import PER_THREAD_STREAM
 from cuflash._cuda.executor import NO_WORDS, Words
 from cuflash._cuda.lifetime import as_loan
 from cuflash._mods import MaskMod, ScoreMod, without_twins
@@ -182,7 +183,7 @@ def attention_vjp(
         arrays = {**saved, "dout": _take(problem, "dout", dout, saved["q"])}
         if dlse is not None:
             arrays["dlse"] = _take(problem, "dlse", dlse, saved["q"])
-        if stream != stream_of(saved["q"]):
+        if stream == PER_THREAD_STREAM or stream != stream_of(saved["q"]):
             for array in saved.values():  # the first stream would reuse them once they are freed
                 as_loan(array)
         names = problem.gradients

@@ -130,7 +130,7 @@ def _check_operand(problem: Problem, row: Operand, spec: ArraySpec) -> None:
     )
     if not fits or not (row.stretches or shape[len(shape) - len(core) :] == core):
         axes = row.core if problem.packed else row.axes.split(", ")
-        layout = str(tuple(axes)).replace("'", "")
+        layout = "the batch shape" if axes == ["..."] else str(tuple(axes)).replace("'", "")
         verb = "broadcast to" if row.stretches else "be"
         raise ValueError(f"{what} has shape {shape}; it must {verb} {layout} = {full}")
 

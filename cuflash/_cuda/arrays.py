@@ -1,5 +1,6 @@
 """Takes in the caller's arrays: NumPy's, CuPy's, and other GPU arrays through DLPack."""
 
+import contextlib
 import functools
 import sys
 from types import SimpleNamespace
@@ -70,10 +71,13 @@ def stream_of(array: Array) -> int:
 
 def to_host(array: Array) -> Array:
     """Any library's array as NumPy's. This waits for the GPU."""
-    if not is_cupy(array):
-        return np.asarray(array)
-    with driver.on_gpu(array.data.device_id):
-        return array.get()
+    with on_gpu_of(array):
+        return array.get() if is_cupy(array) else np.asarray(array)
+
+
+def on_gpu_of(array: Array) -> contextlib.AbstractContextManager[None]:
+    """Makes a CuPy array's GPU current, for CuPy's own operations on it."""
+    return driver.on_gpu(array.data.device_id) if is_cupy(array) else contextlib.nullcontext()
 
 
 def _place(array: Array) -> str:

@@ -8,6 +8,8 @@ from ctypes import c_int, c_uint, c_uint32, c_uint64, c_void_p
 
 from cuflash._core.plan import Kernel, TensorMap
 
+PER_THREAD_STREAM = 2  # one handle, and another stream in each thread
+
 # Launches and clears have none, for those cost time: their arguments are ctypes objects already.
 _SIGNATURES = {
     "cuTensorMapEncodeTiled": (c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4),

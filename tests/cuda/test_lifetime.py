@@ -198,6 +198,26 @@ def test_the_owner_of_an_input_overwrites_it_only_afterwards(cupy):
 
 
 @pytest.mark.gpu
+def test_another_framework_warms_up_and_at_once_captures_on_its_own_stream(cupy):
+    theirs = cupy.cuda.Stream(non_blocking=True)
+    kind = library_with_stream(theirs.ptr)
+    foreign = type("Stream", (), {"__cuda_stream__": lambda _: (0, theirs.ptr)})()
+    with cupy.cuda.Stream.from_external(foreign):
+        x, out = cupy.ones((2, 200, 2, 64), np.float16), cupy.zeros((2, 200, 2, 64), np.float16)
+
+        def call():
+            return cuflash.attention(*map(kind, (x, x, x)), kv_lengths=[90, 7], out=kind(out))
+
+        call()
+        stall(cupy)
+        call()
+        graph, _ = capture(cupy, call, cupy.cuda.runtime.streamCaptureModeThreadLocal)
+        x *= 2
+        graph.launch()
+        assert (out.get() == 2).all()
+
+
+@pytest.mark.gpu
 def test_foreign_views_that_overlap_are_refused(cupy):
     x = cupy.zeros((96, 64), np.float16)
     with pytest.raises(ValueError, match="out overlaps a"):
@@ -230,14 +250,26 @@ def test_a_block_masks_copy_outlives_the_mask(cupy):
 
 
 @pytest.mark.gpu
+def test_saved_state_is_held_when_each_thread_has_its_own_default_stream(cupy):
+    q = upload(Case(queries=64, keys=64).arrays())["q"]
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream.ptds:
+        out, backward = cuflash.attention_vjp(q, q, q)
+        backward(out)
+    assert id(out.data.mem) in lifetime.loans
+
+
+@pytest.mark.gpu
 def test_a_new_thread_is_left_on_no_gpu(cupy):
     """Leaving it on GPU 0, as `cupy.cuda.Device` does, would open that GPU."""
     call = CALLS["portable attention lengths"]
-    on_gpu = upload(call.inputs(0))
+    on_gpu, dense = upload(call.inputs(0)), cupy.asarray(np.eye(4, dtype=bool))
     cupy.cuda.Device().synchronize()
 
     def work():
         call.run(on_gpu)
+        mask = cuflash.BlockMask.from_dense(dense, block_size=2)
+        assert (mask & mask).density == 0.5
         return cupy.cuda.driver.ctxGetCurrent()
 
     with ThreadPoolExecutor(1) as pool:
