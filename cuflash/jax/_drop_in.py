@@ -70,7 +70,7 @@ def dot_product_attention(
 def _split_scale(scale: Any, q: jax.Array, k: jax.Array) -> tuple[Any, jax.Array | None]:
     """JAX's scale as a number, or else as an array that broadcasts to (B, H, T, S)."""
     if scale is None or isinstance(scale, int | float):
-        return scale, None
+        return None if scale is None else float(scale), None
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(scale))
     scale = jnp.asarray(scale) if traced or np.size(scale) > 1 else np.asarray(scale)
     if scale.size == 1 and scale.ndim <= 4:

@@ -135,6 +135,13 @@ def test_a_scale_for_each_pair_has_no_gradient_of_its_own():
         dot_product_attention(q, k, k, scale=normal(4, 1))
 
 
+def test_a_scale_may_be_any_python_number():
+    q = normal(12, 4, 8)
+    for scale in (True, 2):
+        ours = dot_product_attention(q, q, q, scale=scale)
+        assert_alike(ours, jax.nn.dot_product_attention(q, q, q, scale=scale))
+
+
 def test_a_traced_scale_rounds_nothing_more():
     q, k, v = (4 * normal(3, 64, 2, 64)).astype(jnp.bfloat16)
     out = jax.jit(lambda scale: dot_product_attention(q, k, v, scale=scale))(0.1)
