@@ -39,7 +39,9 @@ def bind(
     for kind in (kind for kind in _NEUTRAL if getattr(options, kind)):
         mod: ModSpec = getattr(options, kind)
         lines = []
-        variables: dict[str, Values] = {"score": None, **positions}
+        variables: dict[str, Values] = {**positions}
+        if kind == "score_mod":
+            variables["score"] = None
         for name, rank in mod.arrays:
             operand = f"{kind}.{name}"
             element = _ARRAY_TYPES[arrays[operand].dtype.name]

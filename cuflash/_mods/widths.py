@@ -2,6 +2,8 @@
 
 Each part of the expression gets the range of its values in this call. It is an `int` if the range
 fits one, and otherwise a `long long`. Unsigned 32-bit arithmetic wraps, as in C: hashes need that.
+
+It also refines the approximate division of floats wherever the last bit can decide something.
 """
 
 import re
@@ -33,10 +35,12 @@ _RESULTS: dict[str, Values] = {  # the first that matches the function's name co
     "umin|umax": "unsigned",
     ".*": None,
 }
+# Operators and functions through which a small error stays small.
+_SMOOTH = re.compile(r"[-+*/]|\(\)|\?:|f?(abs|min|max|exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|pow)f?")
 
 
 def widen(line: str, variables: Mapping[str, Values]) -> str:
-    """`line` itself if nothing in it can overflow. An array's values are those of its elements."""
+    """`line` itself if nothing needs to change. An array's values are those of its elements."""
     known = {"true": _TRUTH, "false": _TRUTH, **variables}
     try:
         tree = parse(line, variables)
@@ -44,7 +48,18 @@ def widen(line: str, variables: Mapping[str, Values]) -> str:
         return line
     before = str(tree)
     fold(tree, lambda node, args: known.get(node.form) if node.op == "name" else _visit(node, args))
+    _refine(tree, decides="score" not in variables)
     return line if str(tree) == before else str(tree)
+
+
+def _refine(tree: Expr, decides: bool) -> None:
+    """Refines each division that feeds a step, such as floor, a comparison or a mask's result."""
+    nodes = [(tree, decides)]
+    for node, decides in nodes:
+        if decides and node.op == "real /":
+            node.form = "mods::quotient({}, {})"
+        steps = decides or not _SMOOTH.fullmatch(node.name or node.op.removeprefix("real "))
+        nodes += [(x, steps or (node.op, i) == ("?:", 0)) for i, x in enumerate(node.args)]
 
 
 def _visit(node: Expr, args: list[Values]) -> Values:
@@ -59,6 +74,7 @@ def _visit(node: Expr, args: list[Values]) -> Values:
     operands = dict(zip(node.args[shared], args[shared], strict=True))
     wide = [x for x, values in operands.items() if _is_wide(values)]
     if None in args[shared]:
+        node.op = "real /" if op == "/" else node.op  # for `_refine`
         return _TRUTH if op in COMPARISONS else None
     if "unsigned" in args[shared]:
         _cast("unsigned", *wide)

@@ -296,3 +296,33 @@ def test_cpp_beyond_the_parser_is_left_to_the_compiler(expression):
     q = np.zeros((8, 1, 8), np.float16)
     mod = cuflash.ScoreMod(expression, gain=1.0)
     assert expression in cuflash.explain(q, q, q, score_mod=mod, device="A100").source
+
+
+@pytest.mark.parametrize(
+    ("line", "refined"),
+    [
+        ("30 * tanh(score / 30) + q_pos / gain", 0),
+        ("score + floor(q_pos / 2)", 0),
+        ("score / gain + floor(abs(q_pos / gain) + 1)", 1),
+        ("score / gain > 1 ? score / 2 : int(q_pos / 41.0f) + ceilf(kv_pos / gain)", 3),
+        ("q_pos / gain - 1 ? score : 0", 1),
+    ],
+)
+def test_a_score_pays_for_exact_division_only_ahead_of_a_step(line, refined):
+    assert widen(line, {"score": None, "q_pos": (0, 9)}).count("mods::quotient") == refined
+
+
+@on(HOPPER, *KERNELS)
+@pytest.mark.parametrize("option", ["mask_mod", "score_mod"])
+def test_a_float_division_is_exact_at_the_edge_of_a_chunk(backend, option):
+    """In float32, w * (1 / w) is below 1 for each finite width here."""
+    widths = np.float32([41, 47, 55, 61, np.inf])
+    line = "floor(q_pos / w[head]) == floor(kv_pos / w[head])"
+    mod = partial(MaskMod, line)
+    if option == "score_mod":  # a dual number is divided by multiplying, in the emulator too
+        mod = partial(ScoreMod, line.replace("q_pos", "(score + q_pos)") + " ? score : -INFINITY")
+    q, v = np.zeros((128, 5, 128), np.float16), np.eye(128, dtype=np.float16)[:, None]
+    arrays = {"q": q, "k": 0 * v, "v": v, f"{option}.w": widths}
+    chunks = np.arange(128)[:, None] // widths
+    seen = backend.run(arrays, **{option: mod})["out"] > 0
+    assert np.array_equal(seen, chunks[:, :, None] == chunks.T)

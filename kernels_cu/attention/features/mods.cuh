@@ -37,6 +37,20 @@ DEVICE i64 wide_remainder(i64 a, i64 b) {
   return a - wide_quotient<kBits>(a, b) * b;
 }
 
+// a / b, exact whenever a float can hold it, so that floor(41 / 41.0f) is 1. The compiler's own
+// correct division is a subroutine too, so this takes one Newton step from the approximate one.
+template <class A, class B>
+DEVICE auto quotient(A a, B b) {
+  auto rough = a / b;
+  if constexpr (kSameType<decltype(rough), Dual>) {
+    rough.value = mods::quotient(Dual(a).value, Dual(b).value);
+  } else if constexpr (kSameType<decltype(rough), float>) {
+    const float better = fmaf(fmaf(-rough, float(b), float(a)), reciprocal_approx(float(b)), rough);
+    if (better == better) return better;  // it is NaN if anything is infinite
+  }
+  return rough;
+}
+
 // An array argument with kAxis of its kRank indices applied. Each is clamped into its axis.
 template <class T, int kRank, int kAxis = 0>
 struct Indexable {
