@@ -163,7 +163,19 @@ def bind_twin(
 def _widened(array: Array, real: type) -> Array:
     """The expression reads a narrow element as an int64 or a float, so its twin does too."""
     wide = np.dtype(np.int64 if array.dtype.kind in "biu" else real)
-    return array if array.itemsize >= wide.itemsize else array.astype(wide)
+    if array.itemsize >= wide.itemsize:
+        return array
+    return array.astype(wide).view(_WidenedIntegers) if wide.kind == "i" else array.astype(wide)
+
+
+class _WidenedIntegers(np.ndarray):
+    """Computes in int64, but a narrower view is one of int32 data, as in `salt.view("u4")`."""
+
+    def view(self, *args: Any, **keywords: Any) -> Any:
+        plain = np.asarray(self)
+        if self.dtype == np.int64 and np.empty(1, np.int64).view(*args, **keywords).itemsize < 8:
+            plain = plain.astype(np.int32)
+        return plain.view(*args, **keywords)
 
 
 def _fact(argument: Any) -> Fact:

@@ -202,3 +202,19 @@ def test_memory_stays_linear_with_every_kind_of_option():
     finally:
         tracemalloc.stop()
     assert peak < length**2 / 4  # a quarter of a byte for each score
+
+
+@pytest.mark.parametrize(
+    "bits", [lambda salt, head: salt.view("u4")[head], lambda salt, head: salt[head].view("u4")]
+)
+def test_a_twin_can_view_the_bits_of_an_int32_array(bits):
+    def twin(score, salt, head, kv_pos):
+        return score * (bits(salt, head) % 7) + salt[head] * salt[head] % 5 * kv_pos
+
+    line = "score * ((unsigned)salt[head] % 7) + salt[head] * salt[head] % 5 * kv_pos"
+    mod = ScoreMod(line, numpy=twin, salt=np.int32([-5, 2**20 + 1]))
+    out, backward = cuflash.attention_vjp(Q, K, V, score_mod=mod)
+    gains = np.array([[(2**32 - 5) % 7], [(2**20 + 1) % 7]])
+    bias = np.array([25 % 5, (2**20 + 1) ** 2 % 5])[:, None, None] * np.arange(20.0)
+    assert np.allclose(out, cuflash.attention(Q * gains, K, V, bias=bias), 0, 1e-12)
+    assert {type(x) for x in (out, backward(out).dq, backward(out).dk)} == {np.ndarray}
