@@ -3,7 +3,7 @@
 Importing the package needs neither CuPy nor JAX. The JAX functions are in `cuflash.jax`.
 """
 
-from cuflash import reference
+from cuflash import _attention, reference
 from cuflash._attention.api import Gradients, attention, attention_vjp, explain
 from cuflash._attention.merge import merge_attention
 from cuflash._block_mask import BlockMask
@@ -12,6 +12,9 @@ from cuflash._mods import MaskMod, ScoreMod
 from cuflash._softmax.api import softmax
 
 __version__ = "0.1.0"
+
+vars(_attention)["Gradients"] = Gradients  # where 0.1.0's pickles look for it
+Gradients.__module__ = __name__
 
 __all__ = [
     "BlockMask",

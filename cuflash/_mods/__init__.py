@@ -1,9 +1,11 @@
 """`ScoreMod` and `MaskMod`: one line of CUDA C, its named arguments, and its NumPy twin."""
 
+import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
@@ -43,6 +45,9 @@ class ModSpec(NamedTuple):
     twin: Callable[..., Any] | None = None
 
 
+sys.modules["cuflash._problem"] = sys.modules[__name__]  # where 0.1.0's pickles look for ModSpec
+
+
 class _Mod:
     _VARIABLES: ClassVar[tuple[str, ...]]
 
@@ -74,6 +79,15 @@ class _Mod:
             arrays=tuple((name, array.ndim) for name, array in self._arrays.items()),
             twin=numpy,
         )
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A pickle is a call of the public constructor. A subclass's may take anything."""
+        if type(self) not in MODS.values():
+            return super().__reduce_ex__(protocol)
+        added = dict(vars(self))
+        spec = added.pop("_spec")
+        arguments = dict(spec.scalars, numpy=spec.twin, **added.pop("_arrays"))
+        return functools.partial(type(self), spec.expression, **arguments), (), added
 
     def __repr__(self) -> str:
         scalars = (f"{name}={value}" for name, value in self._spec.scalars)
@@ -116,6 +130,7 @@ class MaskMod(_Mod):
 
 
 MODS = {"score_mod": ScoreMod, "mask_mod": MaskMod}
+ScoreMod.__module__ = MaskMod.__module__ = "cuflash"  # as pickles name them
 
 
 def split_mod(mod: _Mod) -> tuple[ModSpec, dict[str, Array]]:

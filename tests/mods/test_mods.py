@@ -1,8 +1,10 @@
 """What a mod accepts and refuses, and the dual numbers that differentiate its twin."""
 
 import gc
+import pickle
 import tracemalloc
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -218,3 +220,32 @@ def test_a_twin_can_view_the_bits_of_an_int32_array(bits):
     bias = np.array([25 % 5, (2**20 + 1) ** 2 % 5])[:, None, None] * np.arange(20.0)
     assert np.allclose(out, cuflash.attention(Q * gains, K, V, bias=bias), 0, 1e-12)
     assert {type(x) for x in (out, backward(out).dq, backward(out).dk)} == {np.ndarray}
+
+
+def test_the_pickles_of_the_first_release_load():
+    stored = Path(__file__).with_name("made_by_0.1.0.pickle").read_bytes()
+    score, mask, gradients = pickle.loads(stored)
+    made = ScoreMod("score * g + a[head]", g=2.0, a=np.float32([1, 2]))
+    assert (type(score), type(mask), type(gradients)) == (ScoreMod, MaskMod, cuflash.Gradients)
+    np.testing.assert_equal(split_mod(score), split_mod(made))
+    assert split_mod(mask) == split_mod(MaskMod("kv_pos < n", n=3))
+    assert (gradients.dv.tolist(), gradients.dbias) == ([3, 6], None)
+
+
+def shifted(kv_pos, n, a):
+    return kv_pos + n + a[0]
+
+
+class Window(MaskMod):
+    def __init__(self, size):
+        super().__init__("q_pos - kv_pos < size", size=size)
+
+
+@pytest.mark.parametrize("kind", [ScoreMod, MaskMod])
+def test_a_new_pickle_names_nothing_private(kind):
+    mod = kind("kv_pos + n + a[0]", numpy=shifted, a=np.ones(2), n=1.0)
+    mod.label = "mine"
+    stored = pickle.dumps([mod, cuflash.Gradients(Q, K, V)])
+    assert b"cuflash._" not in stored
+    np.testing.assert_equal(vars(pickle.loads(stored)[0]), vars(mod))
+    assert repr(pickle.loads(pickle.dumps(Window(4)))) == repr(Window(4))
