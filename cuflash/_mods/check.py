@@ -45,6 +45,11 @@ _OWN = _counts(  # helpers of the kernels that are in scope
     "minus_infinity", "inverse exp2_approx log2_approx reciprocal_approx to_float", "Dual", "clamp"
 )
 _FUNCTIONS = _DIFFERENTIABLE | _CUDA | _OWN
+_GIVES_INTEGERS = re.compile("ilogbf?|ll?(rint|round)f?|ll?abs|(u?ll|u)(min|max)|sizeof")
+# These have a form for floats and one for doubles, and integers fit neither better.
+_TESTS = ("isfinite", "isinf", "isnan", "signbit")
+_OVERLOADED = {x for x in _CUDA if x + "f" in _CUDA and not re.match("fdivide|rhypot|r?norm.d", x)}
+_OVERLOADED |= {*_TESTS, "exp2_approx", "log2_approx", "reciprocal_approx", "to_float"}
 MATH = sorted(name for name in _DIFFERENTIABLE if not name.endswith("f"))
 _BUILT_IN = {
     **dict.fromkeys(("true", "false"), Fact("truth")),
@@ -64,6 +69,7 @@ _INSTEAD = {
 # pointers, strings, and assignments ahead of a comma. Only the compiler checks a line with these.
 _BEYOND = re.compile(r'decltype|(const|reinterpret)_cast|"|\*\s*[)>]|score\s*[-+*/]?=[^=].*,')
 _FLOATING = {"real", "dual"}
+_WHOLE = {"truth", "flag", "integer"}
 _MAYBE_TRUTH = ("truth", "flag", "stray", "unknown")
 # Operators, with all but their first operand, that leave a flag.
 _ONE_BIT = {("%", "2"), ("&", "1"), *(("?:", a, b) for a in "01" for b in "01")}
@@ -108,7 +114,8 @@ def _kind(node: Expr, kinds: list[Kind]) -> Kind:
     op, among = node.op, set(kinds)
     if op in (*BITWISE, "~", "%", "<<", ">>") and among & _FLOATING:
         hint = {"^": "; a power is pow(a, b)", "%": "; for floats write a - b * floor(a / b)"}
-        raise ModError(f"has {node}, but {op} takes only integers{hint.get(op, '')}")
+        advice = hint.get(op, "; convert a float with int(...)")
+        raise ModError(f"has {node}, but {op} takes only integers{advice}")
     match op:
         case "real" | "member":
             return "real"
@@ -155,7 +162,18 @@ def _kind_of_call(node: Expr, kinds: list[Kind]) -> Kind:
     if "dual" in kinds and name not in (*_OWN, "sizeof"):
         choices = ", ".join(MATH)
         raise ModError(f"passes the score to {name}, whose derivative is not known; use {choices}")
-    return "truth" if name in ("isfinite", "isinf", "isnan", "signbit") else "unknown"
+    if name in _OVERLOADED and set(kinds) <= _WHOLE:
+        meant = f"{name}f(...)" if name + "f" in _CUDA else f"{name}(float(...))"
+        hint = ", and mind that / between integers drops the fraction" * ("/" in str(node))
+        raise ModError(f"has {node}, but {name} needs a float; write {meant}{hint}")
+    if name == "clamp":
+        if len({"integer" if x in _WHOLE else x for x in kinds} - {"unknown"}) > 1:
+            meant = "min(max({}, {}), {})".format(*node.args)
+            raise ModError(f"has {node}, but clamp needs arguments of one type; write {meant}")
+        return _common(kinds, keeps_flags=True) if set(kinds) & _FLOATING else "unknown"
+    if intrinsic or _GIVES_INTEGERS.fullmatch(name):
+        return "unknown"
+    return "truth" if name in _TESTS else "dual" if name in ("Dual", "inverse") else "real"
 
 
 def _check_value(node: Expr, fact: Fact, bits_matter: bool) -> None:
