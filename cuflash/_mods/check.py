@@ -67,7 +67,9 @@ _INSTEAD = {
 }
 # C++ that the parser does not read, and that no slip from Python gives: types of expressions,
 # pointers, strings, and assignments ahead of a comma. Only the compiler checks a line with these.
-_BEYOND = re.compile(r'decltype|(const|reinterpret)_cast|"|\*\s*[)>]|score\s*[-+*/]?=[^=].*,')
+_BEYOND = re.compile(
+    r'decltype|<Dual>|(const|reinterpret)_cast|"|\*\s*[)>]|score\s*[-+*/]?=[^=].*,'
+)
 _FLOATING = {"real", "dual"}
 _WHOLE = {"truth", "flag", "integer"}
 _MAYBE_TRUTH = ("truth", "flag", "stray", "unknown")
@@ -157,6 +159,8 @@ def _kind_of_call(node: Expr, kinds: list[Kind]) -> Kind:
     if not intrinsic and len(kinds) != _FUNCTIONS[name]:
         raise ModError(f"has {node}, but {name} takes {_FUNCTIONS[name]} argument(s)")
     if name in _DIFFERENTIABLE:
+        if name == "min" and set(kinds) <= _WHOLE and "1" in map(str, node.args):
+            return "flag"
         keeps_integers = re.search("abs|min|max", name)
         return _common(kinds if keeps_integers else [*kinds, "real"], keeps_flags=True)
     if "dual" in kinds and name not in (*_OWN, "sizeof"):
@@ -196,6 +200,8 @@ def _check_index(node: Expr, array: Fact, index: Fact) -> None:
 def _check_comparisons(node: Expr, kinds: list[Kind]) -> None:
     """Those beside a binary operator. One in parentheses is a "()" node, and is taken as meant."""
     op, (left, right) = node.op, node.args
+    if op in ("==", "!=") and {left.op, right.op} <= {"<", "<=", ">", ">="}:
+        return  # `a < b == c < d` compares two truths
     for side, other in ((left, kinds[1]), (right, kinds[0])):
         if side.op not in COMPARISONS:
             continue

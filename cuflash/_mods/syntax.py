@@ -23,6 +23,7 @@ _TYPES = frozenset(
 _TOKEN = r"""(?x)
       (?P<cast>   \( \s* TYPE \) )
     | (?P<type>   TYPE | static_cast \s* < \s* TYPE > )
+    | (?P<types>  < \s* TYPE (, \s* TYPE)? > )  # of a template
     | (?P<sizeof> sizeof \s* \( \s* TYPE \) )
     | (?P<number> \.?\d ([eEpP][-+] | [\w.'])* | '[^']' )
     | (?P<name>   ((mods)?::)? [A-Za-z_]\w* )
@@ -154,7 +155,10 @@ class _Parser:
         if self._accept("type"):
             return _cast(text, self._primary()) if self._next == "(" else self._fail("'('")
         if self._accept("name"):
-            return self._call(text) if self._accept("(") else Expr("name", text)
+            types = self._take().split(",") if self._next == "types" else []
+            if self._accept("("):
+                return self._call(text, types)
+            return self._fail("'('") if types else Expr("name", text)
         if group == "sizeof":
             return Expr("sizeof", self._take())
         if group == "number" and (literal := _integer(text)):
@@ -163,12 +167,15 @@ class _Parser:
             return Expr("real", self._take())
         self._fail("a number, a name or '('")
 
-    def _call(self, name: str) -> Expr:
+    def _call(self, name: str, types: list[str]) -> Expr:
         args = [] if self._next == ")" else [self._expression()]
         while self._accept(","):
             args.append(self._expression())
         if not self._accept(")"):
             self._fail("')'")
+        types = types * 3 if name.endswith("clamp") else types  # its one type is that of all three
+        for i, (each, arg) in enumerate(zip(types, args, strict=False)):
+            args[i] = _cast(each, Expr("()", "({})", (arg,)))
         return Expr("call", f"{name}({', '.join(['{}'] * len(args))})", args, name)
 
 

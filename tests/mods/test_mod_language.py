@@ -108,6 +108,7 @@ GOOD = [
     "(q_pos < n) == (kv_pos < n)",
     "log10f(q_pos) + fmod(q_pos, gain) + rhypot(n, n) + ids[lround(gain)] + isnan(float(n))",
     "clamp(score, Dual(-1), Dual(1) * gain) + clamp(erf(gain), 0.f, 1.f)",
+    "min<int>(1, 2) + clamp<float>(q_pos, 0, 2) + max<float, int>(n, gain)",
     "q_pos > 3 & kv_pos < 5 | head == 0",
     "live[kv_pos] & kv_pos % 2 == 0",
     "ids[kv_pos] & kv_pos <= q_pos",
@@ -297,6 +298,7 @@ def test_wide_division_is_exact_and_unsigned_arithmetic_wraps(backend):
     "expression",
     [
         "(score = score * 2, score * score)",
+        "clamp<Dual>(score, -1, 1)",
         "score + decltype(q_pos)(1.5)",
         'q_pos < 0 ? nanf("") : score',
         "score + *(const float*)&gain",
@@ -336,3 +338,14 @@ def test_a_float_division_is_exact_at_the_edge_of_a_chunk(backend, option):
     chunks = np.arange(128)[:, None] // widths
     seen = backend.run(arrays, **{option: mod})["out"] > 0
     assert np.array_equal(seen, chunks[:, :, None] == chunks.T)
+
+
+@on(*KERNELS)
+def test_c_that_only_looks_like_a_slip_means_what_c_means(backend):
+    meanings = {
+        "q_pos < 4 == kv_pos < 4": "(q_pos < 4) == (kv_pos < 4)",
+        "min(kv_pos, 1) & q_pos > 2": "kv_pos > 0 and q_pos > 2",
+        "min<int>(kv_pos + 0.5, 9) * n == 3 * n": "kv_pos == 3",
+        "clamp<float>(kv_pos, 0, 3) / 2 == 1.5": "kv_pos >= 3",
+    }
+    assert_lines_mean(backend, meanings, 2)
