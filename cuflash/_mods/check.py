@@ -46,9 +46,9 @@ _OWN = _counts(  # helpers of the kernels that are in scope
 )
 _FUNCTIONS = _DIFFERENTIABLE | _CUDA | _OWN
 _GIVES_INTEGERS = re.compile("ilogbf?|ll?(rint|round)f?|ll?abs|(u?ll|u)(min|max)|sizeof")
-# These have a form for floats and one for doubles, and integers fit neither better.
 _TESTS = ("isfinite", "isinf", "isnan", "signbit")
-_OVERLOADED = {x for x in _CUDA if x + "f" in _CUDA and not re.match("fdivide|rhypot|r?norm.d", x)}
+# These have a form for floats and one for doubles, and integers fit neither better.
+_OVERLOADED = {x for x in _CUDA if x + "f" in _CUDA and not re.match("fdiv|rhypot|r?norm[34]", x)}
 _OVERLOADED |= {*_TESTS, "exp2_approx", "log2_approx", "reciprocal_approx", "to_float"}
 MATH = sorted(name for name in _DIFFERENTIABLE if not name.endswith("f"))
 _BUILT_IN = {
@@ -156,7 +156,7 @@ def _kind_of_call(node: Expr, kinds: list[Kind]) -> Kind:
     intrinsic = name.startswith("__")
     if not intrinsic and name not in _FUNCTIONS:
         raise ModError(f"calls {name!r}, which CUDA does not have{_advice(name, _FUNCTIONS)}")
-    if not intrinsic and len(kinds) != _FUNCTIONS[name]:
+    if not intrinsic and len(kinds) != _FUNCTIONS[name] and (name, len(kinds)) != ("Dual", 1):
         raise ModError(f"has {node}, but {name} takes {_FUNCTIONS[name]} argument(s)")
     if name in _DIFFERENTIABLE:
         if name == "min" and set(kinds) <= _WHOLE and "1" in map(str, node.args):

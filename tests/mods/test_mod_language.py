@@ -122,6 +122,8 @@ GOOD = [
 
 
 def test_the_rest_of_the_language_is_accepted_and_compiles():
+    for line in GOOD:  # their sum, with its assignment, is left to the compiler
+        ScoreMod(line, **ARGUMENTS)
     mod = ScoreMod("score = score + " + " + ".join(f"({line})" for line in GOOD), **ARGUMENTS)
     try:
         nvrtc_version()
