@@ -38,6 +38,14 @@ if settings.default.derandomize and hasattr(providers, "_local_constants"):
     providers._get_local_constants = lambda: providers._local_constants
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    """Most emulated tests build kernels of their own, so each is slow unless marked `quick`."""
+    for item in items:
+        if item.get_closest_marker("emulated") and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     """Skips a test marked `gpu`, or `gpu(arch=90)`, where it cannot run."""
     for marker in item.iter_markers("gpu"):

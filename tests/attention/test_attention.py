@@ -42,7 +42,7 @@ MORE_VARIANTS = [
     ("float64", 256, 160),
 ]
 VARIANTS = [
-    backend.param(*variant)
+    backend.param(*variant, quick=variant == MAIN_VARIANTS[0])
     for backend in BACKENDS
     for variant in MAIN_VARIANTS + ([] if backend in (JAX, *EMULATED) else MORE_VARIANTS)
     if variant[0] in backend.dtypes
@@ -90,6 +90,7 @@ def test_batch_axes_that_do_not_merge(backend):
     check_drawn(backend, strategy, "axes", three_axes)
 
 
+@pytest.mark.quick
 @on(*BACKENDS)
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("extra", ["dout", "out"])
@@ -108,6 +109,7 @@ def test_broadcast_inputs_get_whole_gradients(backend, names, axis):
     backend.check(Case(batch=(2,), queries=37, keys=50, kv_heads=2, group=2, layouts=layouts))
 
 
+@pytest.mark.quick
 @on(*BACKENDS)
 @pytest.mark.parametrize("empty", [{"queries": 0}, {"keys": 0}, {"batch": (0,)}], ids=str)
 @pytest.mark.parametrize("extra", [("dout", "dlse"), ("out",)], ids="_".join)
@@ -115,6 +117,7 @@ def test_zero_sizes(backend, empty, extra):
     backend.check(replace(Case(batch=(2,), queries=5, keys=7, group=2, given=extra), **empty))
 
 
+@pytest.mark.quick
 @on(*BACKENDS)
 @pytest.mark.parametrize("scale", [0.0, -0.25])
 def test_zero_and_negative_scales_keep_the_mask(backend, scale):

@@ -289,6 +289,7 @@ def test_a_broadcast_mask_under_vmap():
     assert np.array_equal(out, along_sequence([1, 1.5, 2], (3, *q.shape), bfloat16))
 
 
+@pytest.mark.slow
 @on(NUMPY, JAX, HOPPER, PORTABLE)
 @pytest.mark.parametrize("size", [{"batch": (65537,)}, {"kv_heads": 65537}], ids=str)
 def test_no_axis_stops_at_65535(backend, size):
@@ -298,6 +299,7 @@ def test_no_axis_stops_at_65535(backend, size):
     assert np.array_equal(results["dv"], arrays["dout"])
 
 
+@pytest.mark.slow
 @on(HOPPER, PORTABLE)
 def test_offsets_pass_two_to_the_31(backend):
     cupy = import_cupy()
@@ -320,6 +322,7 @@ def test_offsets_pass_two_to_the_31(backend):
         cupy.get_default_memory_pool().free_all_blocks()
 
 
+@pytest.mark.slow
 @on(HOPPER, PORTABLE)
 def test_mask_offsets_pass_two_to_the_32(backend):
     cupy, tokens = import_cupy(), 65792
@@ -336,6 +339,7 @@ def test_mask_offsets_pass_two_to_the_32(backend):
         cupy.get_default_memory_pool().free_all_blocks()
 
 
+@pytest.mark.slow
 @on(HOPPER, PORTABLE)
 def test_the_dropout_counter_does_not_wrap(backend):
     """Each head has 2^32 weights."""

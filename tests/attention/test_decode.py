@@ -108,6 +108,7 @@ def cached(lengths, keys, queries=1, **changes):
     return replace(case, **changes)
 
 
+@pytest.mark.quick
 @on(*DECODERS)
 def test_very_unequal_lengths(backend):
     backend.check(cached([3, 0, 6000, 64, 1, 700, 65, 257], 6000, 2, options={"causal": True}))

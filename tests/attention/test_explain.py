@@ -65,6 +65,7 @@ def test_every_named_gpu_has_a_plan_that_fits_it(no_nvrtc, name):
     assert 0 < max(map(int, sizes)) <= sheet.device.shared_bytes
 
 
+@pytest.mark.slow
 def test_registers_come_from_the_compiler():
     try:
         nvrtc_version()

@@ -57,6 +57,7 @@ def check(merge, outs, lses):
     assert_merged(*merge(outs, lses), outs, lses)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("count", [1, 2, 16, 17, 35])
 def test_any_number_of_parts(merge, dtype, count):

@@ -20,6 +20,7 @@ def check(backend, arrays, plain, **options):
     tolerance.assert_close(backend.run(arrays, **options), tolerance.expect(**plain, **options))
 
 
+@pytest.mark.quick
 @on(NUMPY, *ON_DEVICE)
 @pytest.mark.parametrize("page_size", [1, 7, 16, 1000])
 def test_pages_of_any_size(backend, page_size):

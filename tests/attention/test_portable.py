@@ -32,6 +32,7 @@ def relative_errors(backend, arrays, **options):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "device", [emulator.CONSUMER, AMPERE, emulator.HOPPER, BLACKWELL], ids=lambda d: d.arch
 )

@@ -100,6 +100,7 @@ def test_split_keys_reach_the_floor(backend, dtype, queries):
     assert_at_the_floor(over_floor(backend, arrays))
 
 
+@pytest.mark.slow
 @in_dtypes("float16", "float32", among=[each for each in BACKENDS if each is not JAX])
 def test_drawn_variants_stay_within_the_tighter_bound(backend, dtype):
     features = ["positions", "masks", "softcap", "bias", "sinks", "dropout"]

@@ -30,6 +30,7 @@ from tests.support.backends import (
 )
 
 SCORES = "softcap alibi sinks dropout"
+QUICK = [("bfloat16", 64, 64, "positions"), ("float16", 64, 64, "softcap alibi dropout")]
 MAIN = [
     ("bfloat16", 64, 64, ""),
     ("bfloat16", 64, 64, "positions"),
@@ -76,7 +77,7 @@ def rows(backend):
     quick = MAIN + (MORE if backend in (HOPPER, PORTABLE) else [])
     chosen = quick if settings.default.derandomize else dict.fromkeys(MAIN + MORE + SHIFTED)
     return [
-        backend.param(*shape, features.replace(" ", "+"))
+        backend.param(*shape, features.replace(" ", "+"), quick=(*shape, features) in QUICK)
         for *shape, features in chosen
         if shape[0] in backend.dtypes
     ]
@@ -189,12 +190,14 @@ def test_empty_partial_and_whole_tiles(backend, name):
     backend.check(Case("float16", (), 600, 600, 1, 1, 128, 128, options=options, operands=operands))
 
 
+@pytest.mark.slow
 @on(JAX, HOPPER, PORTABLE, *EMULATED)
 def test_index_data_on_the_device_is_clamped(backend):
     plain = plain_cases(backend, "bfloat16", 64, 64)
     check_drawn(backend, variants(plain, ["positions"], wild=True), "wild")
 
 
+@pytest.mark.slow
 @on(*BACKENDS)
 def test_operands_broadcast_over_batch_axes_that_do_not_merge(backend):
     plain = cases("bfloat16", 64, 64, longest=40, batches=[(2, 3), (2, 3, 2), (3, 1, 2)])

@@ -106,6 +106,7 @@ def test_the_steps_of_the_ring_add_up_to_the_one_device_result(rows_of):
     assert 0 < row["difference"] < 0.01
 
 
+@pytest.mark.slow
 def test_a_training_step_matches_xlas(rows_of):
     xp = jax_arrays()
     from cuflash.bench._training import cases

@@ -152,6 +152,7 @@ def in_a_new_python(code, *argv, **options):
     return subprocess.run(command, cwd=ROOT, stderr=subprocess.PIPE, text=True, **options)
 
 
+@pytest.mark.slow
 def test_the_commands_work_without_the_optional_packages(file):
     code = (
         "import runpy, sys; sys.modules.update(cupy=None, jax=None, matplotlib=None);"
@@ -196,6 +197,7 @@ def test_so_does_help(on_a_full_disk, argv):
     assert on_a_full_disk(*argv) == (2, f"cuflash: {FULL}")
 
 
+@pytest.mark.slow
 def test_python_adds_nothing_as_it_exits():
     with open("/dev/full", "w") as full:
         code = "import runpy; runpy.run_module('cuflash', run_name='__main__')"

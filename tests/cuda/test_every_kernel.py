@@ -113,6 +113,7 @@ def test_backward_can_be_called_again_after_running_out_of_memory(label):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_threads_plan_compile_and_run_at_once(tmp_path):
     """In a new process with an empty cache, so that every first call compiles."""

@@ -122,6 +122,7 @@ def test_a_damaged_cache_gives_the_same_binary(name, without_driver, tmp_path):
         assert {file: file.read_bytes() for file in tmp_path.iterdir()} == whole
 
 
+@pytest.mark.slow
 def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path):
     pytest.importorskip("cupy")
     (tmp_path / "file").touch()
@@ -153,6 +154,7 @@ def test_threads_that_ask_at_once_get_one_copy_of_a_kernel(monkeypatch):
         assert len(set(pool.map(compiler.load, [kernel] * threads, [0] * threads))) == 1
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
     code = """if True:
         import sys, threading
@@ -188,6 +190,7 @@ def test_an_interrupted_launch_leaves_no_stale_tensor_map(monkeypatch):
     assert set(described.values()) == {1024}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_driver")
 def test_threads_may_be_the_first_to_compile(tmp_path):
     code = """
@@ -202,6 +205,7 @@ list(ThreadPoolExecutor(4).map(inspect, plan_of("portable matmul deep").kernels[
 CALL = "from tests.support.every_kernel import CALLS; CALLS[{!r}].on_gpu()".format
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_two_processes_start_on_an_empty_cache(tmp_path):
     cache, code = tmp_path / "not yet made", CALL("portable attention plain")
@@ -213,6 +217,7 @@ def test_two_processes_start_on_an_empty_cache(tmp_path):
     assert {file: file.stat().st_ino for file in cache.iterdir()} == written
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", DAMAGE)
 def test_a_process_starts_on_a_damaged_cache(name, tmp_path):

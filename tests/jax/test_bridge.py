@@ -211,6 +211,7 @@ def test_the_cuda_handler_gets_xlas_buffers(fake_gpu, monkeypatch):
     fake_gpu.Program.return_value.run.assert_called_once_with(addresses, 77)
 
 
+@pytest.mark.quick
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     "mapped", [("q", "dout", "dlse"), ("dout", "dlse")], ids=["vmap", "jacrev"]
@@ -305,6 +306,7 @@ def test_nothing_is_launched_on_unfit_buffers(fake_gpu):
     fake_gpu.Program.return_value.run.assert_not_called()
 
 
+@pytest.mark.slow
 def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
     """But not, on a CPU, one that needs a mod's twin."""
     pytest.importorskip("flatbuffers")
@@ -332,6 +334,7 @@ def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
     assert "a NumPy function of another process" in run_python(code, tmp_path)
 
 
+@pytest.mark.slow
 def test_saved_and_cached_programs_run_in_a_fresh_process(tmp_path):
     """The saved one runs first, before anything is traced or lowered there."""
     code = """
@@ -358,6 +361,7 @@ def test_saved_and_cached_programs_run_in_a_fresh_process(tmp_path):
     assert "cache_misses" not in events
 
 
+@pytest.mark.slow
 def test_an_interrupt_and_an_exit_in_mid_program():
     code = """
         import _thread, functools, operator, signal

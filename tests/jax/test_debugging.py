@@ -43,6 +43,7 @@ def gradient(function):
     return jax.grad(lambda x: function(x).sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "spoiler"),
     [

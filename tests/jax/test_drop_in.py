@@ -102,6 +102,7 @@ def test_no_batch_axis_and_a_traced_scale():
     assert_alike(passes(dot_product_attention), passes(jax.nn.dot_product_attention))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "shape"),
     [(4, ()), (4, (4, 1, 1)), (2, (2, 1, 1)), (2, (3, 1, 4, 1)), (2, (4,)), (2, (3, 2, 1, 4))],
@@ -208,6 +209,7 @@ def test_linen_with_a_mask_and_two_batch_axes(linen):
     assert_alike(passes(theirs.clone(attention_fn=flax_attention)), passes(theirs))
 
 
+@pytest.mark.slow
 def test_nnx_with_grouped_heads_a_mask_and_more_keys_than_queries(nnx):
     x, memory = normal(2, 12, 16), normal(2, 20, 16)
 
@@ -254,6 +256,7 @@ def test_dropout_in_both_kinds_of_module(linen, nnx):
             assert (len(set(outs)), outs[0]) == (distinct, outs[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("broadcast", [True, False])
 def test_broadcast_dropout_is_one_pattern_for_all_examples_and_heads(broadcast):
     q, k, v, bias = normal(2, 12, 4, 8), normal(2, 20, 2, 8), normal(2, 20, 2, 8), normal(4, 1, 20)

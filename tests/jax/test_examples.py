@@ -17,6 +17,7 @@ def main_of(name, *packages):
     return runpy.run_path(str(_EXAMPLES / name))["main"]
 
 
+@pytest.mark.slow
 def test_training_follows_xlas_loss_curve(tmp_path):
     main, file = main_of("train_gpt.py", "flax", "optax"), tmp_path / "losses.json"
     small = ["--steps=12", "--tokens=32", "--layers=1", "--heads=1", f"--json={file}"]

@@ -27,6 +27,7 @@ def draw_everything(tokens, dtype=np.float32):
     return draw_ring(tokens, extras=("segment_ids", "sinks", "seed"), dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("devices", "arrays", "options"),
     [
@@ -63,6 +64,7 @@ def test_a_shard_map_that_leaves_xla_the_batch(kind):
     assert_close(results, expect_of(arrays, {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "precision"),
     [(jnp.float32, "default"), (jnp.bfloat16, "default"), (jnp.bfloat16, "high")],
@@ -123,6 +125,7 @@ def test_dropout_on_shares_that_cut_its_blocks_is_refused():
         jax.eval_shape(step, draw_ring(48))
 
 
+@pytest.mark.slow
 def test_two_processes():
     code = """
         import sys

@@ -49,6 +49,7 @@ def alive(twins):
     return len(twins)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "name"),
     [
@@ -64,6 +65,7 @@ def test_nothing_keeps_a_twin_after_its_call(transform, name, twins, x):
     assert alive(twins) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ahead_of_time", [False, True])
 def test_a_program_keeps_its_twins(ahead_of_time, twins, x):
     program = jax.jit(functools.partial(causal, twins))

@@ -8,7 +8,7 @@ from cuflash._core.view import Pointer
 from tests.support import emulator
 from tests.support.emulator import KernelError, probes
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.quick]
 
 KERNEL = Kernel("probes/faults.cu", (), "sm_90a", 384, 8208)
 MAP = TensorMap(Pointer("words"), 2, (64, 64, 1), (128, 8192), (64, 64, 1), 128, 8192)

@@ -102,6 +102,7 @@ def try_warp(launch, part, rows, **fields):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [WARP, COPIES, WGMMA["bf16"]], ids=lambda kernel: kernel.name)
 def test_probe_compiles_for_the_gpu(kernel):
     try:

@@ -174,6 +174,7 @@ RELEASES = {  # ring -> the file, the wait, the release and the refill
 
 
 @pytest.mark.parametrize("ring", RELEASES)
+@pytest.mark.quick
 def test_stage_released_early_fails(monkeypatch, ring):
     """Even where the producer's wait for another ring keeps the result right, as V's does for K."""
     many_works = Case(queries=200, keys=530, kv_heads=4)  # Q's ring moves once in each

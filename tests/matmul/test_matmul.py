@@ -79,12 +79,14 @@ def test_any_shapes_views_and_dtypes(backend):
         run()
 
 
+@pytest.mark.quick
 @on(*RUNGS)
 def test_the_ladder_takes_ragged_strided_batches(backend):
     a = normal((2, 131, 45), layout=Layout(steps=((-2, -1),), offset=1))
     check(backend, a, normal((45, 150), layout=TRANSPOSED))
 
 
+@pytest.mark.quick
 @on(*HOPPER)
 @pytest.mark.parametrize(
     ("width", "cluster", "splits", "a_layout", "b_layout"),
@@ -140,6 +142,7 @@ def test_a_long_depth_with_few_tiles(backend):
     check(backend, normal((3, 5000)), normal((5000, 21)))
 
 
+@pytest.mark.quick
 @on(NUMPY, *KERNELS)
 @pytest.mark.parametrize(
     ("a", "b"),

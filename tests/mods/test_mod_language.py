@@ -121,6 +121,7 @@ GOOD = [
 ]
 
 
+@pytest.mark.slow
 def test_the_rest_of_the_language_is_accepted_and_compiles():
     for line in GOOD:  # their sum, with its assignment, is left to the compiler
         ScoreMod(line, **ARGUMENTS)

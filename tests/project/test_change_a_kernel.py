@@ -12,7 +12,7 @@ from tests.support import ROOT, emulator
 PAGE = (ROOT / "docs/change-a-kernel.md").read_text(encoding="utf-8")
 BLOCKS = dict(re.findall(r"^```(\w+)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.quick]
 
 
 @pytest.mark.parametrize("test", ["test_portable", "test_hopper"])

@@ -85,6 +85,7 @@ def test_the_shipped_data_is_small_and_credited():
     assert "GPT-2" in (folder / "NOTICE").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "clone"])
 def test_the_demo_runs_outside_the_checkout(origin, request, tmp_path):
     source, site = request.getfixturevalue(origin), tmp_path / "site"

@@ -36,6 +36,7 @@ def test_gradients_match_finite_differences(queries, keys, scale, causal):
         np.testing.assert_allclose(results["d" + name].ravel(), slopes, rtol=0, atol=100 * step**2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "kv_heads", "group", "scale"),

@@ -46,6 +46,7 @@ def test_any_shape_view_axis_and_dtype(backend):
     run()
 
 
+@pytest.mark.quick
 @on(*BACKENDS, EMULATED_PORTABLE)
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
@@ -73,6 +74,7 @@ def test_a_streamed_axis_is_written_while_later_ones_are_measured(backend, shape
     check(backend, logits(shape, "float32"), axis)
 
 
+@pytest.mark.quick
 @on(*BACKENDS)
 def test_extreme_values(backend):
     largest, inf, nan = np.finfo(np.float32).max, np.inf, np.nan

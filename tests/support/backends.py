@@ -51,9 +51,11 @@ class Backend:
         other.around = around
         return other
 
-    def param(self, *values):
-        """This backend, with its marks, as a row for `pytest.mark.parametrize`."""
-        return pytest.param(self, *values, marks=self.marks, id="-".join(map(str, (self, *values))))
+    def param(self, *values, quick=None):
+        """This backend as a row for `pytest.mark.parametrize`. `quick` sets the row's tier."""
+        tier = [] if quick is None else [pytest.mark.quick if quick else pytest.mark.slow]
+        name = "-".join(map(str, (self, *values)))
+        return pytest.param(self, *values, marks=[*self.marks, *tier], id=name)
 
     def check(self, case):
         """Runs a `Case` and holds every result to the reference."""

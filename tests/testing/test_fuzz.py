@@ -58,6 +58,7 @@ def test_finds_a_planted_fault_within_200_examples(fuzz, fault):
         testing.replay(report["finding"]["save"])
 
 
+@pytest.mark.slow
 def test_passes_a_correct_function(fuzz):
     report = fuzz("correct", status=0)
     assert (report["examples"], report["options"]) == (200, ["scale", "causal", "kv_lengths"])
@@ -150,6 +151,7 @@ def test_a_misbehaving_target_is_a_finding(fuzz, target, message):
     assert fuzz(target, status=1)["finding"]["message"].startswith(message)
 
 
+@pytest.mark.slow
 def test_checks_the_gradients_of_a_jax_target(fuzz):
     pytest.importorskip("jax")
     fuzz("jax_correct", "--arrays", "jax", *TINY, "--examples", "3", status=0)
@@ -177,12 +179,14 @@ def test_fuzzes_the_kernels_in_two_jobs(fuzz):
     assert fuzz(None, "--jobs", "2", *narrow, status=0)["examples_of"] == {"portable": 20}
 
 
+@pytest.mark.slow
 def test_jobs_share_the_examples_and_cover_different_variants(fuzz):
     report = fuzz(None, "--backend", "numpy", "--jobs", "2", "--examples", "7", status=0)
     assert (report["jobs"], report["examples"], report["examples_of"]) == (2, 7, {"numpy": 7})
     assert len(set(report["variants"])) == 8
 
 
+@pytest.mark.slow
 def test_each_job_shrinks_its_own_finding(fuzz):
     report = fuzz(
         "raises",
@@ -204,6 +208,7 @@ def test_each_job_shrinks_its_own_finding(fuzz):
             runpy.run_path(finding["script"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "message"),
     [("dies", "ended its process with status 7"), ("hangs", "gave no result")],

@@ -143,6 +143,7 @@ def test_real_activations_stay_near_the_rounding_floor(backend, dtype):
     assert all(error <= 2.2 for error in errors.values()), errors
 
 
+@pytest.mark.slow
 def test_the_accuracy_report_writes_a_table_json_and_plots(monkeypatch, tmp_path, capsys):
     pytest.importorskip("jax")
     pytest.importorskip("matplotlib")

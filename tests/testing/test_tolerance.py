@@ -102,6 +102,7 @@ def test_accepts_the_kernels_roundings(dtype, data):
     check_model(data.draw(cases(dtype, data.draw(dims), data.draw(dims))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @given(data=st.data())
 def test_accepts_the_kernels_roundings_in_every_variant(dtype, data):
