@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import cuflash
+from cuflash._cuda import executor
 from cuflash._cuda.device import import_cupy
 from cuflash._cuda.source import read_source
 from cuflash._matmul import api as _matmul
@@ -102,6 +103,7 @@ def test_the_ladder_takes_ragged_strided_batches(backend):
 def test_every_hopper_tile(backend, width, cluster, splits, a_layout, b_layout):
     """Several tiles a block, with depths that end both before and after a tile has been written."""
     tiles = matmul_hopper.Tiles(width, cluster, splits)
+    executor._program.cache_clear()  # another row may have planned the same views
     with mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles):
         for columns, depth in ((523, 650), (520, 72)):
             a, b = normal((264, depth), layout=a_layout), normal((depth, columns), layout=b_layout)

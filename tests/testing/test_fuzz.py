@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import sys
+from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -13,10 +14,12 @@ from hypothesis import given, settings
 
 from cuflash import testing
 from cuflash._attention import cpu as _cpu
-from cuflash._attention.pipelines import tile_table
 from cuflash._cli import main
 from cuflash._core.datasheets import named_device
+from cuflash._core.operation import Operation
+from cuflash._core.plan import Policy
 from cuflash._cuda.device import UnavailableError
+from cuflash.bench import _tune
 from cuflash.testing import _fuzz, _jobs, _subjects
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._subjects import Backend, backend_trials
@@ -241,8 +244,9 @@ def test_a_variants_cases_share_their_kernels(family, variant, most):
         return {kernel for kernel in found if kernel.file != "copy.cu"}  # all variants share a few
 
     tuned = named_device("H100")
-    one_tile = tuned._replace(tile_table=tile_table.dump({}, tuned.name))
-    assert len(compiled(one_tile)) <= most
+    one_tile = Policy(tile_table=_tune.dump({}, tuned.name))
+    with mock.patch.object(Operation, "plan", partialmethod(Operation.plan, policy=one_tile)):
+        assert len(compiled(tuned)) <= most
     kernels = compiled(tuned)
     # A second tile adds a whole forward kernel, a split one, a backward one and its finish.
     assert len(kernels) <= most + (4 if family == "hopper" and variant.kind == "split" else 0)
