@@ -25,6 +25,9 @@ def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:
     for side, room in rooms.items():
         if (name := f"{side}_lengths") in known:
             lengths[side] = known[name] * in_use
+            if problem.packed and not {"q_starts", "kv_starts"} <= known.keys():
+                # Offsets on the device may mark the last sequences as unused.
+                lengths[side] = np.where(_trailing_negatives(lengths[side]), 0, lengths[side])
             check_range(name, lengths[side], 0, room)
     if problem.pool and (table := known.get("page_table")) is not None:
         pages, page_size = problem.pool
@@ -35,11 +38,14 @@ def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:
             check_range("page_table", np.where(used, table, 0), 0, pages - 1)
 
 
+def _trailing_negatives(values: Array) -> Array:
+    return np.logical_and.accumulate(np.ravel(values)[::-1] < 0)[::-1]
+
+
 def _check_offsets(what: str, starts: Array, rows: int) -> Array:
     """Gives each sequence's number of rows. Negative offsets at the end mark unused sequences."""
     if starts[-1] < 0:
-        trailing = np.logical_and.accumulate(starts[::-1] < 0)[::-1]
-        starts = np.where(trailing, starts.max(initial=0), starts)
+        starts = np.where(_trailing_negatives(starts), starts.max(initial=0), starts)
     check_range(what, starts, 0, rows)
     rooms = np.diff(starts)
     if (falls := np.flatnonzero(rooms < 0)).size:

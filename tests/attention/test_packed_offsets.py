@@ -69,3 +69,13 @@ def test_the_host_refuses_a_negative_offset_before_a_real_one():
     q = np.zeros((5, 1, 8), np.float32)
     with pytest.raises(ValueError, match="cu_seqlens for q holds -1; it must be from 0 to 5"):
         cuflash.attention(q, q, q, cu_seqlens=[0, -1, 4, -1])
+
+
+@on(JAX, HOPPER, PORTABLE)
+def test_host_lengths_of_unused_sequences_beside_device_offsets(backend):
+    arrays = Case(queries=20, keys=20).arrays()
+    given = arrays | {"cu_seqlens": np.int32([0, 8, 20, -1, -1])}
+    expected = tolerance.expect(**arrays, cu_seqlens=[0, 8, 20], kv_lengths=[5, 9])
+    tolerance.assert_close(backend.run(given, kv_lengths=[5, 9, -1, -1]), expected)
+    with pytest.raises(ValueError, match="kv_lengths holds -2"):
+        backend.run(given, kv_lengths=[-2, 9, -1, -1])
