@@ -45,7 +45,7 @@ format: $(DEV)
 	$(VENV)/bin/clang-format -i $(CPP_SOURCES)
 
 variants: $(DEV)
-	$(RUN) tests.tools.compile_variants
+	$(RUN) tests.tools.compile_variants $(ARGS)
 
 same: $(DEV)
 	$(RUN) tests.tools.same $(ARGS)
