@@ -26,7 +26,7 @@ demo: $(BASE)
 	$(RUN) cuflash demo $(ARGS)
 
 test: $(DEV)
-	$(RUN) pytest -n auto -m "not slow" $(ARGS)
+	$(RUN) pytest -n auto -m 'not slow' $(ARGS)
 
 test-all: $(DEV)
 	$(RUN) pytest -n auto $(ARGS)

@@ -219,6 +219,7 @@ def test_drawn_offsets_can_end_in_unused_sequences(place):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(variants(st.just(Case(batch=(2,), queries=5, keys=7)), ["masks"] * 4))
 def test_a_mask_that_is_drawn_again_takes_a_layout_of_its_own_rank(case):

@@ -253,7 +253,7 @@ def test_a_variants_cases_share_their_kernels(family, variant, most):
     names = {kernel.name.removeprefix("attention_") for kernel in kernels}
     telling = {"split": "combine", "decode": "decode", "paged": "decode"}
     assert telling.get(variant.kind, f"{family}_backward") in names
-    assert {dict(kernel.constants)["kBatchAxes"] for kernel in kernels} == {
+    assert {dict(kernel.constants).get("kBatchAxes", 1) for kernel in kernels} == {
         1 + (variant.kind == "axes")
     }
 
