@@ -1,5 +1,6 @@
 """The public functions of attention on NumPy and CuPy arrays."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -281,5 +282,9 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
 
 def _take(problem: Problem, name: str, value: Any, q: Array) -> Array:
     array = as_array_beside(name, value, "q", q)
-    problem.spec(name).check(name, array)
+    spec = Problem.spec if isinstance(q, np.ndarray) else _remembered_spec
+    spec(problem, name).check(name, array)
     return array
+
+
+_remembered_spec = functools.lru_cache(maxsize=1024)(Problem.spec)  # a GPU's problem has no twins

@@ -150,8 +150,8 @@ class Problem(NamedTuple):
     @property
     def gradients(self) -> tuple[str, ...]:
         """The arrays that a backward pass can write."""
-        names = ("q", "k", "v", *dict(self.operands))
-        return tuple(filter(None, (self.row(name).gradient for name in names)))
+        rows = ROWS["q"], ROWS["k"], ROWS["v"], *[self.row(name) for name, _ in self.operands]
+        return tuple([row.gradient for row in rows if row.gradient])
 
     def spec(self, name: str) -> ArraySpec:
         """The shape and dtype of one of the call's arrays, or of its gradient."""
