@@ -86,7 +86,9 @@ def _load(kernel: Kernel) -> Any:
 
 def inspect(kernel: Kernel) -> Report:
     """It needs NVRTC, but no GPU or driver."""
-    log, cubin = _compile(kernel, "--ptxas-options=-v")
+    # Beside a driver, NVRTC keeps binaries from 12.9 on, and has no log for one that it kept.
+    afresh = ["--no-cache"] if nvrtc_version() >= (12, 9) else []
+    log, cubin = _compile(kernel, "--ptxas-options=-v", *afresh)
     registers, stack = (
         max(map(int, re.findall(pattern, log)))
         for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame")

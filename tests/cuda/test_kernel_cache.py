@@ -190,6 +190,12 @@ def test_an_interrupted_launch_leaves_no_stale_tensor_map(monkeypatch):
     assert set(described.values()) == {1024}
 
 
+@pytest.mark.gpu
+def test_a_kernel_can_be_inspected_again_beside_a_driver():
+    kernel = plan_of("portable matmul deep").kernels[-1]
+    assert compiler.inspect(kernel).registers == compiler.inspect(kernel).registers > 0
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("without_driver")
 def test_threads_may_be_the_first_to_compile(tmp_path):
