@@ -3,7 +3,7 @@
 Each tile of queries meets the tiles of keys that it can see, one at a time, so the T x S matrix
 never exists. All heads move together, and so do examples of equal length. Sums are in float32,
 or in float64 for float64 and at high precision. What the options mean is in
-_cpu_variants.py.
+cpu_variants.py.
 """
 
 from collections.abc import Mapping

@@ -29,7 +29,9 @@ They also hold their size of scratch, so a GPU's frugal plans must never come to
 
 def _describe_attention(specs: _Specs, stored: Mapping[str, Any], mapped_axes: int) -> Problem:
     """Format 1 holds options by name, but a mod's fields in their order."""
-    mods = {name: ModSpec(*stored[name]) for name in MODS if stored.get(name)}
+    fields = ("expression", "scalars", "floats", "arrays", "twin")
+    given = (name for name in MODS if stored.get(name))
+    mods = {name: ModSpec(**dict(zip(fields, stored[name], strict=True))) for name in given}
     return describe_all(specs, Options(**{**stored, **mods}), mapped_axes)
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-# The two GPT examples take a minute or a download: test_jax_examples.py runs them small.
+# The two GPT examples take a minute or a download: jax/test_examples.py runs them small.
 SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if "gpt" not in path.name]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
