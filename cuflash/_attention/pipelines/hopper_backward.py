@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
-from cuflash._attention.planning.backward import Pass, Setting, plan_passes, slab_stats_bytes
-from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, round_up
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Constants, Refusal, Value, round_up
+from cuflash._core.view import Pointer
 
 _DS_STAGES = 2
 
@@ -31,6 +32,42 @@ class BackwardPass(Pass):
         stats_stages = self.score_stages if self.key_rows else self.row_stages
         stats = stats_stages * self.queries // SLAB_ROWS * slab_stats_bytes()
         return round_up(2 * values + stats + BOOKKEEPING_BYTES, 1024)
+
+    def launch(
+        self,
+        call: Planning,
+        constants: Constants,
+        schedule: Schedule,
+        counter: Pointer,
+        **params: Value,
+    ) -> None:
+        kernel = call.kernel(
+            "pipelines/hopper_backward",
+            hopper.threads(self.rows),
+            self.shared_bytes(call),
+            (self.columns, call.head_dim, call.value_dim, min(call.head_dim, 64)),
+            **constants,
+            kTransposedDq=self.transposes_dq,
+            kRowStages=self.row_stages,
+            kScoreStages=self.score_stages,
+            kValueStages=self.value_stages,
+        )
+        operands = {
+            operand: hopper.tma_tensor(
+                call,
+                name,
+                self.rows if operand.endswith("rows") else self.columns,
+                call.head_dim if operand.startswith("score") else call.value_dim,
+            )
+            for operand, name in self.operands.items()
+        }
+        call.builder.launch(
+            kernel,
+            min(schedule.works, call.device.multiprocessors),
+            **operands,
+            **params,
+            schedule={**schedule._asdict(), "counter": counter},
+        )
 
 
 class Passes(tuple[BackwardPass, ...]):
@@ -95,35 +132,4 @@ def _sums_dbias(call: Planning, gradients: str) -> bool:
     return "dbias" in call.views and gradients != "v"
 
 
-def plan(call: Planning, passes: Passes) -> None:
-    plan_passes(call, passes, _launch)
-
-
-def _launch(call: Planning, tiles: BackwardPass, setting: Setting) -> None:
-    kernel = call.kernel(
-        "pipelines/hopper_backward",
-        hopper.threads(tiles.rows),
-        tiles.shared_bytes(call),
-        (tiles.columns, call.head_dim, call.value_dim, min(call.head_dim, 64)),
-        **setting.constants,
-        kTransposedDq=tiles.transposes_dq,
-        kRowStages=tiles.row_stages,
-        kScoreStages=tiles.score_stages,
-        kValueStages=tiles.value_stages,
-    )
-    operands = {
-        operand: hopper.tma_tensor(
-            call,
-            name,
-            tiles.rows if operand.endswith("rows") else tiles.columns,
-            call.head_dim if operand.startswith("score") else call.value_dim,
-        )
-        for operand, name in tiles.operands.items()
-    }
-    call.builder.launch(
-        kernel,
-        min(setting.schedule.works, call.device.multiprocessors),
-        **operands,
-        **setting.params,
-        schedule={**setting.schedule._asdict(), "counter": setting.counter},
-    )
+plan = plan_passes

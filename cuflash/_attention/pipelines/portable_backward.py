@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from cuflash._attention.pipelines.portable import BLACKWELL, SMALL_SHAPES, choose, register_budget
 from cuflash._attention.planning import spans
-from cuflash._attention.planning.backward import Pass, Setting, plan_passes, slab_stats_bytes
-from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._core.formats import HALVES
-from cuflash._core.plan import WARP_THREADS, Refusal, round_up
+from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, round_up
+from cuflash._core.view import Pointer
 
 _TILE_ALIGNMENT = 128
 _SHAPES = ((128, 64, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8))
@@ -37,6 +38,30 @@ class BackwardPass(Pass):
         stats = slabs * slab_stats_bytes(call.real_bytes)
         return values * call.element.bytes + round_up(stats, _TILE_ALIGNMENT)
 
+    def launch(
+        self,
+        call: Planning,
+        constants: Constants,
+        schedule: Schedule,
+        counter: Pointer,
+        **params: Value,
+    ) -> None:
+        kernel = call.kernel(
+            "pipelines/portable_backward",
+            threads=self.warps * WARP_THREADS,
+            shared_bytes=self.shared_bytes(call),
+            wgmma_widths=(),
+            kSplitFloats=call.arithmetic.splits_floats,
+            **constants,
+            kStages=self.stages,
+            kSpanStart=self.span.first,
+            kSpanWidth=self.span.width,
+        )
+        operands = {operand: call.tensor(name) for operand, name in self.operands.items()}
+        call.builder.launch(
+            kernel, schedule.works, **operands, **params, schedule=schedule._asdict()
+        )
+
 
 def configs(call: Planning) -> list[list[BackwardPass]] | Refusal:
     """As few passes as keep their accumulators in registers."""
@@ -58,24 +83,4 @@ def configs(call: Planning) -> list[list[BackwardPass]] | Refusal:
     return [passes]
 
 
-def plan(call: Planning, passes: list[BackwardPass]) -> None:
-    plan_passes(call, passes, _launch)
-
-
-def _launch(call: Planning, tiles: BackwardPass, setting: Setting) -> None:
-    kernel = call.kernel(
-        "pipelines/portable_backward",
-        threads=tiles.warps * WARP_THREADS,
-        shared_bytes=tiles.shared_bytes(call),
-        wgmma_widths=(),
-        kSplitFloats=call.arithmetic.splits_floats,
-        **setting.constants,
-        kStages=tiles.stages,
-        kSpanStart=tiles.span.first,
-        kSpanWidth=tiles.span.width,
-    )
-    operands = {operand: call.tensor(name) for operand, name in tiles.operands.items()}
-    schedule = setting.schedule
-    call.builder.launch(
-        kernel, schedule.works, **operands, **setting.params, schedule=schedule._asdict()
-    )
+plan = plan_passes

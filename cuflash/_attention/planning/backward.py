@@ -1,10 +1,9 @@
 """What both families' backward passes share: the workspace, and the kernels before and after."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
 
 from cuflash._attention.planning import groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
@@ -20,7 +19,7 @@ _ADD_FLOATS, _FIND_PEAKS, _ADD_INTEGERS = 1, 2, 3  # see features/bias_gradient.
 
 
 @dataclass(frozen=True)
-class Pass:
+class Pass(ABC):
     """One launch of a family's backward kernel, which keeps `rows` and streams `columns`."""
 
     gradients: str  # some of "q", "k" and "v", or none to refine delta
@@ -55,17 +54,16 @@ class Pass:
         names = (*keys, *queries) if self.key_rows else (*queries, *keys)
         return dict(zip(_OPERANDS, names, strict=True))
 
-
-class Setting(NamedTuple):
-    """The part of a pass's launch that is the same in both families."""
-
-    constants: Constants
-    params: dict[str, Value]
-    schedule: Schedule
-    counter: Pointer  # a cleared word
-
-
-FamilyPass = TypeVar("FamilyPass", bound=Pass)
+    @abstractmethod
+    def launch(
+        self,
+        call: Planning,
+        constants: Constants,
+        schedule: Schedule,
+        counter: Pointer,
+        **params: Value,
+    ) -> None:
+        """Plans the kernel, given what is the same in both families. `counter` is a cleared word."""
 
 
 def slab_stats_bytes(real_size: int = 4) -> int:
@@ -86,15 +84,11 @@ def bias_sums(builder: PlanBuilder, problem: Problem, views: Mapping[str, View])
     }
 
 
-def plan_passes(
-    call: Planning,
-    passes: Sequence[FamilyPass],
-    launch: Callable[[Planning, FamilyPass, Setting], None],
-) -> None:
-    """Plans backward_prepare.cu, each pass through `launch`, and the kernels that finish sums."""
+def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
+    """Plans backward_prepare.cu, each pass, and the kernels that finish sums."""
     builder, problem = call.builder, call.problem
     gap = max(p.queries for p in passes) // SLAB_ROWS
-    slabs = max(call.slots(SLAB_ROWS, key_rows=False, gap=p.queries // SLAB_ROWS) for p in passes)
+    slabs = max(call.slots(problem.queries, SLAB_ROWS, p.queries // SLAB_ROWS) for p in passes)
     total = call.examples * problem.heads * slabs
     check_count(total, "slabs of 16 queries")
     sums_dq = any(p.fuses_dq for p in passes)
@@ -122,16 +116,15 @@ def plan_passes(
 
     if call.arithmetic.refines:  # its last pass is for dQ alone
         prepare()
-        _plan_pass(launch, replace(passes[-1], gradients=""), workspace, counters, call)
+        _plan_pass(call, replace(passes[-1], gradients=""), workspace, counters)
     prepare("dlse", refines=call.arithmetic.refines)
     for index, one in enumerate(passes):
         counter = Pointer(counters.buffer, counters.offset + 4 * index)
-        plan = functools.partial(_plan_pass, launch, one, workspace, counter)
         may_split = one.key_rows and groups.can_split(call)
         split_group = may_split and groups.split_pays(call, one.rows)
-        plan(call, split_group=split_group)
+        _plan_pass(call, one, workspace, counter, split_group)
         if may_split:
-            call.add_spares(functools.partial(plan, split_group=not split_group))
+            call.add_spares(_plan_pass, one, workspace, counter, not split_group)
     if sums_dq:
         flags = {"kVectorSums": call.vector_sums, "kTransposedDq": passes[-1].transposes_dq}
         kernel = call.kernel("passes/backward_finish", _THREADS, 0, (), **flags)
@@ -143,29 +136,15 @@ def plan_passes(
 
 
 def _plan_pass(
-    launch: Callable[[Planning, FamilyPass, Setting], None],
-    one: FamilyPass,
-    workspace: Value,
-    counter: Pointer,
-    call: Planning,
-    *,
-    split_group: bool = False,
+    call: Planning, one: Pass, workspace: Value, counter: Pointer, split_group: bool = False
 ) -> None:
+    """If the pass splits its groups, sums in scratch stand in for dk and dv."""
     wanted = (name for name in ("dk", "dv") if split_group and ROWS[name].name in one.gradients)
     sums = {name: groups.cleared_sums(call, name) for name in wanted}
     if sums:
         call.builder.reasons.append(
             f"Each query head has works of its own, and atomics sum {' and '.join(sums)}."
         )
-    launch(call, one, _setting(call, one, workspace, counter, sums))
-    for name, view in sums.items():
-        groups.finish(call, name, view)
-
-
-def _setting(
-    call: Planning, one: Pass, workspace: Value, counter: Pointer, sums: Mapping[str, View]
-) -> Setting:
-    """`sums` stand in for dk and dv, if the pass splits its groups."""
     constants: Constants = {
         "kDq": "q" in one.gradients,
         "kDk": "k" in one.gradients,
@@ -190,7 +169,9 @@ def _setting(
     schedule = call.schedule(
         one.rows, key_rows=one.key_rows, sums_dq=one.fuses_dq, split_group=bool(sums)
     )
-    return Setting(constants, params, schedule, counter)
+    one.launch(call, constants, schedule, counter, **params)
+    for name, view in sums.items():
+        groups.finish(call, name, view)
 
 
 def _bias_gradient_step(call: Planning, one: Pass) -> int:

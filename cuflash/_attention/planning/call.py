@@ -120,7 +120,7 @@ class Planning:
             return values
         by_example, by_head = self.features.rules_vary()
         examples, heads = self.examples if by_example else 1, self.problem.heads if by_head else 1
-        tiles = self.slots(rows, key_rows=key_rows)
+        tiles = self.slots(self.problem.keys if key_rows else self.problem.queries, rows)
         length = self.problem.queries if key_rows else self.problem.keys
         line = ceil_div(length, columns * _TILES_PER_WORD)
         words = examples * heads * tiles * line
@@ -136,15 +136,8 @@ class Planning:
         self.builder.launch(kernel, words, problem=values, heads=heads, tiles=tiles)
         return values
 
-    def slots(self, unit: int, *, key_rows: bool, gap: int = 1) -> int:
-        """How many units of rows cover a head, in whole gaps (see `first_slot` in sequence.cuh)."""
-        return self._slots(self.problem.keys if key_rows else self.problem.queries, unit, gap)
-
-    def group_slots(self, unit: int) -> int:
-        """The same for the queries of a key head, which have a row for each head of the group."""
-        return self._slots(self.problem.group * self.problem.queries, unit)
-
-    def _slots(self, rows: int, unit: int, gap: int = 1) -> int:
+    def slots(self, rows: int, unit: int, gap: int = 1) -> int:
+        """How many units cover a head's rows, in whole gaps (see `first_slot` in sequence.cuh)."""
         if self.problem.packed:
             return rows // unit + (self.problem.sequences + 2) * gap
         return round_up(ceil_div(rows, unit), gap)
@@ -181,7 +174,8 @@ class Planning:
         heads = problem.kv_heads if key_rows and not split_group else problem.heads
         streamed = self.streamed_bytes(key_rows=key_rows, sums_dq=sums_dq) * problem.heads // heads
         sharing = 1 if key_rows else problem.group
-        tiles, planes = self.slots(tile_rows, key_rows=key_rows), self.examples * heads
+        tiles = self.slots(problem.keys if key_rows else problem.queries, tile_rows)
+        planes = self.examples * heads
         check_count(tiles * planes + self.device.multiprocessors, "tiles")
         fitting = max(1, int(self.device.l2_bytes * _COHORT_SHARE_OF_L2) // streamed)
         cohort = min(planes, fitting * sharing)

@@ -61,9 +61,9 @@ def for_prefill(call: Planning, pieces: int) -> Split:
 def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     """Cuts the keys of each tile of rows so that the batch fills the GPU."""
     problem = call.problem
-    rows = problem.group * problem.queries
+    rows = problem.group * problem.queries  # of a key head
     constants: Constants = {"kPacksHeads": True, "kTileQ": tile_rows}
-    units = _Units(call.group_slots(tile_rows), problem.kv_heads, min(rows, tile_rows), constants)
+    units = _Units(call.slots(rows, tile_rows), problem.kv_heads, min(rows, tile_rows), constants)
     keys = _keys_in_sight(problem, problem.queries)
     multiprocessors = call.device.multiprocessors
     if problem.options.deterministic:
