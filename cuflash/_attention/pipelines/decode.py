@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from cuflash._attention.pipelines.portable import RESERVED_BYTES, register_budget, within_budget
+from cuflash._attention.pipelines.portable import register_budget, resident_blocks, within_budget
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._core.plan import WARP_THREADS, Refusal, Value, ceil_div, round_up
@@ -56,17 +56,14 @@ class Tiles(NamedTuple):
         return width * call.real_bytes // 8
 
     def shared_bytes(self, call: Planning) -> int:
-        itemsize = call.element.bytes
-        stages = self.stages * self.columns * (call.head_dim + call.value_dim) * itemsize
+        queries = self.rows * call.head_dim * call.element.bytes
+        stages = self.stages * self.columns * (call.head_dim + call.value_dim) * call.element.bytes
         givers = (self.warps - self.rows // SLAB_ROWS) * WARP_THREADS
         parts = givers * split.part_bytes(call, call.value_dim)
-        return self.rows * call.head_dim * itemsize + round_up(
-            max(stages, parts) + _WORK_BYTES, 128
-        )
+        return queries + round_up(max(stages, parts) + _WORK_BYTES, 128)
 
     def blocks_together(self, call: Planning, most: int = _BLOCKS_TOGETHER) -> int:
-        room = call.device.shared_bytes + RESERVED_BYTES
-        return min(room // (self.shared_bytes(call) + RESERVED_BYTES), most)
+        return min(resident_blocks(call, self), most)
 
     def keeps_up_alone(self, call: Planning) -> bool:
         """Whether one block can take a multiprocessor's share of the memory's bandwidth."""

@@ -9,7 +9,7 @@ from cuflash._attention.problem import Problem
 from cuflash._core.plan import Device, Refusal
 
 _LEAST_SHARED_BYTES = 99 * 1024
-RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
+_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
 TIGHT_BUDGET = 160  # see register_budget
 BLACKWELL = 100  # from this architecture on, the same code takes more registers
 FULL_HOUSE = 8  # the warps that a multiprocessor's registers hold, at 255 a thread
@@ -37,17 +37,17 @@ def refusal(problem: Problem, device: Device) -> Refusal | None:
     return None
 
 
+def resident_blocks(call: Planning, tiles: Tiles) -> int:
+    """How many a multiprocessor's shared memory holds."""
+    room = call.device.shared_bytes + _RESERVED_BYTES
+    return room // (tiles.shared_bytes(call) + _RESERVED_BYTES)
+
+
 def choose(call: Planning, candidates: Iterable[_Tiles], budget: int) -> _Tiles | None:
     """The first that fills a multiprocessor with warps, or else the first that fits at all."""
-    limit = call.device.shared_bytes
-
-    def fills(tiles: _Tiles) -> bool:
-        blocks = (limit + RESERVED_BYTES) // (tiles.shared_bytes(call) + RESERVED_BYTES)
-        return blocks * tiles.warps >= FULL_HOUSE and tiles.columns > SLAB_ROWS
-
-    possible = [tiles for tiles in candidates if tiles.shared_bytes(call) <= limit]
-    fitting = within_budget(call, possible, budget)
-    return next(itertools.chain(filter(fills, fitting), fitting), None)
+    fitting = within_budget(call, [x for x in candidates if resident_blocks(call, x)], budget)
+    filling = (x for x in fitting if resident_blocks(call, x) * x.warps >= FULL_HOUSE)
+    return next(itertools.chain((x for x in filling if x.columns > SLAB_ROWS), fitting), None)
 
 
 def within_budget(call: Planning, tiles: Sequence[_Tiles], budget: int) -> list[_Tiles]:

@@ -29,11 +29,8 @@ class BackwardPass(Pass):
 
     def shared_bytes(self, call: Planning) -> int:
         values = self.rows * (call.head_dim + (self.gradients != "v") * call.value_dim)
-        values += (
-            self.stages
-            * self.columns
-            * (call.head_dim + call.value_dim + self.fuses_dq * self.rows)
-        )
+        column = call.head_dim + call.value_dim + self.fuses_dq * self.rows
+        values += self.stages * self.columns * column
         slabs = (self.stages if self.key_rows else 1) * self.queries // SLAB_ROWS
         stats = slabs * slab_stats_bytes(call.real_bytes)
         return values * call.element.bytes + round_up(stats, _TILE_ALIGNMENT)
