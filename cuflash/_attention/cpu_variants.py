@@ -39,12 +39,13 @@ class Sequence:
     ) -> None:
         self.problem, self.index, self.operands = problem, index, operands
         self._number = number
-        self.queries, q_room = self._rows("q", problem.queries, number)
-        self.keys, kv_room = self._rows("kv", problem.keys, number)
+        self._twins: dict[str, Callable[..., Array]] = {}
+        self.queries, q_room = self._rows("q", problem.queries)
+        self.keys, kv_room = self._rows("kv", problem.keys)
         if problem.q_offset is not None:
             self._offset = problem.q_offset
         elif "q_offset" in operands:
-            self._offset = _clamp(self._own("q_offset", number), -MAX_Q_OFFSET, MAX_Q_OFFSET)
+            self._offset = _clamp(self._own("q_offset"), -MAX_Q_OFFSET, MAX_Q_OFFSET)
         elif problem.pads_alike and q_room == kv_room:
             self._offset = 0
         else:
@@ -62,17 +63,17 @@ class Sequence:
         self._example = example + number + examples[index[problem.mapped_axes :]]
         self._head = head + np.arange(problem.heads)[:, None, None]
 
-    def _own(self, name: str, number: int) -> int:
+    def _own(self, name: str) -> int:
         values = self.operands[name]
-        return int(values.flat[number if values.size > 1 else 0])
+        return int(values.flat[self._number if values.size > 1 else 0])
 
-    def _rows(self, side: str, total: int, number: int) -> tuple[range, int]:
+    def _rows(self, side: str, total: int) -> tuple[range, int]:
         """The real rows, and how many there are with their padding. Index data is clamped."""
         start, room = 0, total
         if f"{side}_starts" in self.operands:
-            start, room = _packed_rows(self.operands[f"{side}_starts"].ravel(), total, number)
+            start, room = _packed_rows(self.operands[f"{side}_starts"].ravel(), total, self._number)
         lengths = f"{side}_lengths"
-        length = _clamp(self._own(lengths, number), 0, room) if lengths in self.operands else room
+        length = _clamp(self._own(lengths), 0, room) if lengths in self.operands else room
         return range(start, start + length), room
 
     @property
@@ -113,7 +114,7 @@ class Sequence:
                     blocks = blocks[..., _indices(span) // size, *[slice(None)] * (-1 - axis)]
             yield blocks
         if options.mask_mod:
-            yield np.asarray(self._mask_twin(**at), bool)
+            yield np.asarray(self._twin("mask_mod")(**at), bool)
 
     def scores(
         self, products: Array, rows: slice, columns: slice, visible: Array, *, slopes: bool
@@ -136,7 +137,7 @@ class Sequence:
             logits = logits - operands["alibi_slopes"][..., None, None] * distance
         if options.score_mod:
             score = Dual(logits, wide.type(1)) if slopes else logits
-            changed, mod_slope = parts(self._score_twin(score=score, **at))
+            changed, mod_slope = parts(self._twin("score_mod")(score=score, **at))
             logits = np.broadcast_to(changed, logits.shape).astype(wide)
         np.copyto(logits, -np.inf, where=~visible)
         return Scores(logits, cap_slope, mod_slope)
@@ -165,18 +166,13 @@ class Sequence:
             "kv_pos": _indices(columns)[None] + (self._j - self.keys.start),
         }
 
-    @functools.cached_property
-    def _mask_twin(self) -> Callable[..., Array]:
-        return self._twin("mask_mod")
-
-    @functools.cached_property
-    def _score_twin(self) -> Callable[..., Array]:
-        return self._twin("score_mod")
-
     def _twin(self, option: str) -> Callable[..., Array]:
-        spec = getattr(self.problem.options, option)
-        arrays = {name: self.operands[f"{option}.{name}"] for name, _ in spec.arrays}
-        return bind_twin(spec, arrays, np.float64 if self.problem.arithmetic.widens else np.float32)
+        if option not in self._twins:
+            spec = getattr(self.problem.options, option)
+            arrays = {name: self.operands[f"{option}.{name}"] for name, _ in spec.arrays}
+            real = np.float64 if self.problem.arithmetic.widens else np.float32
+            self._twins[option] = bind_twin(spec, arrays, real)
+        return self._twins[option]
 
 
 def sequences(problem: Problem, arrays: Mapping[str, Array]) -> Iterator[Sequence]:
