@@ -155,10 +155,6 @@ class Planning(NamedTuple):
     def parts(self) -> int:
         return self.a.stored.shape[0]
 
-    def result_bytes(self, splits: int) -> int:
-        """The size of an element that the kernel writes."""
-        return 4 if splits > 1 else self.matrices.out.itemsize
-
     def constants(self, splits: int) -> Constants:
         return {
             "Element": self.element,
@@ -174,10 +170,8 @@ class Planning(NamedTuple):
         builder, out = self.builder, self.matrices.out
         target, layer = out, 0
         if tiling.splits > 1:
-            shape = (tiling.splits, *out.shape)
-            target, layer = first_layer(
-                staging.scratch_like(builder, out._replace(shape=shape, itemsize=4))
-            )
+            sums = out._replace(shape=(tiling.splits, *out.shape), itemsize=4)
+            target, layer = first_layer(staging.scratch_like(builder, sums))
         builder.launch(
             kernel,
             blocks,
@@ -192,10 +186,8 @@ class Planning(NamedTuple):
         )
         if tiling.splits > 1:
             constants: Constants = {"Result": self.result}
-            pieces, params = (
-                ceil_div(out.shape[-1], 4),
-                {"split_bytes": layer, "splits": tiling.splits},
-            )
+            pieces = ceil_div(out.shape[-1], 4)
+            params = {"split_bytes": layer, "splits": tiling.splits}
             staging.launch_by_rows(
                 builder, "matmul/reduce.cu", constants, target, out, pieces, **params
             )

@@ -120,8 +120,9 @@ def choose_tiles(call: Planning) -> Tiles:
 def plan(call: Planning) -> None:
     tiles = choose_tiles(call)
     stage_bytes = call.parts * (_ROWS + tiles.loaded_width(call)) * _STEP * 2
+    writes_halves = tiles.splits == 1 and call.matrices.out.itemsize == 2
     # Each math warp's eight rows in matmul/late_writer.cuh, and the ring's barriers.
-    buffer_bytes = 8 * (2 * round_up(tiles.width, 32) + 16) * (call.result_bytes(tiles.splits) == 2)
+    buffer_bytes = 8 * (2 * round_up(tiles.width, 32) + 16) * writes_halves
     other_bytes = round_up(_MATH_WARPS * buffer_bytes + 256, 1024)
     stages = min((HOPPER_SHARED_BYTES - other_bytes) // stage_bytes, _MAX_STAGES)
     constants = call.constants(tiles.splits) | {

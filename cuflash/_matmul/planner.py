@@ -99,9 +99,8 @@ def _plan_family(
     out = matrices.out
     has_gaps = out.shape[-1] > 1 and out.strides[-1] != out.itemsize
     if has_gaps:
-        matrices = matrices._replace(
-            out=staging.scratch_like(builder, out)._replace(shape=out.shape)
-        )
+        scratch = staging.scratch_like(builder, out)._replace(shape=out.shape)
+        matrices = matrices._replace(out=scratch)
     parts = problem.arithmetic.parts
     a, b = (_operand(builder, family, view, parts) for view in (matrices.a, matrices.b))
     element = (problem.arithmetic.element if parts == 1 else BFLOAT16).cuda
@@ -114,12 +113,11 @@ def _operand(builder: PlanBuilder, family: ModuleType, view: View, parts: int) -
     """The matrix in its own order in memory: as it lies if possible, else repacked or split."""
     row_major = is_row_major(view)
     stored = view if row_major else view.transposed()
-    batch_axes = len(view.shape) - 2
     if parts > 1:
         return Operand(_split(builder, stored, parts), row_major)
     if not family.can_load(stored):
         builder.reasons.append(f"{view.start.buffer} is repacked into aligned, ascending rows.")
-        stored = staging.stage(builder, stored, batch_axes)
+        stored = staging.stage(builder, stored, len(view.shape) - 2)
     return Operand(stored.with_new_axis(0), row_major)
 
 

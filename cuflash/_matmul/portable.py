@@ -1,8 +1,7 @@
 """Plans the mma.sync matmul, which runs on every supported GPU."""
 
 from cuflash._core import staging
-from cuflash._core.plan import Value
-from cuflash._matmul.call import Operand, Planning, Tiling, first_layer, matrix_values, split_counts
+from cuflash._matmul.call import Planning, Tiling, first_layer, matrix_values, split_counts
 
 _TILE = 128
 _MAX_STAGES = 3
@@ -28,8 +27,5 @@ def plan(call: Planning) -> None:
         shared_bytes=stages * stage_bytes,
         starts_early=True,
     )
-    call.launch(kernel, tiling.works(matrices), tiling, a=_matrix(call.a), b=_matrix(call.b))
-
-
-def _matrix(operand: Operand) -> Value:
-    return matrix_values(*first_layer(operand.stored))
+    a, b = (matrix_values(*first_layer(operand.stored)) for operand in (call.a, call.b))
+    call.launch(kernel, tiling.works(matrices), tiling, a=a, b=b)

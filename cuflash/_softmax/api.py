@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cuflash._core.arrays import Array
+from cuflash._core.checks import is_integer
 from cuflash._core.formats import format_of
 from cuflash._core.operation import Operation
 from cuflash._cuda import executor
@@ -32,7 +33,7 @@ def softmax(x: Array, axis: int = -1) -> Array:
     """
     x = as_array("x", x)
     format_of("x", x.dtype)
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+    if not is_integer(axis):
         raise TypeError(f"axis is {axis!r}; it must be an integer")
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis is {axis}; it must be one of the {x.ndim} axes of shape {x.shape}")
