@@ -9,7 +9,6 @@ from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_b
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Constants, Refusal, Value, round_up
-from cuflash._core.view import Pointer
 
 _DS_STAGES = 2
 
@@ -34,12 +33,7 @@ class BackwardPass(Pass):
         return round_up(2 * values + stats + BOOKKEEPING_BYTES, 1024)
 
     def launch(
-        self,
-        call: Planning,
-        constants: Constants,
-        schedule: Schedule,
-        counter: Pointer,
-        **params: Value,
+        self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
     ) -> None:
         kernel = call.kernel(
             "pipelines/hopper_backward",
@@ -52,21 +46,16 @@ class BackwardPass(Pass):
             kScoreStages=self.score_stages,
             kValueStages=self.value_stages,
         )
-        operands = {
-            operand: hopper.tma_tensor(
-                call,
-                name,
-                self.rows if operand.endswith("rows") else self.columns,
-                call.head_dim if operand.startswith("score") else call.value_dim,
-            )
-            for operand, name in self.operands.items()
-        }
+        names, head_dim, value_dim = self.operands, call.head_dim, call.value_dim
         call.builder.launch(
             kernel,
             min(schedule.works, call.device.multiprocessors),
-            **operands,
+            score_rows=hopper.tma_tensor(call, names["score_rows"], self.rows, head_dim),
+            value_rows=hopper.tma_tensor(call, names["value_rows"], self.rows, value_dim),
+            score_columns=hopper.tma_tensor(call, names["score_columns"], self.columns, head_dim),
+            value_columns=hopper.tma_tensor(call, names["value_columns"], self.columns, value_dim),
             **params,
-            schedule={**schedule._asdict(), "counter": counter},
+            schedule=schedule._asdict(),
         )
 
 

@@ -81,7 +81,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         k=hopper.tma_tensor(call, "k", tiles.columns, call.head_dim),
         v=hopper.tma_tensor(call, "v", tiles.columns, call.value_dim),
         problem=problem,
-        schedule={**schedule._asdict(), "counter": counter},
+        schedule=schedule._replace(counter=counter)._asdict(),
         results=pieces.results,
     )
     split.combine(call, pieces)

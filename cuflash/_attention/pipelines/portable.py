@@ -45,9 +45,14 @@ def resident_blocks(call: Planning, tiles: Tiles) -> int:
 
 def choose(call: Planning, candidates: Iterable[_Tiles], budget: int) -> _Tiles | None:
     """The first that fills a multiprocessor with warps, or else the first that fits at all."""
-    fitting = within_budget(call, [x for x in candidates if resident_blocks(call, x)], budget)
-    filling = (x for x in fitting if resident_blocks(call, x) * x.warps >= FULL_HOUSE)
-    return next(itertools.chain((x for x in filling if x.columns > SLAB_ROWS), fitting), None)
+
+    def fills(tiles: _Tiles) -> bool:
+        warps = resident_blocks(call, tiles) * tiles.warps
+        return warps >= FULL_HOUSE and tiles.columns > SLAB_ROWS
+
+    possible = [tiles for tiles in candidates if resident_blocks(call, tiles)]
+    fitting = within_budget(call, possible, budget)
+    return next(itertools.chain(filter(fills, fitting), fitting), None)
 
 
 def within_budget(call: Planning, tiles: Sequence[_Tiles], budget: int) -> list[_Tiles]:

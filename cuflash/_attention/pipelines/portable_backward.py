@@ -8,7 +8,6 @@ from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_b
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, round_up
-from cuflash._core.view import Pointer
 
 _TILE_ALIGNMENT = 128
 _SHAPES = ((128, 64, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8))
@@ -36,12 +35,7 @@ class BackwardPass(Pass):
         return values * call.element.bytes + round_up(stats, _TILE_ALIGNMENT)
 
     def launch(
-        self,
-        call: Planning,
-        constants: Constants,
-        schedule: Schedule,
-        counter: Pointer,
-        **params: Value,
+        self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
     ) -> None:
         kernel = call.kernel(
             "pipelines/portable_backward",
@@ -55,6 +49,7 @@ class BackwardPass(Pass):
             kSpanWidth=self.span.width,
         )
         operands = {operand: call.tensor(name) for operand, name in self.operands.items()}
+        schedule = schedule._replace(counter=None)  # a block takes one work
         call.builder.launch(
             kernel, schedule.works, **operands, **params, schedule=schedule._asdict()
         )

@@ -56,14 +56,9 @@ class Pass(ABC):
 
     @abstractmethod
     def launch(
-        self,
-        call: Planning,
-        constants: Constants,
-        schedule: Schedule,
-        counter: Pointer,
-        **params: Value,
+        self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
     ) -> None:
-        """Plans the kernel, given what is the same in both families. `counter` is a cleared word."""
+        """Plans the kernel, given what is the same in both families."""
 
 
 def slab_stats_bytes(real_size: int = 4) -> int:
@@ -99,7 +94,7 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
         "slabs": slabs,
         "gap": gap,
     }
-    counters = builder.scratch(4 * len(passes))
+    counters = builder.scratch(4 * len(passes))  # backward_prepare.cu clears them
 
     def launch_by_slab(kernel: Kernel, **params: Value) -> None:
         params |= {"problem": call.problem_values(), "workspace": workspace}
@@ -169,7 +164,7 @@ def _plan_pass(
     schedule = call.schedule(
         one.rows, key_rows=one.key_rows, sums_dq=one.fuses_dq, split_group=bool(sums)
     )
-    one.launch(call, constants, schedule, counter, **params)
+    one.launch(call, constants, schedule._replace(counter=counter), **params)
     for name, view in sums.items():
         groups.finish(call, name, view)
 

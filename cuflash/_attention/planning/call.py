@@ -17,7 +17,7 @@ from cuflash._core.plan import (
     check_count,
     round_up,
 )
-from cuflash._core.view import View
+from cuflash._core.view import Pointer, View
 
 SLAB_ROWS = 16
 
@@ -28,7 +28,7 @@ _WASTED_SCRATCH_BYTES = 2**28
 
 
 class Schedule(NamedTuple):
-    """The values of `struct Schedule`, less the counter."""
+    """The values of `struct Schedule`."""
 
     works: int
     tiles: int
@@ -37,6 +37,7 @@ class Schedule(NamedTuple):
     cohort: int
     last_cohort: int
     pieces: int = 1
+    counter: Pointer | None = None  # a cleared word, for blocks that take work after work
 
     def split(self, pieces: int) -> "Schedule":
         """The same, with each work's keys cut into pieces."""
