@@ -352,3 +352,12 @@ def test_c_that_only_looks_like_a_slip_means_what_c_means(backend):
         "clamp<float>(kv_pos, 0, 3) / 2 == 1.5": "kv_pos >= 3",
     }
     assert_lines_mean(backend, meanings, 2)
+
+
+def test_nvrtc_compiles_an_exact_division_of_two_floats():
+    try:
+        nvrtc_version()
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    q, mod = np.ones((256, 1, 16), np.float16), MaskMod("float(q_pos) / 3.0f > kv_pos")
+    assert inspect(cuflash.explain(q, q, q, device="A100", mask_mod=mod)._kernels[0]).cubin

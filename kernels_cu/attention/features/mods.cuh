@@ -40,7 +40,7 @@ DEVICE i64 wide_remainder(i64 a, i64 b) {
 // a / b, exact whenever a float can hold it, so that floor(41 / 41.0f) is 1. The compiler's own
 // correct division is a subroutine too, so this takes one Newton step from the approximate one.
 template <class A, class B>
-DEVICE auto quotient(A a, B b) {
+DEVICE auto quotient(A a, B b) -> decltype(a / b) {
   auto rough = a / b;
   if constexpr (kSameType<decltype(rough), Dual>) {
     rough.value = mods::quotient(Dual(a).value, Dual(b).value);
