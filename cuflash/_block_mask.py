@@ -14,7 +14,7 @@ from cuflash._core.checks import check_count, is_integer
 from cuflash._cuda.arrays import as_array, is_cupy, on_gpu_of, to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
-from cuflash._mods import MaskMod, bind_twin, split_mod
+from cuflash._mods import Function, MaskMod, as_mod, bind_twin, split_mod, with_arrays
 from cuflash._picture import draw_grid
 
 _BlockSize = int | tuple[int, int]
@@ -84,7 +84,7 @@ class BlockMask(Blocks):
     @classmethod
     def from_mask_mod(
         cls,
-        mask_mod: MaskMod,
+        mask_mod: MaskMod | Function,
         queries: int,
         keys: int,
         *,
@@ -95,11 +95,10 @@ class BlockMask(Blocks):
     ) -> Self:
         """The blocks in which `mask_mod` lets any pair attend, as (*batch_shape, heads, ..., ...).
 
-        The mod's twin does the work. If it has none, or has CuPy arrays, a GPU does it and keeps
-        the blocks. `q_offset` is the first query's position, and `keys - queries` by default.
+        NumPy does the work. For a mod with CuPy arrays, or in C with no twin, a GPU does it and
+        keeps the blocks. `q_offset` is the first query's position, by default `keys - queries`.
         """
-        if not isinstance(mask_mod, MaskMod):
-            raise TypeError(f"mask_mod is {mask_mod!r}; it must be a cuflash.MaskMod")
+        mod = as_mod("mask_mod", mask_mod)
         if not isinstance(batch_shape, tuple | list):
             raise TypeError(f"batch_shape is {batch_shape!r}; it must be a tuple of integers")
         shape = (
@@ -111,10 +110,10 @@ class BlockMask(Blocks):
         if q_offset is not None and not is_integer(q_offset):
             raise TypeError(f"q_offset is {q_offset!r}; it must be an integer or None")
         offset = shape[-1] - shape[-2] if q_offset is None else int(q_offset)
-        spec, arrays = split_mod(mask_mod)
+        spec, arrays = split_mod(mod)
         on_host = spec.twin and not any(map(is_cupy, arrays.values()))
         find = _blocks_by_twin if on_host else _blocks_on_gpu
-        return cls(find(mask_mod, shape, offset, _check_block_size(block_size)), block_size)
+        return cls(find(mod, shape, offset, _check_block_size(block_size)), block_size)
 
     def __and__(self, other: "BlockMask") -> Self:
         return self._combine(other, "__and__")
@@ -202,15 +201,14 @@ def _blocks_by_twin(mod: MaskMod, shape: Shape, offset: int, size: tuple[int, in
 
 
 def _blocks_on_gpu(mod: MaskMod, shape: Shape, offset: int, size: tuple[int, int]) -> Array:
-    spec, arrays = split_mod(mod)
+    _, arrays = split_mod(mod)
     cupy = import_cupy()
     ordinals = [array.data.device_id for array in arrays.values() if is_cupy(array)]
     if not ordinals:
         find_device()  # names the fix, if there is no GPU to use
     with on_gpu(ordinals[0] if ordinals else cupy.cuda.runtime.getDevice()):
         uploaded = {name: cupy.asarray(array) for name, array in arrays.items()}
-        mod = MaskMod(spec.expression, numpy=None, **dict(spec.scalars), **uploaded)
-        return _blocks_by_attention(cupy, mod, shape, offset, size)
+        return _blocks_by_attention(cupy, with_arrays(mod, uploaded), shape, offset, size)
 
 
 def _blocks_by_attention(

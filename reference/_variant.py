@@ -6,6 +6,7 @@ Every array here broadcasts against (..., H, T, S). Packed sequences are blocks 
 import inspect
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -123,22 +124,52 @@ class Pairs:
         return visible
 
     def apply(self, mod: Any, where: Bools, **more: Floats) -> Floats:
-        """A mod's NumPy twin at the pairs in `where`, and 0 at the others."""
-        twin, arrays = mod._spec.twin, mod._arrays
-        if twin is None:
-            raise ValueError("the reference cannot run CUDA C; give the mod a numpy= twin")
+        """A mod's function, or its NumPy twin, at the pairs in `where`, and 0 at the others."""
         places = {name: getattr(self, name) for name in ("example", "head", "q_pos", "kv_pos")}
         offered = {
             name: np.broadcast_to(array, self.shape)[where]
-            for name, array in (places | more).items()
+            for name, array in (more | places).items()
         }
-        offered |= dict(mod._spec.scalars) | {name: _widened(arrays[name]) for name in arrays}
-        parameters = inspect.signature(twin).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            offered = {name: value for name, value in offered.items() if name in parameters}
         result = np.zeros(self.shape)
-        result[where] = twin(**offered)
+        result[where] = mod(*offered.values()) if callable(mod) else _call(mod, offered)
         return result
+
+
+def _call(mod: Any, offered: dict[str, Any]) -> Any:
+    scalars, arrays, twin = dict(mod._spec.scalars), mod._arrays, mod._spec.twin
+    if mod._function is not None:
+        named = {name: np.asarray(x)[()] for name, x in scalars.items()}
+        named |= {name: _Clamped(np.asarray(x)) for name, x in arrays.items()}
+        return mod._function(*offered.values(), **named)
+    if twin is None:
+        raise ValueError("the reference cannot run CUDA C; give the mod a numpy= twin")
+    offered |= scalars | {name: _widened(arrays[name]) for name in arrays}
+    parameters = inspect.signature(twin).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        offered = {name: value for name, value in offered.items() if name in parameters}
+    return twin(**offered)
+
+
+class _Clamped:
+    """A function's array: a[i][j] is a[i, j], and an index beyond either end reads that end."""
+
+    def __init__(self, array: NDArray[Any], chosen: tuple[Any, ...] = ()) -> None:
+        self.array, self.chosen, self.shape = array, chosen, array.shape[len(chosen) :]
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        self.dtype = array.dtype if array.dtype.kind in "biu" else np.dtype(np.float64)
+
+    def __getitem__(self, key: Any) -> Any:
+        indices = zip(key if isinstance(key, tuple) else (key,), self.shape, strict=False)
+        chosen = (*self.chosen, *(np.clip(i, -size, size - 1) for i, size in indices))
+        if len(chosen) < self.array.ndim:
+            return _Clamped(self.array, chosen)
+        return self.array[chosen].astype(self.dtype)
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[n] for n in range(len(self)))
 
 
 def as_rows(per_query: ArrayLike) -> NDArray[Any]:

@@ -31,7 +31,7 @@ from cuflash._cuda.arrays import (
 from cuflash._cuda.driver import PER_THREAD_STREAM
 from cuflash._cuda.executor import NO_WORDS, Words
 from cuflash._cuda.lifetime import as_loan
-from cuflash._mods import MaskMod, ScoreMod, without_twins
+from cuflash._mods import Function, MaskMod, ScoreMod
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | Function | None = None,
+    mask_mod: MaskMod | Function | None = None,
     precision: Precision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
@@ -111,8 +111,8 @@ def attention(
         sinks: (H,): one more logit in each row's softmax and lse, which has no value.
         dropout: The share of the weights to drop after the softmax. It needs a seed.
         seed: An integer below 2**64, or its low and high words as a uint32 array (2,).
-        score_mod: A CUDA C expression that replaces each logit.
-        mask_mod: A CUDA C expression that is true where a query attends to a key.
+        score_mod: A `ScoreMod`, or a function (score, b, h, i, j) that gives each new logit.
+        mask_mod: A `MaskMod`, or a function (b, h, i, j) that is true where i attends to j.
         precision: "fast" uses TF32 for float32, and takes gradients from the rounded output.
             "high" leaves results with only their own rounding, and takes longer.
         deterministic: The same bits on every run, whatever else is in an example's batch.
@@ -159,8 +159,8 @@ def attention_vjp(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | Function | None = None,
+    mask_mod: MaskMod | Function | None = None,
     precision: Precision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
@@ -216,8 +216,8 @@ def explain(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | Function | None = None,
+    mask_mod: MaskMod | Function | None = None,
     precision: Precision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
@@ -248,7 +248,9 @@ def check_arguments(arguments: Mapping[str, Any]) -> CheckedCall:
     """`check_call` for NumPy and CuPy arrays. Index data on the host stays there."""
     q = as_array("q", arguments["q"])
     return check_call(
-        arguments, lambda name, value: q if name == "q" else as_array_beside(name, value, "q", q)
+        arguments,
+        lambda name, value: q if name == "q" else as_array_beside(name, value, "q", q),
+        twins=isinstance(q, np.ndarray),
     )
 
 
@@ -275,8 +277,6 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
                 arguments["block_mask"]._beside(q) if is_blocks else upload(array, q)
             )
         arrays[name] = copies[id(array)]
-    if problem.options.score_mod or problem.options.mask_mod:
-        problem = problem._replace(options=without_twins(problem.options))
     return problem, arrays, words
 
 

@@ -27,7 +27,7 @@ from cuflash._attention.schema import (
 )
 from cuflash._core.arrays import Array, Arrays, ArraySpec, DType, Shape
 from cuflash._core.checks import is_integer
-from cuflash._mods import MODS, split_mod, with_twins
+from cuflash._mods import MODS, as_mod, split_mod, with_twins
 
 Take: TypeAlias = Callable[[str, Any], Array]
 """Gives the array library's own array for a named argument, or raises."""
@@ -59,8 +59,11 @@ def plain_problem(arguments: Mapping[str, Any]) -> Problem | None:
     return None if problem.options.dropout else problem
 
 
-def check_call(arguments: Mapping[str, Any], take: Take) -> CheckedCall:
-    """`arguments` holds q, k, v and any of `attention`'s options. Other entries are ignored."""
+def check_call(arguments: Mapping[str, Any], take: Take, twins: bool = True) -> CheckedCall:
+    """`arguments` holds q, k, v and any of `attention`'s options. Other entries are ignored.
+
+    A call that is sure to run on a GPU needs no `twins` in its mods.
+    """
     get, reader = arguments.get, _Reader(arguments, take)
     for keyword, read in _READERS.items():
         if (value := get(keyword)) is not None:
@@ -77,7 +80,7 @@ def check_call(arguments: Mapping[str, Any], take: Take) -> CheckedCall:
     except TypeError:  # perhaps only an option that cannot be hashed, such as an array's scalar
         problem = None
     problem = problem or _describe(*key)
-    if reader.twins:
+    if twins and reader.twins:
         problem = problem._replace(options=with_twins(problem.options, reader.twins))
     if reader.known:
         bounds.check_bounds(problem, reader.known)
@@ -188,14 +191,15 @@ class _Reader:
             self.indices(keyword, value)
 
     def blocks(self, keyword: str, value: Any) -> None:
-        _check_type(keyword, value, Blocks, "BlockMask")
+        if not isinstance(value, Blocks):
+            kind = type(value).__name__
+            raise TypeError(f"{keyword} is of type {kind}; it must be a cuflash.BlockMask")
         on_host = isinstance(value.blocks, np.ndarray)
         self.arrays["blocks"] = value.blocks if on_host else self._take(keyword, value.blocks)
         self.options["block_size"] = value.block_size
 
     def mod(self, keyword: str, value: Any) -> None:
-        _check_type(keyword, value, MODS[keyword], MODS[keyword].__name__)
-        spec, arrays = split_mod(value)
+        spec, arrays = split_mod(as_mod(keyword, value))
         self.options[keyword] = spec._replace(twin=None)
         if spec.twin is not None:
             self.twins[keyword] = spec.twin
@@ -237,8 +241,3 @@ _READERS = {
     "seed": _Reader.seed,
 }
 _get_read, _get_values = operator.itemgetter(*_READERS), operator.itemgetter(*_VALUES)
-
-
-def _check_type(keyword: str, value: object, kind: type, name: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{keyword} is of type {type(value).__name__}; it must be a cuflash.{name}")

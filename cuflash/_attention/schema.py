@@ -140,7 +140,7 @@ def label(name: str) -> str:
 
 def mod_array(name: str, rank: int, kind: Kind) -> Operand:
     """An argument of a mod, named as in "score_mod.table"."""
-    dtypes = (*_FLOATS, "bool", "int8", "uint8", "int16", "int32", "int64")
+    dtypes = (*_FLOATS, "bool", *(f"{u}int{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")))
     return Operand(name, ", ".join(["any"] * rank), dtypes, kind)
 
 

@@ -1,20 +1,27 @@
-"""`ScoreMod` and `MaskMod`: one line of CUDA C, its named arguments, and its NumPy twin."""
+"""`ScoreMod` and `MaskMod`: one line of CUDA C, its named arguments, and its NumPy twin.
+
+A Python function is traced into a formula, which gives both the line and the twin.
+"""
 
 import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
 
 from cuflash._core.arrays import Array
 from cuflash._mods.check import MATH, Fact, Kind, check
+from cuflash._mods.formula import Formula, spell
 from cuflash._mods.syntax import POSITIONS, ModError
+from cuflash._mods.trace import trace
 
+Function: TypeAlias = Callable[..., Any]
 _Options = TypeVar("_Options")
+_AnyMod = TypeVar("_AnyMod", bound="_Mod")
 
 _KEYWORDS = (
     "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char(8_t|16_t|32_t)?|"
@@ -50,12 +57,12 @@ sys.modules["cuflash._problem"] = sys.modules[__name__]  # where 0.1.0's pickles
 
 class _Mod:
     _VARIABLES: ClassVar[tuple[str, ...]]
+    _function: Function | None = None  # the reference calls it, and not its formula
 
     def __init__(
-        self, expression: str, /, *, numpy: Callable[..., Any] | None = None, **arguments: Any
+        self, expression: Function | str, /, *, numpy: Function | None = None, **arguments: Any
     ) -> None:
         kind = type(self).__name__
-        expression = _check_expression(kind, expression)
         scalars: dict[str, int | float] = {}
         self._arrays: dict[str, Array] = {}
         for name, value in arguments.items():
@@ -64,14 +71,14 @@ class _Mod:
                 self._arrays[name] = value
             else:
                 scalars[name] = _check_scalar(f"{kind}'s {name}", value)
-        if numpy is not None:
-            _check_twin(kind, numpy, (*self._VARIABLES, *arguments))
-        variables = [("score", Fact("dual"))] if "score" in self._VARIABLES else []
-        variables += [(name, _fact(x)) for name, x in (scalars | self._arrays).items()]
-        try:
-            check(expression, tuple(variables))
-        except ModError as error:
-            raise ValueError(f"{kind}'s expression {expression!r} {error}") from None
+        if callable(expression):
+            if numpy is not None:
+                raise TypeError(f"{kind} has a function and numpy=; only a line of C needs a twin")
+            scalars |= {x: bool(n) for x, n in scalars.items() if _is_bool(arguments[x])}
+            self._function = expression
+            expression, numpy = self._traced(expression, scalars | self._arrays)
+        else:
+            expression = self._checked(expression, numpy, scalars | self._arrays)
         self._spec = ModSpec(
             expression,
             scalars=tuple(scalars.items()),
@@ -80,14 +87,39 @@ class _Mod:
             twin=numpy,
         )
 
+    def _traced(self, function: Function, arguments: dict[str, Any]) -> tuple[str, Formula]:
+        try:
+            formula = trace(function, self._VARIABLES, arguments)
+        except TypeError as error:
+            call = ", ".join([*self._VARIABLES, *(f"{name}=..." for name in arguments)])
+            raise TypeError(f"{type(self).__name__} cannot trace f({call}): {error}") from error
+        try:
+            return spell(formula), formula
+        except ModError as error:
+            raise ValueError(f"{type(self).__name__}'s function {error}") from None
+
+    def _checked(self, expression: object, twin: Function | None, arguments: dict[str, Any]) -> str:
+        kind = type(self).__name__
+        line = _check_expression(kind, expression)
+        if twin is not None:
+            _check_twin(kind, twin, (*self._VARIABLES, *arguments))
+        variables = [("score", Fact("dual"))] if "score" in self._VARIABLES else []
+        variables += [(name, _fact(x)) for name, x in arguments.items()]
+        try:
+            check(line, tuple(variables))
+        except ModError as error:
+            raise ValueError(f"{kind}'s expression {line!r} {error}") from None
+        return line
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A pickle is a call of the public constructor. A subclass's may take anything."""
         if type(self) not in MODS.values():
             return super().__reduce_ex__(protocol)
         added = dict(vars(self))
-        spec = added.pop("_spec")
-        arguments = dict(spec.scalars, numpy=spec.twin, **added.pop("_arrays"))
-        return functools.partial(type(self), spec.expression, **arguments), (), added
+        spec, function = added.pop("_spec"), added.pop("_function", None)
+        twin = None if function else spec.twin
+        arguments = dict(spec.scalars, numpy=twin, **added.pop("_arrays"))
+        return functools.partial(type(self), function or spec.expression, **arguments), (), added
 
     def __repr__(self) -> str:
         scalars = (f"{name}={value}" for name, value in self._spec.scalars)
@@ -98,32 +130,41 @@ class _Mod:
 
 
 class ScoreMod(_Mod):
-    """Replaces each logit by a CUDA C expression, fused into the forward and backward kernels.
+    """Replaces each logit by a function of it, fused into the forward and backward kernels.
 
-        ScoreMod("score + gain * table[head][abs(q_pos - kv_pos)]", table=table, gain=0.5)
+        def t5(score, b, h, i, j, table):
+            return score + table[h, np.clip(j - i, -128, 128) + 128]
 
-    The derivative with respect to `score` is automatic. The arguments get no gradient. Signed
-    integers act as 64-bit ones. A mistake in the expression raises a `ValueError`.
+        ScoreMod(t5, table=table)
+
+    The derivative with respect to the score is automatic. The arguments get no gradient.
 
     Args:
-        expression: One expression over the arguments and `score` (as every other option
-            leaves it), `example`, `head`, `q_pos` and `kv_pos`.
-        numpy: The same function in NumPy, for NumPy arrays. It is passed whichever of those names
-            its signature has, the positions as index arrays that broadcast together.
-        **arguments: Numbers, and arrays that lie where q does. An array is indexed as `a[i][j]`,
-            and each index is clamped into its axis. New values compile nothing, unless they
-            are the first to need 64-bit arithmetic.
+        expression: A function of the score (as every other option leaves it), the example, the
+            head, the query's position and the key's, and then of the arguments by keyword. It is
+            traced once, now, and may use operators, indexing and NumPy's elementwise functions.
+            Or one line of CUDA C over `score`, `example`, `head`, `q_pos`, `kv_pos` and the
+            arguments.
+        numpy: For a line of C on NumPy arrays, the same in NumPy. It is passed whichever of those
+            names its signature has, the positions as index arrays that broadcast together.
+        **arguments: Numbers, and arrays that lie where q does. An index that is out of range is
+            clamped. New values compile nothing, unless they are the first to need 64-bit
+            arithmetic.
+
+    Raises:
+        TypeError: For a function that cannot be traced, such as one with an `if` on a position.
+        ValueError: For a mistake in a line of C.
     """
 
     _VARIABLES = ("score", *POSITIONS)
 
 
 class MaskMod(_Mod):
-    """Hides the keys where a CUDA C expression is false. Tiles that it empties are skipped.
+    """Hides the keys where a function, or a line of C, is false. Tiles that it empties are skipped.
 
-        MaskMod("kv_pos < prefix[example] || kv_pos <= q_pos", prefix=prefix)
+        MaskMod(lambda b, h, i, j, prefix: (j < prefix[b]) | (j <= i), prefix=prefix)
 
-    The arguments are those of `ScoreMod`, but there is no `score`.
+    The arguments are those of `ScoreMod`, but there is no score.
     """
 
     _VARIABLES = POSITIONS
@@ -133,9 +174,29 @@ MODS = {"score_mod": ScoreMod, "mask_mod": MaskMod}
 ScoreMod.__module__ = MaskMod.__module__ = "cuflash"  # as pickles name them
 
 
+def as_mod(keyword: str, value: object) -> Any:
+    """A call's `score_mod` or `mask_mod`. A bare function is traced anew, so is never stale."""
+    kind = MODS[keyword]
+    if isinstance(value, kind):
+        return value
+    if not callable(value):
+        raise TypeError(
+            f"{keyword} is of type {type(value).__name__}; "
+            f"it must be a cuflash.{kind.__name__} or a function"
+        )
+    return kind(value)
+
+
 def split_mod(mod: _Mod) -> tuple[ModSpec, dict[str, Array]]:
     """What can be part of a cache key, and the arrays by their names in the expression."""
     return mod._spec, mod._arrays
+
+
+def with_arrays(mod: _AnyMod, arrays: dict[str, Array]) -> _AnyMod:
+    """The same mod on other arrays, of the same types and shapes."""
+    other = object.__new__(type(mod))
+    vars(other).update(vars(mod), _arrays=arrays)
+    return other
 
 
 def twins_of(options: Any) -> dict[str, Any]:
@@ -193,6 +254,10 @@ class _WidenedIntegers(np.ndarray):
         return plain.view(*args, **keywords)
 
 
+def _is_bool(value: Any) -> bool:
+    return isinstance(value, bool) or getattr(value, "dtype", None) == np.bool_
+
+
 def _fact(argument: Any) -> Fact:
     if isinstance(argument, int | float):
         return Fact("real" if isinstance(argument, float) else "flag")
@@ -210,8 +275,8 @@ def _twin_names(twin: Callable[..., Any], offered: Iterable[str]) -> list[str]:
 def _check_expression(kind: str, expression: object) -> str:
     if not isinstance(expression, str):
         raise TypeError(
-            f"{kind}'s expression is of type {type(expression).__name__}; it must be a string of "
-            "CUDA C, with any Python function passed as numpy="
+            f"{kind}'s expression is of type {type(expression).__name__}; it must be a Python "
+            "function or a string of CUDA C"
         )
     line = expression.strip()
     if not line:

@@ -16,8 +16,11 @@ _ARRAY_TYPES = {
     "int8": "signed char",
     "uint8": "u8",
     "int16": "short",
+    "uint16": "u16",
     "int32": "int",
+    "uint32": "u32",
     "int64": "i64",
+    "uint64": "u64",
 }
 _NEUTRAL = {"score_mod": "score", "mask_mod": "true"}
 

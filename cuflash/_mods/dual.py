@@ -21,6 +21,8 @@ _PARTIALS: dict[Any, tuple[Callable[..., Array], ...]] = {
         (np.minimum, np.maximum, np.fmin, np.fmax),
         (lambda y, a, b: y == a, lambda y, a, b: y != a),
     ),
+    np.remainder: (lambda y, a, b: 1, lambda y, a, b: -(a // b)),
+    np.logaddexp: (lambda y, a, b: np.exp(a - y), lambda y, a, b: np.exp(b - y)),
     np.positive: (lambda y, a: 1,),
     np.negative: (lambda y, a: -1,),
     np.absolute: (lambda y, a: np.sign(a),),
@@ -37,8 +39,12 @@ _PARTIALS: dict[Any, tuple[Callable[..., Array], ...]] = {
     np.tanh: (lambda y, a: 1 - y * y,),
     np.sin: (lambda y, a: np.cos(a),),
     np.cos: (lambda y, a: -np.sin(a),),
+    np.arctan: (lambda y, a: 1 / (1 + a * a),),
+    np.sinh: (lambda y, a: np.cosh(a),),
+    np.cosh: (lambda y, a: np.sinh(a),),
 }
-_FLAT = (np.sign, np.floor, np.ceil, np.rint, np.trunc, np.zeros_like, np.ones_like, np.full_like)
+_FLAT: set[Any] = {np.sign, np.floor, np.ceil, np.rint, np.trunc, np.floor_divide}
+_FLAT |= {np.zeros_like, np.ones_like, np.full_like}
 
 
 class Dual(NDArrayOperatorsMixin):

@@ -26,7 +26,7 @@ _TOKEN = r"""(?x)
     | (?P<types>  < \s* TYPE (, \s* TYPE)? > )  # of a template
     | (?P<sizeof> sizeof \s* \( \s* TYPE \) )
     | (?P<number> \.?\d ([eEpP][-+] | [\w.'])* | '[^']' )
-    | (?P<name>   ((mods)?::)? [A-Za-z_]\w* )
+    | (?P<name>   ((mods|np)?::)? [A-Za-z_]\w* )
     | (?P<member> \. \s* (value|slope)\b )  # of a `Dual`
     | \*\* | \+\+ | -- | << | >> | && | \|\| | [<>=!]= | \S | $
 """

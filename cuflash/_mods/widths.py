@@ -36,7 +36,17 @@ _RESULTS: dict[str, Values] = {  # the first that matches the function's name co
     ".*": None,
 }
 # Operators and functions through which a small error stays small.
-_SMOOTH = re.compile(r"[-+*/]|\(\)|\?:|f?(abs|min|max|exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|pow)f?")
+_SMOOTH = re.compile(
+    r"[-+*/]|\(\)|\?:|f?(abs|min|max|exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|pow)f?"
+    r"|np::(minimum|maximum|logaddexp|expm1|arctan|sinh|cosh)"
+)
+# NumPy's forms of operators, which are defined for all operands.
+_TOTAL = {
+    "np::floor_divide": "/",
+    "np::remainder": "%",
+    "np::left_shift": "<<",
+    "np::right_shift": ">>",
+}
 
 
 def widen(line: str, variables: Mapping[str, Values]) -> str:
@@ -65,7 +75,7 @@ def _refine(tree: Expr, decides: bool) -> None:
 def _visit(node: Expr, args: list[Values]) -> Values:
     """Casts those of a node's operands that need it, and returns its values."""
     found = re.fullmatch("(?:mods::)?(?:(?:::|f)?(abs|min|max)f?|clamp)", node.name)
-    op = (found[1] or "clamp") if found else node.op
+    op = (found[1] or "clamp") if found else _TOTAL.get(node.name, node.op)
     if not found and op not in (*ARITHMETIC, *COMPARISONS, "?:"):
         return _fixed_values(node, args)
 
@@ -83,13 +93,13 @@ def _visit(node: Expr, args: list[Values]) -> Values:
         return _TRUTH
 
     ranges = [x if isinstance(x, tuple) else _LONG for x in args[shared.start :]]
-    values = _range(op, *ranges)
+    values = (_total_range if node.name in _TOTAL else _range)(op, *ranges)
     values = values if _LONG[0] <= values[0] and values[1] <= _LONG[1] else _LONG
     far_shift = op == ">>" and ranges[1][1] >= 32
     traps = op == "%" and _is_wide(_range("/", *ranges))  # the lowest int, by -1
     if wide or far_shift or traps or _is_wide(values):
         _cast("long long", *(x for x in operands if x not in wide))
-        if op in ("/", "%") and node.args[1].op != "integer":  # the compiler inlines only that kind
+        if node.op in ("/", "%") and node.args[1].op != "integer":  # only that kind is inlined
             function = "wide_quotient" if op == "/" else "wide_remainder"
             bits = 38 if _largest(ranges[0]) < 2**38 else 64  # few choices, so few kernels
             node.form = f"mods::{function}<{bits}>({{}}, {{}})"
@@ -129,6 +139,16 @@ def _is_wide(values: Values) -> bool:
 
 def _largest(values: Range) -> int:
     return max(-values[0], values[1])
+
+
+def _total_range(op: str, a: Range, *others: Range) -> Range:
+    """Holds every result of NumPy's form of `op`."""
+    (b,) = others
+    if op == "/":
+        ends = [x // y for x in a for y in (*b, -1, 1) if y and b[0] <= y <= b[1]]
+    else:
+        ends = [*b] if op == "%" else [*_range(op, a, b), max(a[0], -1)]
+    return min([0, *ends]), max([0, *ends])
 
 
 def _range(op: str, a: Range, *others: Range) -> Range:

@@ -17,7 +17,8 @@ from cuflash._attention.schema import ROWS, TENSORS, Backend
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
 from cuflash._core.formats import Precision
-from cuflash._mods import MaskMod, ScoreMod, twins_of
+from cuflash._mods import Function, MaskMod, ScoreMod, twins_of
+from cuflash._mods.formula import Formula
 from cuflash.jax._arrays import Arrays, take_array, take_arrays
 from cuflash.jax._primitive import run
 from cuflash.jax._traced import Window, split_scale, split_window, with_scale
@@ -47,8 +48,8 @@ def attention(
     sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: ArrayLike | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | Function | None = None,
+    mask_mod: MaskMod | Function | None = None,
     precision: Precision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
@@ -91,7 +92,8 @@ def attend_with(
     if window is not None:
         inputs["window"] = window
     # `jit` spares an eager call its tracing, but would keep a twin, and all that it captures.
-    function = _attend if twins_of(problem.options) else attend
+    captures = any(not isinstance(x, Formula) for x in twins_of(problem.options).values())
+    function = _attend if captures else attend
     results = function(problem, results_of(arguments["return_lse"]), inputs)
     return (results["out"], results["lse"]) if "lse" in results else results["out"]
 

@@ -28,7 +28,7 @@ Q, K, V = np.random.default_rng(0).standard_normal((3, 2, 20, 2, 8))
         ("return 1;", {}, ValueError, "contains ';'"),
         ("q_pos // 2", {}, ValueError, "contains '//'.*comment"),
         ("q_pos ≥ 2", {}, ValueError, "contains '≥'.*ASCII"),
-        (lambda: 1, {}, TypeError, "expression is of type function.*numpy="),
+        (1, {}, TypeError, "expression is of type int.*Python function"),
         ("1", {"head": 1}, ValueError, "'head', which is a built-in variable"),
         ("1", {"score": 1}, ValueError, "'score', which is a built-in variable"),
         ("1", {"expf": 1}, ValueError, "'expf', which is a math function"),
@@ -181,7 +181,7 @@ def test_dual_numbers_match_differences(function):
     )
 
 
-@pytest.mark.parametrize("twin", [np.arctan, np.sum, np.asarray, np.add.reduce])
+@pytest.mark.parametrize("twin", [np.arcsin, np.sum, np.asarray, np.add.reduce])
 def test_an_unknown_derivative_is_refused(twin):
     with pytest.raises(TypeError, match=r"derivative is not known.*tanh"):
         twin(Dual(np.ones(2), 1))

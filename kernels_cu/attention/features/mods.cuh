@@ -3,6 +3,7 @@
 #pragma once
 #include "attention/common/work.cuh"
 #include "attention/features/dual.cuh"
+#include "attention/features/numpy.cuh"
 
 #undef INFINITY
 #define INFINITY (-minus_infinity())
@@ -13,6 +14,7 @@ template <class T>
 DEVICE auto widen(T value) {
   return +value;
 }
+DEVICE i64 widen(u32 value) { return value; }
 DEVICE Real widen(float value) { return value; }
 DEVICE Real widen(f16 value) { return to_float(value); }
 DEVICE Real widen(bf16 value) { return to_float(value); }
@@ -66,6 +68,12 @@ struct Indexable {
     } else {
       return widen(*reinterpret_cast<const T*>(chosen));
     }
+  }
+
+  template <class Index>
+  DEVICE auto operator[](np::FromEnd<Index> from) const {
+    const auto index = +from.index;
+    return (*this)[index >= 0 ? index : index + decltype(index)(array.sizes[kAxis])];
   }
 };
 
