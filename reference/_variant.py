@@ -139,7 +139,7 @@ def _call(mod: Any, offered: dict[str, Any]) -> Any:
     scalars, arrays, twin = dict(mod._spec.scalars), mod._arrays, mod._spec.twin
     if mod._function is not None:
         named = {name: np.asarray(x)[()] for name, x in scalars.items()}
-        named |= {name: _Clamped(np.asarray(x)) for name, x in arrays.items()}
+        named |= {name: _Clamped(np.asarray(x)) for name, x in arrays.items() if name[0] != "_"}
         return mod._function(*offered.values(), **named)
     if twin is None:
         raise ValueError("the reference cannot run CUDA C; give the mod a numpy= twin")

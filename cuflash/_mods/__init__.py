@@ -17,7 +17,7 @@ from cuflash._core.arrays import Array
 from cuflash._mods.check import MATH, Fact, Kind, check
 from cuflash._mods.formula import Formula, spell
 from cuflash._mods.syntax import POSITIONS, ModError
-from cuflash._mods.trace import trace
+from cuflash._mods.trace import TraceError, trace
 
 Function: TypeAlias = Callable[..., Any]
 _Options = TypeVar("_Options")
@@ -89,7 +89,7 @@ class _Mod:
 
     def _traced(self, function: Function, arguments: dict[str, Any]) -> tuple[str, Formula]:
         try:
-            formula = trace(function, self._VARIABLES, arguments)
+            formula = self._formula(function, arguments)
         except TypeError as error:
             call = ", ".join([*self._VARIABLES, *(f"{name}=..." for name in arguments)])
             raise TypeError(f"{type(self).__name__} cannot trace f({call}): {error}") from error
@@ -97,6 +97,19 @@ class _Mod:
             return spell(formula), formula
         except ModError as error:
             raise ValueError(f"{type(self).__name__}'s function {error}") from None
+
+    def _formula(self, function: Function, arguments: dict[str, Any]) -> Formula:
+        try:
+            return trace(function, self._VARIABLES, arguments)
+        except (TypeError, IndexError) as error:  # as JAX raises for a symbol of ours
+            if isinstance(error, TraceError) or "jax" not in sys.modules:
+                raise
+        from cuflash._mods.jaxpr import Translation
+
+        translation = Translation(function, arguments)
+        formula = trace(translation, self._VARIABLES, arguments)
+        self._arrays |= translation.closed()
+        return formula
 
     def _checked(self, expression: object, twin: Function | None, arguments: dict[str, Any]) -> str:
         kind = type(self).__name__
@@ -118,7 +131,8 @@ class _Mod:
         added = dict(vars(self))
         spec, function = added.pop("_spec"), added.pop("_function", None)
         twin = None if function else spec.twin
-        arguments = dict(spec.scalars, numpy=twin, **added.pop("_arrays"))
+        arrays = {name: x for name, x in added.pop("_arrays").items() if name[0] != "_"}
+        arguments = dict(spec.scalars, numpy=twin, **arrays)
         return functools.partial(type(self), function or spec.expression, **arguments), (), added
 
     def __repr__(self) -> str:
@@ -143,6 +157,7 @@ class ScoreMod(_Mod):
         expression: A function of the score (as every other option leaves it), the example, the
             head, the query's position and the key's, and then of the arguments by keyword. It is
             traced once, now, and may use operators, indexing and NumPy's elementwise functions.
+            For `cuflash.jax` it may use JAX's instead, and close over JAX arrays.
             Or one line of CUDA C over `score`, `example`, `head`, `q_pos`, `kv_pos` and the
             arguments.
         numpy: For a line of C on NumPy arrays, the same in NumPy. It is passed whichever of those

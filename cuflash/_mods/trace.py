@@ -46,6 +46,10 @@ _WRAPS |= {np.invert, np.left_shift}
 _POWERS_OF_2 = {2**n for n in range(63)}
 
 
+class TraceError(TypeError):
+    """A function cannot be traced, and it is not for want of JAX."""
+
+
 class Symbol(NDArrayOperatorsMixin):
     """A number that only the kernel knows."""
 
@@ -84,12 +88,12 @@ class Symbol(NDArrayOperatorsMixin):
             text = repr(float(value)) if dtype == REAL else str(int(dtype.type(value)))
             return Symbol(self.tape, Step("number", dtype, (), text))
         if value.tape is not self.tape:
-            raise TypeError("it uses a traced value that was kept from another call")
+            raise TraceError("it uses a traced value that was kept from another call")
         return value.astype(dtype) if dtype is REAL or dtype is UINT64 else value
 
     def astype(self, dtype: Any) -> "Symbol":
         if (dtype := np.dtype(dtype)).kind not in "biu" and dtype not in (np.float32, REAL):
-            raise TypeError(f"it converts to {dtype}; use bool, an integer type or float")
+            raise TraceError(f"it converts to {dtype}; use bool, an integer type or float")
         return self if _own(dtype) == self.dtype else self._cast(_own(dtype))
 
     def _cast(self, dtype: DType) -> "Symbol":
@@ -103,20 +107,20 @@ class Symbol(NDArrayOperatorsMixin):
         return raised if high is None else np.minimum(raised, high)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(
+        raise TraceError(
             "if, and, or, not, in, a chained comparison, min() and max() cannot take a traced "
             "value; write np.where(c, x, y), (a) & (b), (a) | (b), ~(a), (a <= x) & (x <= b), "
             "np.minimum(x, y) and np.maximum(x, y)"
         )
 
     def __float__(self) -> NoReturn:
-        raise TypeError(
+        raise TraceError(
             "float() and the functions of math cannot take a traced value; "
             "write x.astype(float), and np.exp(x) for math.exp(x)"
         )
 
     def __index__(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise TypeError(
+        raise TraceError(
             "a traced value cannot become an int or an array, or index one that the function "
             "closes over; write x.astype(int), and pass an array by keyword, as in "
             "ScoreMod(f, table=table)"
@@ -137,7 +141,7 @@ class Table(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> "Table | Symbol":
         key = key if isinstance(key, tuple) else (key,)
         if len(key) > self.ndim:
-            raise TypeError(f"it gives {self._name} too many indices")
+            raise TraceError(f"it gives {self._name} too many indices")
         indices = (*self._indices, *map(self._index, key))
         if rest := self.shape[len(key) :]:
             return Table(self._origin, self._name, rest, self.dtype, indices)
@@ -147,7 +151,7 @@ class Table(NDArrayOperatorsMixin):
         is_number = isinstance(index, Symbol | int | np.integer)
         if is_number and (symbol := self._origin.lift(index)).dtype.kind in "iu":
             return symbol.number
-        raise TypeError(
+        raise TraceError(
             f"it gives {self._name} an index that is no integer; "
             "convert a float or a bool with x.astype(int), and use no slices"
         )
@@ -159,7 +163,7 @@ class Table(NDArrayOperatorsMixin):
         return (self[n] for n in range(len(self)))
 
     def __array__(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise TypeError(f"it uses {self._name} as a number; that needs {self.ndim} more index(es)")
+        raise TraceError(f"it uses {self._name} as a number; that needs {self.ndim} more index(es)")
 
     __array_ufunc__ = __array_function__ = __bool__ = __array__
 
@@ -170,15 +174,15 @@ def trace(
     """`variables` go to the function by position. With "score" among them, it gives a score."""
     tape: _Tape = {}
     given = [Symbol(tape, Step("name", REAL if x == "score" else INT64, (), x)) for x in variables]
-    named = {name: _argument(given[0], name, value) for name, value in arguments.items()}
+    named = {name: as_argument(given[0], name, value) for name, value in arguments.items()}
     result = given[0].lift(function(*given, **named))
     if "score" not in variables and result.dtype == REAL:
-        raise TypeError("it returns a float; a mask must be a bool, as a comparison is")
+        raise TraceError("it returns a float; a mask must be a bool, as a comparison is")
     result = result.astype(REAL if "score" in variables else BOOL)
     return Formula(tuple(tape)[: result.number + 1])
 
 
-def _argument(origin: Symbol, name: str, value: Any) -> Table | Symbol:
+def as_argument(origin: Symbol, name: str, value: Any) -> Table | Symbol:
     if isinstance(value, int | float):
         return Symbol(origin.tape, Step("name", np.dtype(type(value)), (), name))
     dtype = value.dtype
@@ -206,7 +210,8 @@ def _type_of(value: Any) -> Any:
     if isinstance(value, Table):
         value.__array__()
     hint = "; pass an array by keyword, and index it" * hasattr(value, "shape")
-    raise TypeError(f"it has a {type(value).__name__} where a number is needed{hint}")
+    error = TypeError if type(value).__module__.startswith("jax") else TraceError
+    raise error(f"it has a {type(value).__name__} where a number is needed{hint}")
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -217,7 +222,7 @@ def _signature(function: Any, *operands: Any) -> tuple[DType, ...]:
         return BOOL, common, common, common
     *types, result = map(_own, function.resolve_dtypes((*operands, None)))
     if types[0] != types[-1]:
-        raise TypeError("it compares a uint64 with a signed integer; convert one with astype")
+        raise TraceError("it compares a uint64 with a signed integer; convert one with astype")
     if (
         result == BOOL and types[0].kind in "iu" and types[0].itemsize < 8
     ):  # a uint8 may be compared with -1
@@ -235,7 +240,7 @@ def _on_integers(function: Any, dtype: DType, x: Any, y: Any = None, *_: Any) ->
         return Symbol(x.tape, Step(np.logical_not, BOOL, (x.number,)))
     if function is np.power:
         if not (isinstance(y, int | np.integer) and 0 <= y < 64):
-            raise TypeError(
+            raise TraceError(
                 "an integer's exponent must be a constant from 0 to 63; write 2.0 ** x, or 1 << x"
             )
         return _power(x.astype(dtype), int(y))
@@ -248,6 +253,6 @@ def _power(x: Symbol, exponent: int) -> Any:
     return functools.reduce(operator.mul, [x] * exponent) if exponent else np.ones_like(x)
 
 
-def _unknown(name: str) -> TypeError:
+def _unknown(name: str) -> TraceError:
     known = ", ".join(sorted({function.__name__ for function in (*SPELLINGS, *_REWRITES)}))
-    return TypeError(f"numpy.{name} cannot be traced; write it with {known}")
+    return TraceError(f"numpy.{name} cannot be traced; write it with {known}")

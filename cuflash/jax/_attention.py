@@ -155,8 +155,9 @@ def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[A
                     "gradient in cuflash; wrap it in jax.lax.stop_gradient"
                 )
             if not (gradient := problem.row(name).gradient):
+                what = name.replace("_mod._closed", "_mod's closed-over array ")
                 raise NotImplementedError(
-                    f"{name} has no gradient in cuflash; wrap it in jax.lax.stop_gradient or, "
+                    f"{what} has no gradient in cuflash; wrap it in jax.lax.stop_gradient or, "
                     "to learn it, make a bias from it"
                 )
             gradients[gradient] = None
