@@ -19,6 +19,7 @@ from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS, Backend, Reach
 from cuflash._core.arrays import Indices
 from cuflash._core.formats import Precision
+from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash.jax._arrays import Arrays, take_arrays, wide
 from cuflash.jax._attention import attend, check
 from cuflash.jax._merge import merge, weight
@@ -45,6 +46,8 @@ def ring_attention(
     sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: ArrayLike | None = None,
+    score_mod: ScoreMod | Function | None = None,
+    mask_mod: MaskMod | Function | None = None,
     precision: Precision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
@@ -53,9 +56,9 @@ def ring_attention(
     """`attention` on a sequence that is split over the devices of a `shard_map`.
 
     Device r of `axis_name` passes the r-th run of tokens of q, k, v and `segment_ids`, and gets
-    that run of the result. `sinks` and `seed` must be the same on all of them. The options mean
-    what they would for the whole sequence on one device. With precision="high", 16-bit steps run
-    on the float32 kernels. The steps are always merged in float32.
+    that run of the result. `sinks`, `seed` and a mod's arrays must be the same on all of them. The
+    options mean what they would for the whole sequence on one device. With precision="high", 16-bit
+    steps run on the float32 kernels. The steps are always merged in float32.
 
     Raises:
         ValueError, TypeError: As `attention` does, and for dropout on shares whose length is not
@@ -152,8 +155,11 @@ class Ring(NamedTuple):
         for i, j in [(0, 0), (1, 0), (1, 1)] if self.zigzag else [(0, 0)]:
             query, key = mine[i] * rows, theirs[j] * columns
             offset = query - key + self.size * (problem.keys - problem.queries)
-            place = {} if problem.reach == (None, None) else {"q_offset": jnp.int32(offset)}
-            if problem.options.dropout:
+            has_mod = problem.options.score_mod or problem.options.mask_mod
+            place = {}
+            if has_mod or problem.reach != (None, None):
+                place["q_offset"] = jnp.int32(offset)
+            if has_mod or problem.options.dropout:
                 place["origin"] = jnp.array([0, 0, query, key], jnp.int32)
             yield i, j, place
 
@@ -180,8 +186,8 @@ def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arra
         ring.deal({name: inputs[name] for name in names if name in inputs})
         for names in (("q", "q_segments"), ("k", "v", "kv_segments"))
     )
-    if "seed" in inputs:
-        queries = [piece | {"seed": inputs["seed"]} for piece in queries]
+    shared = {name: _untrained(x) for name, x in inputs.items() if name == "seed" or "." in name}
+    queries = [piece | shared for piece in queries]
     pieces = []
     for out, lse in _attend_to_all(ring, queries, keys):
         if "sinks" in inputs:  # one more part, whose output is 0
@@ -190,6 +196,21 @@ def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arra
         results = {"out": out.astype(ring.problem.dtype), "lse": lse}
         pieces.append({name: results[name] for name in wanted})
     return ring.collect(pieces)
+
+
+@jax.custom_jvp
+def _untrained(array: jax.Array) -> jax.Array:
+    """The ring's own rule would give it a gradient of 0."""
+    return array
+
+
+@_untrained.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    if not jnp.issubdtype(primals[0].dtype, jnp.floating):
+        return primals[0], tangents[0]
+    raise NotImplementedError(
+        "a mod's arrays have no gradient in ring_attention; wrap them in jax.lax.stop_gradient"
+    )
 
 
 def _widened(problem: Problem, inputs: Arrays) -> tuple[Problem, Arrays]:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+from cuflash import ScoreMod
 from cuflash.jax import _attention, _ring, ring_attention
 from cuflash.testing._tolerance import assert_close
 from tests.support.jax_variants import both_passes, expect_of
@@ -21,6 +22,13 @@ from tests.support.meshes import BY_TOKEN, RING_SPECS, draw_ring, mesh_of, place
 from tests.support.processes import run_python
 
 EVERYTHING = {"causal": True, "softcap": 4.0, "dropout": 0.25}
+MODS = {
+    "score_mod": ScoreMod(
+        lambda s, b, h, i, j, t: s * t[h, i] + t[b, j],
+        t=np.float32(np.sin(np.mgrid[:4, :24].sum(0))),
+    ),
+    "mask_mod": lambda b, h, i, j: (i + 2 * j) % 5 != h,
+}
 
 
 def draw_everything(tokens, dtype=np.float32):
@@ -39,14 +47,34 @@ def draw_everything(tokens, dtype=np.float32):
         (4, draw_ring(24, 8), {"causal": True}),
         (2, draw_ring(8, 12), {}),
         (1, draw_ring(8), {"causal": True}),
+        (3, draw_ring(24), MODS | {"causal": True}),
+        (2, draw_ring(8, 12), MODS),
     ],
-    ids=["everything", "window", "no-hop", "three", "odd-share", "empty-rows", "cross", "alone"],
+    ids=[
+        *("everything", "window", "no-hop", "three", "odd-share", "empty-rows", "cross", "alone"),
+        *("zigzag-mods", "cross-mods"),
+    ],
 )
 def test_a_ring_gives_what_one_device_does(devices, arrays, options):
     mesh = mesh_of(ring=devices)
     results, collectives = run(ring_step(mesh, options), place(arrays, mesh, RING_SPECS))
     assert "all-gather" not in collectives
     assert_close(results, expect_of(arrays, options))
+
+
+def test_a_mods_arrays_get_no_gradient_of_zero():
+    def loss(heat, q):
+        mod = ScoreMod(lambda s, b, h, i, j, heat: s * heat[h], heat=heat)
+        return ring_attention(q, q, q, axis_name="ring", score_mod=mod).sum()
+
+    def gradient(function, argument):
+        on_ring = jax.vmap(jax.grad(function, argument), (None, 0), axis_name="ring")
+        return on_ring(jnp.ones(4), draw_ring(8)["q"])
+
+    assert gradient(loss, 1).any()
+    for function in (loss, jax.jit(loss)):
+        with pytest.raises(NotImplementedError, match="no gradient in ring_attention"):
+            gradient(function, 0)
 
 
 def test_high_precision_cannot_be_forced_on_to_hopper():
