@@ -29,8 +29,15 @@ from cuflash.testing._subjects import ARRAYS, BACKENDS, Backend, Target, backend
 from cuflash.testing._variants import pair
 
 _FORMAT, _VERSION = "cuflash finding", 1
-_DTYPES = (*DTYPES, "float64", "int32", "int64", "bool")
-_TWINNED = {mod.args[0]: mod for mod in vars(_mods).values() if isinstance(mod, partial)}
+_DTYPES = (*DTYPES, "float64", "int32", "int64", "uint32", "bool")
+
+
+def _expression(mod: partial[Any]) -> str:
+    """Its line of C, or the name of its function."""
+    return str(getattr(mod.args[0], "__name__", mod.args[0]))
+
+
+_MODS = {_expression(mod): mod for mod in vars(_mods).values() if isinstance(mod, partial)}
 
 _SCRIPT = '''\
 """Replays a finding of `cuflash fuzz`. Run it from the folder that was fuzzed."""
@@ -182,7 +189,7 @@ def _encode(value: Any) -> Any:
     if value.func is cuflash.BlockMask:
         return {"kind": "block mask", "block_size": list(value.keywords["block_size"])}
     numbers = {name: x for name, x in value.keywords.items() if name != "numpy"}
-    return {"kind": "mod", "expression": value.args[0], "numbers": numbers}
+    return {"kind": "mod", "expression": _expression(value), "numbers": numbers}
 
 
 def _decode(value: Any) -> Any:
@@ -200,6 +207,6 @@ def _decode(value: Any) -> Any:
             return partial(pair)
         case "block mask":
             return partial(cuflash.BlockMask, block_size=tuple(value["block_size"]))
-        case "mod" if value["expression"] in _TWINNED:
-            return partial(_TWINNED[value["expression"]], **value["numbers"])
+        case "mod" if value["expression"] in _MODS:
+            return partial(_MODS[value["expression"]], **value["numbers"])
     raise ValueError(f"cuflash {cuflash.__version__} does not know {value}")

@@ -1,6 +1,7 @@
 """Score and mask mods that use the whole language between them. Each waits for its arguments."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -86,3 +87,18 @@ STRIPED = partial(
     " || 1 << (kv_pos + 32) % 48 > stride",
     numpy=_striped,
 )
+
+
+# Mods that are Python functions. A stored finding names its function, so these keep their meaning.
+def _relative(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any, period: int) -> Any:
+    bent = np.logaddexp(score, 0) + np.arctan(score) / (2 + b)
+    return bent + table[h, j - i] + table[-1][(i - j) // period] * ((i - j) % period == 0)
+
+
+def _bits(b: Any, h: Any, i: Any, j: Any, words: Any, width: int, invert: bool) -> Any:
+    mixed = words[h] * words[(i - j) // width] + words[b]  # which wraps at 32 bits
+    return ((mixed >> j // width % 40) & 1 == 0) ^ invert | ~(abs(i - j) > 2)
+
+
+RELATIVE = partial(cuflash.ScoreMod, _relative)
+BITS = partial(cuflash.MaskMod, _bits)

@@ -22,13 +22,13 @@ _DIMS = (
 # A variant has at most one feature of each group.
 _FEATURES = (
     ("positions",),
-    ("masks", "masks", "masks", "prefix_mod", "chunks_mod", "striped_mod"),
+    ("masks", "masks", "masks", "prefix_mod", "chunks_mod", "striped_mod", "bits_mod"),
     ("bias", "float32_bias", "strided_bias"),
     ("softcap",),
     ("alibi",),
     ("float32_sinks", "matching_sinks"),
     ("dropout",),
-    ("table_mod", "smooth_mod", "kinked_mod", "hashed_mod"),
+    ("table_mod", "smooth_mod", "kinked_mod", "hashed_mod", "relative_mod"),
     ("deterministic",),
 )
 _FEATURE_COUNTS = (0, 1, 1, 2, 2, 3, 4, 7)

@@ -351,6 +351,15 @@ class _Recipe:
             "mask_mod.salts", self.random.choice(np.array(_WILD, np.int32), self.examples or 1)
         )
 
+    def relative_mod(self) -> None:
+        self.options["score_mod"] = partial(mods.RELATIVE, period=self._pick(7, -3, 64))
+        self._add("score_mod.table", Normal((self._pick(self.heads, 1), self._pick(41, 1, 300))))
+
+    def bits_mod(self) -> None:
+        width, invert = self._pick(128, 10, 1), self._pick(False, True)
+        self.options["mask_mod"] = partial(mods.BITS, width=width, invert=invert)
+        self._add("mask_mod.words", self.random.integers(2**32, size=5, dtype=np.uint32))
+
     def prefix_mod(self) -> None:
         self.options["mask_mod"] = mods.PREFIX
         self._add("mask_mod.prefix", self._points(np.full(self.examples or 1, self.case.keys)))

@@ -19,7 +19,8 @@ from cuflash._mods.formula import SPELLINGS
 from cuflash._mods.trace import _REWRITES
 from cuflash._mods.widths import _total_range
 from cuflash.testing._cases import Case
-from tests.support.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE, on
+from cuflash.testing._variants import variants
+from tests.support.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE, check_drawn, on
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 2, 20, 2, 8))
 TABLE = np.float32(np.random.default_rng(1).standard_normal((2, 9)))
@@ -185,6 +186,12 @@ def test_every_function_has_its_slope(backend):
 
     options = {"score_mod": every_function, "mask_mod": mask}
     backend.check(Case("float16", (2,), 40, 70, 1, 2, 64, 64, options=options))
+
+
+@on(NUMPY, HOPPER, *KERNELS)
+def test_the_fuzzers_functions(backend):
+    plain = st.just(Case("float16", (2,), 30, 70, 1, 2, 64, 64, given=()))
+    check_drawn(backend, variants(plain, ["relative_mod", "bits_mod"]), "python", share=1 / 3)
 
 
 # A drawn expression reads these. Each array has an element for each key.
