@@ -14,6 +14,11 @@ from cuflash.bench._report import Record, Row, by_label
 
 _SHAPE = Shape(2, 8192, 16, 16, 128, True)
 _CAP = 1.0  # the scores are unit normal, so a model's cap of 30 would leave them as they are
+_REACH = 128
+
+
+def _t5(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any) -> Any:
+    return score + table[h, np.clip(j - i, -_REACH, _REACH) + _REACH]
 
 
 def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
@@ -79,6 +84,13 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
         "dense bias",
         lambda b, h, i, j: {"bias": to_host(bias)[i, j]},
         bias=xp.broadcast_to(bias, (heads, length, length)).copy(),
+    )
+
+    table = random.standard_normal((heads, 2 * _REACH + 1), np.float32)
+    yield from variant(
+        "T5 table",
+        lambda b, h, i, j: {"bias": _t5(0, b, h, i, j, table)},
+        score_mod=cuflash.ScoreMod(_t5, table=xp.asarray(table)),
     )
 
     yield from variant("deterministic", deterministic=True)

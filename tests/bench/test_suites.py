@@ -145,6 +145,7 @@ OPTIONS = {  # the variant that shows each
     "softcap": "soft cap",
     "alibi_slopes": "ALiBi",
     "bias": "dense bias",
+    "score_mod": "T5 table",
 }
 
 
