@@ -21,23 +21,18 @@ inputs = np.random.default_rng(0).standard_normal((3, pixels, 2, 64)).astype(np.
 q, k, v = xp.asarray(inputs)
 
 
-def twin(q_pos, kv_pos, height, width, r):
-    in_rows = abs(np.clip(q_pos // width, r, height - 1 - r) - kv_pos // width) <= r
-    return in_rows & (abs(np.clip(q_pos % width, r, width - 1 - r) - kv_pos % width) <= r)
+def near(query, key, size):
+    return abs(np.clip(query, radius, size - 1 - radius) - key) <= radius
 
 
-neighbours = cuflash.MaskMod(
-    "abs(min(max(q_pos / width, r), height - 1 - r) - kv_pos / width) <= r && "
-    "abs(min(max(q_pos % width, r), width - 1 - r) - kv_pos % width) <= r",
-    numpy=twin,
-    height=height,
-    width=width,
-    r=radius,
-)
+def neighbours(b, h, i, j):
+    return near(i // width, j // width, height) & near(i % width, j % width, width)
+
+
 out = cuflash.attention(q, k, v, mask_mod=neighbours)
 print(cuflash.BlockMask.from_mask_mod(neighbours, pixels, pixels))  # the rest are skipped
 
-dense = twin(*np.ogrid[:pixels, :pixels], height, width, radius)
+dense = neighbours(0, 0, *np.ogrid[:pixels, :pixels])
 assert (dense.sum(axis=1) == (2 * radius + 1) ** 2).all()
 exact = cuflash.reference.attention(*inputs, mask=dense)
 error = np.linalg.norm((out if xp is np else out.get()) - exact) / np.linalg.norm(exact)

@@ -18,12 +18,13 @@ tokens, prompt_lengths = 384, np.array([40, 200], np.int32)
 inputs = np.random.default_rng(0).standard_normal((3, 2, tokens, 4, 64)).astype(np.float16)
 q, k, v = xp.asarray(inputs)
 
-prefix_lm = cuflash.MaskMod(
-    "kv_pos < prompt[example] || kv_pos <= q_pos",
-    numpy=lambda example, q_pos, kv_pos, prompt: (kv_pos < prompt[example]) | (kv_pos <= q_pos),
-    prompt=xp.asarray(prompt_lengths),
-)
-out = cuflash.attention(q, k, v, mask_mod=prefix_lm)
+
+def prefix_lm(b, h, i, j, prompt):
+    return (j < prompt[b]) | (j <= i)
+
+
+mod = cuflash.MaskMod(prefix_lm, prompt=xp.asarray(prompt_lengths))
+out = cuflash.attention(q, k, v, mask_mod=mod)
 
 # The same mask written out, as (batch, 1, T, S).
 in_prompt = np.arange(tokens) < prompt_lengths[:, None, None, None]

@@ -30,16 +30,12 @@ def bucket_of(offset):
     return half * (offset > 0) + np.where(distance < exact, distance, far)
 
 
-def twin(score, head, q_pos, kv_pos, table, farthest):
-    return score + table[head, np.clip(kv_pos - q_pos + farthest, 0, 2 * farthest)]
+def t5(score, b, h, i, j, table):
+    return score + table[h, np.clip(j - i, -farthest, farthest) + farthest]
 
 
-# The kernel clamps each index, so offsets beyond the table read its ends.
 table = xp.asarray(weights[:, bucket_of(np.arange(-farthest, farthest + 1))])
-t5 = cuflash.ScoreMod(
-    "score + table[head][kv_pos - q_pos + farthest]", numpy=twin, table=table, farthest=farthest
-)
-out = cuflash.attention(q, k, v, score_mod=t5)
+out = cuflash.attention(q, k, v, score_mod=cuflash.ScoreMod(t5, table=table))
 
 # Training: one (H, T, S) bias serves the whole batch, and dbias is summed over it.
 bucket = bucket_of(np.arange(tokens) - np.arange(tokens)[:, None])
