@@ -73,7 +73,7 @@ class Symbol(NDArrayOperatorsMixin):
         if function is np.where:
             args = self.lift(args[0]).astype(BOOL), *args[1:]
         *types, result = _signature(function, *map(_type_of, args))
-        if result != REAL and (exact := _on_integers(function, result, *args)) is not None:
+        if result is not REAL and (exact := _on_integers(function, result, *args)) is not None:
             return exact
         if function is np.power and type(args[1]) in (int, float) and args[1] in (2, 3, 4):
             return _power(args[0].astype(REAL), int(args[1]))
@@ -84,14 +84,16 @@ class Symbol(NDArrayOperatorsMixin):
     def lift(self, value: Any, dtype: DType | None = None) -> "Symbol":
         """An operand on this tape, for an operation on `dtype`. C widens integers by itself."""
         if not isinstance(value, Symbol):
-            dtype = np.dtype(_type_of(value)) if dtype is None else dtype
-            text = repr(float(value)) if dtype == REAL else str(int(dtype.type(value)))
-            return Symbol(self.tape, Step("number", dtype, (), text))
+            dtype = _own(np.dtype(_type_of(value))) if dtype is None else dtype
+            text = repr(float(value)) if dtype is REAL else str(int(value))
+            return Symbol(self.tape, _leaf("number", dtype, text))
         if value.tape is not self.tape:
             raise TraceError("it uses a traced value that was kept from another call")
         return value.astype(dtype) if dtype is REAL or dtype is UINT64 else value
 
     def astype(self, dtype: Any) -> "Symbol":
+        if dtype is self.dtype:
+            return self
         if (dtype := np.dtype(dtype)).kind not in "biu" and dtype not in (np.float32, REAL):
             raise TraceError(f"it converts to {dtype}; use bool, an integer type or float")
         return self if _own(dtype) == self.dtype else self._cast(_own(dtype))
@@ -148,7 +150,7 @@ class Table(NDArrayOperatorsMixin):
         return Symbol(self._origin.tape, Step("element", self.dtype, indices, self._name))
 
     def _index(self, index: Any) -> int:
-        is_number = isinstance(index, Symbol | int | np.integer)
+        is_number = isinstance(index, (Symbol, int, np.integer))
         if is_number and (symbol := self._origin.lift(index)).dtype.kind in "iu":
             return symbol.number
         raise TraceError(
@@ -173,7 +175,7 @@ def trace(
 ) -> Formula:
     """`variables` go to the function by position. With "score" among them, it gives a score."""
     tape: _Tape = {}
-    given = [Symbol(tape, Step("name", REAL if x == "score" else INT64, (), x)) for x in variables]
+    given = [Symbol(tape, _leaf("name", REAL if x == "score" else INT64, x)) for x in variables]
     named = {name: as_argument(given[0], name, value) for name, value in arguments.items()}
     result = given[0].lift(function(*given, **named))
     if "score" not in variables and result.dtype == REAL:
@@ -184,11 +186,18 @@ def trace(
 
 def as_argument(origin: Symbol, name: str, value: Any) -> Table | Symbol:
     if isinstance(value, int | float):
-        return Symbol(origin.tape, Step("name", np.dtype(type(value)), (), name))
+        return Symbol(origin.tape, _leaf("name", _own(np.dtype(type(value))), name))
     dtype = value.dtype
     if not isinstance(dtype, np.dtype):  # another library's, which prints as "library.int32"
         dtype = np.dtype(str(dtype).rpartition(".")[2])
     return Table(origin, name, tuple(value.shape), _own(dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _leaf(op: str, dtype: DType, text: str) -> Step:
+    if op == "number" and dtype is not REAL:
+        dtype.type(int(text))  # NumPy refuses one that does not fit
+    return Step(op, dtype, (), text)
 
 
 def _own(dtype: DType) -> DType:
@@ -197,16 +206,18 @@ def _own(dtype: DType) -> DType:
 
 def _type_of(value: Any) -> Any:
     """As NumPy promotes it: Python's int takes the type of the other operand."""
-    if isinstance(value, Symbol):
+    if type(value) is Symbol:
         return value.dtype
+    if type(value) is int:
+        return int
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
     if isinstance(value, float | np.floating | ml_dtypes.bfloat16):
         return REAL
     if isinstance(value, bool | np.bool_ | np.integer):
         return np.dtype(type(value))
-    if isinstance(value, int):
-        return int
+    if isinstance(value, int):  # such as an IntEnum
+        return INT64
     if isinstance(value, Table):
         value.__array__()
     hint = "; pass an array by keyword, and index it" * hasattr(value, "shape")
@@ -220,7 +231,10 @@ def _signature(function: Any, *operands: Any) -> tuple[DType, ...]:
     if function is np.where:
         common = _own(np.result_type(*(0 if x is int else x for x in operands[1:])))
         return BOOL, common, common, common
-    *types, result = map(_own, function.resolve_dtypes((*operands, None)))
+    try:
+        *types, result = map(_own, function.resolve_dtypes((*operands, None)))
+    except TypeError as error:
+        raise TraceError(error) from None
     if types[0] != types[-1]:
         raise TraceError("it compares a uint64 with a signed integer; convert one with astype")
     if (

@@ -306,6 +306,7 @@ def test_the_c_of_a_drawn_function_has_its_value(backend):
     assert [body for n, body in enumerate(bodies) if not out[:, n].all()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "precision"), [("f2", "default"), ("f4", "high")])
 def test_nvrtc_compiles_every_spelling(dtype, precision):
     try:
