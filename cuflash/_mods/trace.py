@@ -21,7 +21,7 @@ _Tape = dict[Step, int]  # each step, with its number
 # Functions that are written with others.
 _REWRITES: dict[Any, Callable[..., Any]] = {
     np.positive: lambda x: x,
-    np.square: lambda x: x**2,
+    np.square: lambda x: x.astype(np.int8 if x.dtype == BOOL else x.dtype) ** 2,
     np.fabs: lambda x: abs(x.astype(REAL)),
     np.log10: lambda x: np.log2(x) * math.log10(2),
     np.tan: lambda x: np.sin(x) / np.cos(x),

@@ -84,7 +84,7 @@ def _visit(node: Expr, args: list[Values]) -> Values:
     operands = dict(zip(node.args[shared], args[shared], strict=True))
     wide = [x for x, values in operands.items() if _is_wide(values)]
     if None in args[shared]:
-        node.op = "real /" if op == "/" else node.op  # for `_refine`
+        node.op = "real /" if node.op == "/" else node.op  # for `_refine`
         return _TRUTH if op in COMPARISONS else None
     if "unsigned" in args[shared]:
         _cast("unsigned", *wide)

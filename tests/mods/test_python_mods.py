@@ -242,17 +242,21 @@ def as_function(body):
     return eval(f"lambda b, h, i, j, {', '.join(VALUES)}: {body}", {"np": np})
 
 
+def pairs():
+    """The operators that C reads otherwise, on integers of each width that it tells apart."""
+    operands = ["(j - 4)", "a_i4[j]", "a_u4[7 - j]", "a_i8[j]", "a_u8[j]", "a_u8[7 - j]"]
+    for op in ("//", "%", "<<", ">>"):
+        yield from (f"{a} {op} {b}" for a in operands for b in (*operands[:3], operands[5], "3"))
+
+
 @functools.cache
 def drawn():
     """Expressions that NumPy and the tracer both accept, each with NumPy's value, (4, 8)."""
     found = {}
     places = np.broadcast_arrays(0, 0, OFFSET + np.arange(4)[:, None], np.arange(8))
 
-    @seed(0)
-    @settings(max_examples=500, database=None)
-    @given(grown(st.recursive(VARIABLES, grown, max_leaves=3)))
     @np.errstate(all="ignore")
-    def draw(body):
+    def add(body):
         try:
             value = as_function(body)(*places, **VALUES | {"real": np.float64(VALUES["real"])})
             MaskMod(as_function(f"({body}) != 0"), **VALUES)
@@ -261,8 +265,11 @@ def drawn():
         if value.dtype not in (np.float16, np.float32) and np.isfinite(value).all():
             found[body] = np.broadcast_to(value, (4, 8))
 
-    draw()
-    assert len(found) > 200
+    bodies = given(grown(st.recursive(VARIABLES, grown, max_leaves=3)))(add)
+    seed(0)(settings(max_examples=500, database=None)(bodies))()
+    for body in pairs():
+        add(body)
+    assert len(found) > 300
     return found
 
 
@@ -296,7 +303,7 @@ def test_the_formula_of_a_drawn_function_has_its_value():
 
 @on(*KERNELS)
 def test_the_c_of_a_drawn_function_has_its_value(backend):
-    bodies = list(drawn())[-150:]
+    bodies = list(drawn())[-220:]
     function, arguments = agreement(bodies)
     arrays = {f"mask_mod.{name}": x for name, x in arguments.items() if x.ndim}
     mod = functools.partial(MaskMod, function, **{x: n for x, n in VALUES.items() if not n.ndim})
