@@ -17,9 +17,9 @@ BOOL, INT64, UINT64, REAL = map(np.dtype, ("bool", "int64", "uint64", "float64")
 # Each function's spelling in C or, in a pair, that for integers and that for floats.
 # Namespace np is features/numpy.cuh.
 SPELLINGS: dict[Any, str | tuple[str, str]] = {
-    np.add: "({} + {})",
-    np.subtract: "({} - {})",
-    np.multiply: "({} * {})",
+    np.add: ("np::add({}, {})", "({} + {})"),
+    np.subtract: ("np::subtract({}, {})", "({} - {})"),
+    np.multiply: ("np::multiply({}, {})", "({} * {})"),
     np.divide: "({} / {})",
     np.floor_divide: ("np::floor_divide({}, {})", "np::floor_dividef({}, {})"),
     np.remainder: ("np::remainder({}, {})", "np::remainderf({}, {})"),
@@ -114,7 +114,7 @@ def spell(formula: Formula) -> str:
     for step in steps:
         form, args = _form(step, steps), [texts[n] for n in step.args]
         if form.startswith("({} ") and len(args) == 2 and steps[step.args[0]].op is step.op:
-            args[0] = args[0][1:-1]  # a long sum need not nest
+            args[0] = args[0][1:-1]  # a long chain of | or + need not nest
         texts.append(form.format(*args))
         if len(texts[-1]) > _LONGEST:
             raise ModError(

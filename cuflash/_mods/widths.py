@@ -42,6 +42,9 @@ _SMOOTH = re.compile(
 )
 # NumPy's forms of operators, which are defined for all operands.
 _TOTAL = {
+    "np::add": "+",
+    "np::subtract": "-",
+    "np::multiply": "*",
     "np::floor_divide": "/",
     "np::remainder": "%",
     "np::left_shift": "<<",
@@ -146,8 +149,10 @@ def _total_range(op: str, a: Range, *others: Range) -> Range:
     (b,) = others
     if op == "/":
         ends = [x // y for x in a for y in (*b, -1, 1) if y and b[0] <= y <= b[1]]
+    elif op == "%":
+        ends = [*b]
     else:
-        ends = [*b] if op == "%" else [*_range(op, a, b), max(a[0], -1)]
+        ends = [*_range(op, a, b), max(a[0], -1) if op == ">>" else 0]
     return min([0, *ends]), max([0, *ends])
 
 

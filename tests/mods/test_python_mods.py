@@ -245,6 +245,7 @@ def as_function(body):
 def pairs():
     """The operators that C reads otherwise, on integers of each width that it tells apart."""
     operands = ["(j - 4)", "a_i4[j]", "a_u4[7 - j]", "a_i8[j]", "a_u8[j]", "a_u8[7 - j]"]
+    yield from ("a_i8[j] * 2**40 != 0", "a_i8[j] + 2**62 > 0", "i * i * i * 4096 - 2**62 < 0")
     for op in ("//", "%", "<<", ">>"):
         yield from (f"{a} {op} {b}" for a in operands for b in (*operands[:3], operands[5], "3"))
 

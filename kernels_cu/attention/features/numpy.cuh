@@ -19,6 +19,18 @@ DEVICE FromEnd<Index> from_end(Index index) {
   return {index};
 }
 
+// 64-bit integers wrap, where C would assume that they never overflow. Narrower ones cannot: see
+// _mods/widths.py.
+#define WRAPPING(name, op)                                                   \
+  template <class A, class B>                                                \
+  DEVICE auto name(A a, B b) {                                               \
+    return sizeof(a op b) < 8 ? a op b : decltype(a op b)(u64(a) op u64(b)); \
+  }
+WRAPPING(add, +)
+WRAPPING(subtract, -)
+WRAPPING(multiply, *)
+#undef WRAPPING
+
 template <class T>
 struct Division {
   T quotient, remainder;
