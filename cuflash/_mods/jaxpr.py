@@ -6,7 +6,7 @@ Only a function that has already used JAX brings this module in.
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -98,7 +98,8 @@ class Translation:
         def read(x: Any) -> Any:
             if not isinstance(x, Literal):
                 return values[x]
-            return x.val if x.aval.shape else _converted(np.asarray(x.val)[()], x.aval.dtype)
+            value = np.asarray(x.val, cast(Any, x.aval).dtype)
+            return value if value.ndim else _converted(value[()], value.dtype)
 
         for equation in jaxpr.eqns:
             results = self._equation(equation, [*map(read, equation.invars)])
@@ -138,8 +139,8 @@ class Translation:
             case "convert_element_type", _:
                 return _converted(args[0], dtype)
             case "select_n", _ if len(args) == 3:
-                chosen = np.where(self._origin.lift(args[0]), args[2], args[1])
-                self._unwrapped[chosen.number] = args[1]  # type: ignore[attr-defined]
+                chosen: Any = np.where(self._origin.lift(args[0]), args[2], args[1])
+                self._unwrapped[chosen.number] = args[1]
                 return chosen
             case "integer_pow", _:
                 return args[0] ** params["y"]

@@ -154,7 +154,7 @@ def test_host_and_device_blocks_give_the_same_bits():
         (lambda: BlockMask.strided(512, stride=0), ValueError, "stride is 0"),
         (lambda: BlockMask.local_global(512, radius=-1), ValueError, "radius is -1"),
         (lambda: BlockMask.from_dense(np.ones(4, bool)), ValueError, r"mask has shape \(4,\)"),
-        (lambda: BlockMask.from_mask_mod("1", 4, 4), TypeError, "mask_mod is '1'"),
+        (lambda: BlockMask.from_mask_mod("1", 4, 4), TypeError, "mask_mod is of type str"),
     ],
 )
 def test_a_bad_block_mask_is_refused(make, error, message):
