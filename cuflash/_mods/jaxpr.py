@@ -114,7 +114,11 @@ class Translation:
             own, _, place = inner.jaxpr.debug_info.func_src_info.partition(" at ")
             is_jax = place.startswith(os.path.dirname(jax.__file__) + os.sep)
             if is_jax and own in _FUNCTIONS and not whole:
-                return [_FUNCTIONS[own](*map(self._scalar, args))]
+                dtype = equation.outvars[0].aval.dtype  # their bodies would promote to it
+                scalars = (
+                    x if type(x) is int else _converted(self._scalar(x), dtype) for x in args
+                )
+                return [_FUNCTIONS[own](*scalars)]
             if name == "jit" or (fixed and is_jax):
                 return self._run(inner, args)
             raise TypeError(f"{own} has a derivative rule of its own, which cannot be traced")
@@ -203,5 +207,6 @@ def _converted(value: Any, dtype: Any) -> Any:
     if dtype.kind not in "biu":
         return value.astype(REAL) if isinstance(value, Symbol) else float(value)
     if not isinstance(value, Symbol):
-        return int(value) if dtype == np.int32 else np.asarray(value).astype(dtype)[()]
+        value = np.asarray(value).astype(dtype)[()]
+        return int(value) if dtype == np.int32 else value
     return value if (value.dtype, dtype) == (INT64, np.int32) else value.astype(dtype)

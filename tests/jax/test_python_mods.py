@@ -43,6 +43,8 @@ def names():
         "t[h, j.astype(jnp.uint8)] + jnp.arange(5)[i] + jnp.sqrt(2.0) + t.shape[1] + heat.sum()",
         "(bits[j] * jnp.uint32(2654435761) >> 29) + live[i] * s + ids[j].astype(jnp.uint8)",
         "jax.lax.clamp(-1.0, s, 1.0) + jax.lax.dynamic_slice(heat, (i,), (1,))[0] + jnp.array(c)",
+        "bits[j] % (i + 13) + (bits[j] // (j + 1) < 0) + (bits[j] % (j + 9) >> 1)",
+        "s + (bits[j] % jnp.where(i < j, 1000, 77) * np.uint32(2654435761) >> 29)",
     ],
     ids=lambda body: body[:30],
 )
