@@ -136,6 +136,8 @@ class Translation:
         if whole:
             raise TypeError(f"JAX's {name} gives an array here; index arrays first, as a[i, j]")
         dtype = equation.outvars[0].aval.dtype
+        if name == "convert_element_type" and _rounds(equation.invars[0].aval, dtype):
+            raise TypeError(f"it converts to {dtype}; use bool, an integer type or float")
         return [self._operation(name, params, dtype, *map(self._scalar, args))]
 
     def _operation(self, name: str, params: Any, dtype: Any, *args: Any) -> Any:
@@ -200,6 +202,12 @@ class Translation:
 def _with_an_axis(array: Any) -> Any:
     """A scalar that JAX holds, traced or not, travels as an array of one element."""
     return array if array.ndim else array[None]
+
+
+def _rounds(source: Any, dtype: Any) -> bool:
+    """Whether a float is narrowed on purpose. Promotion narrows only weak types."""
+    floats = all(jax.numpy.issubdtype(x, np.floating) for x in (source.dtype, dtype))
+    return floats and not source.weak_type and dtype.itemsize < min(source.dtype.itemsize, 4)
 
 
 def _converted(value: Any, dtype: Any) -> Any:

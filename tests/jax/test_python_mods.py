@@ -45,6 +45,7 @@ def names():
         "jax.lax.clamp(-1.0, s, 1.0) + jax.lax.dynamic_slice(heat, (i,), (1,))[0] + jnp.array(c)",
         "bits[j] % (i + 13) + (bits[j] // (j + 1) < 0) + (bits[j] % (j + 9) >> 1)",
         "s + (bits[j] % jnp.where(i < j, 1000, 77) * np.uint32(2654435761) >> 29)",
+        "s * heat.astype(jnp.bfloat16)[h] + jnp.ones(4, jnp.float16)[h] * 0.5 * j",
     ],
     ids=lambda body: body[:30],
 )
@@ -83,6 +84,7 @@ straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), *
         ("jax.lax.stop_gradient(s)", "stop_gradient cannot be traced"),
         ("straight_through(s)", "straight_through has a derivative rule of its own"),
         ("s * straight_through(heat)[h]", "straight_through has a derivative rule"),
+        ("jnp.tanh(s).astype(jnp.bfloat16)", "converts to bfloat16"),
         ("(s * heat)[h]", "gives an array here"),
         ("t[h, 2:4][j]", "slice"),
         ("s * heat", "must return one number"),
