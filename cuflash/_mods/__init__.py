@@ -7,6 +7,7 @@ import functools
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias, TypeVar, cast
 
@@ -102,7 +103,7 @@ class _Mod:
         try:
             return trace(function, self._VARIABLES, arguments)
         except (TypeError, IndexError) as error:  # as JAX raises for a symbol of ours
-            if isinstance(error, TraceError) or "jax" not in sys.modules:
+            if "jax" not in sys.modules or (isinstance(error, TraceError) and not _in_jax(error)):
                 raise
         from cuflash._mods.jaxpr import Translation
 
@@ -267,6 +268,12 @@ class _WidenedIntegers(np.ndarray):
         if self.dtype == np.int64 and np.empty(1, np.int64).view(*args, **keywords).itemsize < 8:
             plain = plain.astype(np.int32)
         return plain.view(*args, **keywords)
+
+
+def _in_jax(error: Exception) -> bool:
+    """Whether JAX had the symbol, as when `jnp.float32(i)` asks it for an array."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__", "").startswith("jax.") for frame, _ in frames)
 
 
 def _is_bool(value: Any) -> bool:
