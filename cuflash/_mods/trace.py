@@ -53,14 +53,28 @@ class TraceError(TypeError):
 class Symbol(NDArrayOperatorsMixin):
     """A number that only the kernel knows."""
 
-    __slots__ = ("dtype", "number", "tape")
+    __slots__ = ("_number", "dtype", "tape")
 
     def __init__(self, tape: _Tape, step: Step) -> None:
-        self.tape, self.dtype, self.number = tape, step.dtype, tape.setdefault(step, len(tape))
+        self.tape, self.dtype = tape, step.dtype
+        self._number: int | None = tape.setdefault(step, len(tape))
+
+    @property
+    def number(self) -> int:
+        if self._number is None:  # an array would have changed, and a scalar would not
+            raise TraceError(
+                "it uses a value that += or the like has changed under another name; "
+                "write x = x + y"
+            )
+        return self._number
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if keywords.get("out", (None,))[0] is inputs[0] is self:
             del keywords["out"]  # `score += x` binds the name to a new number instead
+            result = self.__array_ufunc__(ufunc, method, *inputs, **keywords)
+            if result is not self:
+                self._number = None
+            return result
         if method != "__call__" or keywords:
             raise _unknown(f"{ufunc.__name__}.{method} with keywords {list(keywords)}")
         return self.__array_function__(ufunc, (), inputs, {})

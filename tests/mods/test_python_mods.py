@@ -92,6 +92,19 @@ def test_a_function_of_the_wrong_kind_is_refused():
         MaskMod(lambda b, h, i, j: j < kept[0])
 
 
+def test_a_change_in_place_cannot_be_seen_under_another_name():
+    def shifted(s, b, h, i, j):
+        s += j / 9
+        s **= 1
+        i **= 1
+        return s + i
+
+    found, exact = (x.attention(Q, K, V, score_mod=shifted) for x in (cuflash, cuflash.reference))
+    assert np.allclose(found, exact, 0, 1e-12)
+    with pytest.raises(TypeError, match=r"under another name; write x = x \+ y"):
+        ScoreMod(lambda s, *places: shifted(s, *places) * s)
+
+
 def test_a_function_can_be_long_but_cannot_explode():
     many = MaskMod(lambda b, h, i, j: functools.reduce(operator.or_, [j == n for n in range(2000)]))
     assert np.allclose(cuflash.attention(Q, K, V, mask_mod=many), cuflash.attention(Q, K, V))
