@@ -131,7 +131,12 @@ class Pairs:
             for name, array in (more | places).items()
         }
         result = np.zeros(self.shape)
-        result[where] = mod(*offered.values()) if callable(mod) else _call(mod, offered)
+        result[where] = values = mod(*offered.values()) if callable(mod) else _call(mod, offered)
+        if more and (callable(mod) or mod._function) and np.ndim(values) and values.dtype == "f4":
+            raise TypeError(
+                "score_mod returned float32, and the reference needs float64; write it with NumPy "
+                "and no conversion to float32, or call the reference under jax.enable_x64()"
+            )
         return result
 
 

@@ -153,6 +153,17 @@ def test_a_gradient_for_a_mods_values_is_refused(argument):
     assert not jax.grad(loss, argument)(*given, jax.lax.stop_gradient).any()
 
 
+def test_the_reference_takes_no_differences_in_float32():
+    def dq(tanh):
+        _, backward = cuflash.reference.attention_vjp(Q, K, V, score_mod=lambda s, *_: tanh(s))
+        return backward(DOUT).dq
+
+    with pytest.raises(TypeError, match="returned float32"):
+        dq(jnp.tanh)
+    with jax.enable_x64():
+        np.testing.assert_allclose(dq(jnp.tanh), dq(np.tanh), 0, 1e-8)
+
+
 def test_an_index_costs_what_it_does_in_numpy():
     table = jnp.asarray(TABLE)
     with_jax = ScoreMod(lambda s, b, h, i, j: s + table[h, j - i])
