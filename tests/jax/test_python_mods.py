@@ -44,7 +44,7 @@ def names():
         "(bits[j] * jnp.uint32(2654435761) >> 29) + live[i] * s + ids[j].astype(jnp.uint8)",
         "jax.lax.clamp(-1.0, s, 1.0) + jax.lax.dynamic_slice(heat, (i,), (1,))[0] + jnp.array(c)",
         "bits[j] % (i + 13) + (bits[j] // (j + 1) < 0) + (bits[j] % (j + 9) >> 1)",
-        "s + (bits[j] % jnp.where(i < j, 1000, 77) * np.uint32(2654435761) >> 29)",
+        "s + (bits[j] % jnp.where(i < j, 1000, 77) * jnp.uint32(2654435761) >> 29)",
         "s * heat.astype(jnp.bfloat16)[h] + jnp.ones(4, jnp.float16)[h] * 0.5 * j",
         "jnp.float32(i) * s + jnp.asarray(j) + (jnp.uint32(i) * jnp.uint32(2654435761) >> 28)",
     ],
