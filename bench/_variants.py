@@ -89,7 +89,7 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
     table = random.standard_normal((heads, 2 * _REACH + 1), np.float32)
     yield from variant(
         "T5 table",
-        lambda b, h, i, j: {"bias": _t5(0, b, h, i, j, table)},
+        lambda b, h, i, j: {"score_mod": cuflash.ScoreMod(_t5, table=table[[h]])},
         score_mod=cuflash.ScoreMod(_t5, table=xp.asarray(table)),
     )
 

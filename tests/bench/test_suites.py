@@ -158,9 +158,11 @@ def variant(label, direction, xp=np, shape=SMALL):
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_ignoring_an_option_errs_by_ten_times_the_limit(monkeypatch, option, direction):
+    case = variant(OPTIONS[option], direction)
+    check(case)
     ignore(monkeypatch, option)
     with pytest.raises(WrongResultError, match="relative error"):
-        check(variant(OPTIONS[option], direction), margin=10)
+        check(case, margin=10)
 
 
 def test_every_option_of_the_variants_is_tested_and_its_visible_pairs_are_counted(monkeypatch):
