@@ -30,6 +30,11 @@ def assert_alike(ours, theirs):
 
 
 @pytest.fixture(autouse=True)
+def _same_data_in_any_order():
+    _random.bit_generator.state = np.random.PCG64(1).state
+
+
+@pytest.fixture(autouse=True)
 def _exact_products():
     with jax.default_matmul_precision("highest"):  # on a GPU, XLA's default is TF32
         yield

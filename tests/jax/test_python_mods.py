@@ -53,7 +53,7 @@ def names():
 def test_the_formula_gives_what_jax_does(body):
     function = eval(f"lambda s, b, h, i, j: {body}", names())
     h, i, j = (x.ravel() for x in np.mgrid[:4, -12:12, :11])
-    score = RANDOM.uniform(-3, 3, h.size).astype(np.float32)
+    score = np.random.default_rng(1).uniform(-3, 3, h.size).astype(np.float32)
     spec, arrays = split_mod(ScoreMod(function))
     twin = bind_twin(spec, jax.device_get(arrays))
     found = twin(score=score, example=0, head=h, q_pos=i, kv_pos=j)
