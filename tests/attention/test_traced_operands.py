@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+import cuflash
 from cuflash.testing._cases import Case
 from cuflash.testing._tolerance import assert_close, expect
 from tests.support.backends import BACKENDS, JAX, on
@@ -58,6 +59,17 @@ def test_a_scale_is_like_a_scaled_q_or_k_and_dbias_does_not_get_it(backend, alon
     results[f"d{name}"] = (results[f"d{name}"] / factor).astype(arrays[name].dtype)
     arrays[name] = (arrays[name] * factor).astype(arrays[name].dtype)
     assert_close(results, expect(**arrays, **options))
+
+
+@on(*(x for x in BACKENDS if x is not JAX and "hopper" not in x.name))
+def test_a_scale_for_each_pair_that_makes_rows_nearly_one_hot(backend):
+    arrays = Case(
+        dtype="float32", queries=12, keys=20, kv_heads=2, head_dim=8, value_dim=8
+    ).arrays()
+    scale = np.random.default_rng(1).standard_normal((2, 12, 20), np.float32)
+    results = run_with(backend, arrays, {"scale": 4 * scale}, scale=0.25)
+    mod = cuflash.ScoreMod(lambda s, b, h, i, j, by: s * by[h, i - 8, j], by=4 * scale)
+    assert_close(results, expect(**arrays, scale=0.25, score_mod=mod))
 
 
 @pytest.fixture

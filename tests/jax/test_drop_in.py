@@ -129,6 +129,7 @@ def test_a_traced_scale_broadcasts_as_jaxs_does(heads, shape):
 
 def test_a_scale_for_each_pair_has_no_gradient_of_its_own():
     q, k, scale = normal(12, 4, 8), normal(20, 2, 8), normal(2, 12, 20) * _MASK[0, 0]
+    scale *= 8**-0.5  # so that logits, and so gradients, are near 1
 
     def passes(attend, argnums=(0, 1)):
         loss = jax.value_and_grad(lambda q, k, s: (attend(q, k, k, scale=s) ** 2).sum(), argnums)
