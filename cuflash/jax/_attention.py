@@ -21,7 +21,7 @@ from cuflash._mods import Function, MaskMod, ScoreMod, twins_of
 from cuflash._mods.formula import Formula
 from cuflash.jax._arrays import Arrays, take_array, take_arrays
 from cuflash.jax._primitive import run
-from cuflash.jax._traced import Window, split_scale, split_window, with_scale
+from cuflash.jax._traced import Window, split_scale, split_window, with_traced
 
 _Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
 
@@ -86,16 +86,15 @@ def attend_with(
     arguments: Mapping[str, Any], scale: jax.Array | None, window: jax.Array | None
 ) -> Any:
     """`attention`, with a scale that broadcasts to (..., H, T, S) and a "window" operand."""
-    problem, inputs = check(arguments)
-    if scale is not None:
-        problem, inputs = with_scale(problem, inputs, scale)
-    if window is not None:
-        inputs["window"] = window
-    # `jit` spares an eager call its tracing, but would keep a twin, and all that it captures.
-    captures = any(not isinstance(x, Formula) for x in twins_of(problem.options).values())
-    function = _attend if captures else attend
+    problem, inputs = with_traced(*check(arguments), scale, window)
+    function = attend if may_jit(problem) else _attend
     results = function(problem, results_of(arguments["return_lse"]), inputs)
     return (results["out"], results["lse"]) if "lse" in results else results["out"]
+
+
+def may_jit(problem: Problem) -> bool:
+    """`jit` spares an eager call its tracing, but would keep a twin, and all that it captures."""
+    return all(isinstance(x, Formula) for x in twins_of(problem.options).values())
 
 
 def check(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays]:
@@ -127,12 +126,17 @@ def _as_words(seed: Any) -> Any:
 
 def _attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
     """Attention on checked arrays. Of the problem, only the options, dtype and ranks count."""
+    return _attention(problem, wanted, as_operands(problem, inputs))
+
+
+def as_operands(problem: Problem, inputs: Arrays) -> Arrays:
+    """Checked arrays as the primitive takes them: with all their axes."""
     inputs = take_arrays(**inputs)
     for name, array in inputs.items():
         if (row := problem.row(name)) not in TENSORS:  # `vmap` puts its axes in front of all
             missing = len(problem.batch_shape) + len(row.core) - array.ndim
             inputs[name] = jnp.expand_dims(array, range(missing))
-    return _attention(problem, wanted, inputs)
+    return inputs
 
 
 attend = jax.jit(_attend, static_argnums=(0, 1))

@@ -58,6 +58,14 @@ def _as_side(side: Any) -> jax.Array:
     return jnp.floor(jnp.clip(side, lowest, _FARTHEST)).astype(np.int32)
 
 
+def with_traced(
+    problem: Problem, inputs: Arrays, scale: jax.Array | None, window: jax.Array | None
+) -> tuple[Problem, Arrays]:
+    if scale is not None:
+        problem, inputs = with_scale(problem, inputs, scale)
+    return problem, inputs if window is None else inputs | {"window": window}
+
+
 def with_scale(problem: Problem, inputs: Arrays, scale: jax.Array) -> tuple[Problem, Arrays]:
     """The call with a scale that broadcasts to (..., H, T, S). A group's heads must share theirs.
 

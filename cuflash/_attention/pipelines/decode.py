@@ -122,9 +122,9 @@ def plan(call: Planning, tiles: Tiles) -> None:
         replace(kernel, starts_early=True),
         pieces.slots * problem.kv_heads,
         q=call.tensor("q"),
-        k=_cache(call, "k"),
-        v=_cache(call, "v"),
-        pages=_page_table(call),
+        k=cache(call, "k"),
+        v=cache(call, "v"),
+        pages=page_table(call),
         problem=call.problem_values(),
         split=pieces.values,
         results=pieces.results,
@@ -132,12 +132,12 @@ def plan(call: Planning, tiles: Tiles) -> None:
     split.combine(call, pieces)
 
 
-def _cache(call: Planning, name: str) -> Value:
+def cache(call: Planning, name: str) -> Value:
     page = call.views[name].strides[-2] if call.problem.pool else 0
     return {"rows": call.tensor(name), "page": page}
 
 
-def _page_table(call: Planning) -> Value:
+def page_table(call: Planning) -> Value:
     if call.problem.pool is None:
         return None
     pages, page_size = call.problem.pool
