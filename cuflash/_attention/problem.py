@@ -161,7 +161,7 @@ class Problem(NamedTuple):
         row = ROWS[primal]
         batch, core = self.batch_shape, [self.size(axis) for axis in row.core]
         dtype = np.dtype(row.dtypes[0]) if row.dtypes else self.dtype
-        if self.pool and "S" in row.core:
+        if self.pool and "Hkv" in row.core:
             batch, core = batch[: self.mapped_axes], [*self.pool, *core[1:]]
         if primal == "stats":
             dtype = self.arithmetic.real.dtype
