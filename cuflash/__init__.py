@@ -6,6 +6,7 @@ Importing the package needs neither CuPy nor JAX. The JAX functions are in `cufl
 from cuflash import _attention, reference
 from cuflash._attention.api import Gradients, attention, attention_vjp, explain
 from cuflash._attention.merge import merge_attention
+from cuflash._attention.weights import attention_weights
 from cuflash._block_mask import BlockMask
 from cuflash._matmul.api import matmul
 from cuflash._mods import MaskMod, ScoreMod
@@ -23,6 +24,7 @@ __all__ = [
     "ScoreMod",
     "attention",
     "attention_vjp",
+    "attention_weights",
     "explain",
     "matmul",
     "merge_attention",

@@ -2,5 +2,6 @@
 
 from cuflash.reference._attention import attention, attention_vjp
 from cuflash.reference._matmul import matmul
+from cuflash.reference._weights import attention_weights
 
-__all__ = ["attention", "attention_vjp", "matmul"]
+__all__ = ["attention", "attention_vjp", "attention_weights", "matmul"]

@@ -197,7 +197,7 @@ def attention_vjp(
 def explain(
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None = None,
     *,
     scale: float | None = None,
     causal: bool = False,
@@ -229,6 +229,7 @@ def explain(
     Only the arrays' shapes, dtypes and layout matter, so `numpy.empty` arrays will do.
 
     Args:
+        v: Without it, the call explained is `attention_weights`.
         device: Plan for this GPU instead of where the arrays are: "H100", "A100", "RTX 4090",
             "RTX 5090", "B200" and others, which a wrong name lists. It need not be present.
 
@@ -236,8 +237,8 @@ def explain(
         An object whose text gives the kernels and why, their tiles, stages, registers and shared
         memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
     """
-    problem, inputs, _ = check_arguments(locals())
-    return explanation_of(problem, inputs, results_of(return_lse), device)
+    problem, inputs, _ = check_arguments(locals() | {"v": k if v is None else v})
+    return explanation_of(problem, inputs, results_of(return_lse), device, weights=v is None)
 
 
 def results_of(return_lse: bool) -> tuple[str, ...]:

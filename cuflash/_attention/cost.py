@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from cuflash._attention.operations import FORWARD
+from cuflash._attention.operations import BACKWARD, FORWARD, WEIGHTS
 from cuflash._attention.problem import Problem, visible_pairs
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Device, Plan, ceil_div
@@ -12,7 +12,7 @@ from cuflash._core.plan import Device, Plan, ceil_div
 def count_flops(problem: Problem, operation: Operation) -> int:
     """The multiplications and additions of the matrix products, over the band of scores only."""
     # Forward: q k^T and p v. Backward: q k^T again, dq and dk; dout v^T and dv.
-    by_head_dim, by_value_dim = (1, 1) if operation is FORWARD else (3, 2)
+    by_head_dim, by_value_dim = {FORWARD: (1, 1), BACKWARD: (3, 2), WEIGHTS: (1, 0)}[operation]
     width = by_head_dim * problem.head_dim + by_value_dim * problem.value_dim
     return 2 * visible_pairs(problem) * width
 
@@ -32,6 +32,8 @@ def count_traffic(
     repeats if that side fits; if not, each wave of blocks fetches the visible part again.
     """
     once = bytes_of(problem, arrays) + 2 * plan.scratch_bytes
+    if operation is WEIGHTS:  # beside them, the repeats are little
+        return once
     if operation is FORWARD:
         tile_name, kept, streamed = "kTileQ", problem.queries * problem.group, ("k", "v")
     else:

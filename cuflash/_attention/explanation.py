@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from cuflash._attention import cpu, cpu_variants
+from cuflash._attention import cpu, cpu_variants, cpu_weights
 from cuflash._attention.cost import bytes_of, count_flops, count_traffic
-from cuflash._attention.operations import BACKWARD, FORWARD
+from cuflash._attention.operations import BACKWARD, FORWARD, WEIGHTS
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import DEFAULTS, ROWS
 from cuflash._core.arrays import Arrays
@@ -54,7 +54,8 @@ class Explanation:
     def source(self) -> str:
         """Each kernel's whole CUDA C++ as the compiler gets it, in turn; or the NumPy path's."""
         if self._device is None:
-            return "\n".join(map(inspect.getsource, (cpu, cpu_variants)))
+            own = cpu_weights if self._passes[0].operation is WEIGHTS else cpu
+            return "\n".join(map(inspect.getsource, (own, cpu_variants)))
         return "\n".join(
             f"// ==== {k.file} for {k.arch} ====\n{assemble(k)}" for k in self._kernels
         )
@@ -116,7 +117,7 @@ class Explanation:
 
 
 def explanation_of(
-    problem: Problem, inputs: Arrays, results: tuple[str, ...], device: str | None
+    problem: Problem, inputs: Arrays, results: tuple[str, ...], device: str | None, weights: bool
 ) -> Explanation:
     gradients = (*problem.gradients, *(str(ROWS[name].gradient) for name in results))
     passes = [
@@ -124,6 +125,10 @@ def explanation_of(
         _Pass("forward, saving for backward", FORWARD, (*inputs, *results, *problem.saved)),
         _Pass("backward", BACKWARD, (*inputs, "out", *problem.saved, *gradients)),
     ][: 1 if problem.pool else None]  # a paged call has no gradients
+    if weights:
+        if results[1:]:
+            raise ValueError(f"return_{results[1]} is True and v is None; the weights come alone")
+        passes = [_Pass("weights", WEIGHTS, (*(x for x in inputs if x != "v"), "weights"))]
     if device is not None:
         gpu = named_device(device)
     elif (ordinal := gpu_of(inputs["q"])) is not None:
@@ -133,7 +138,9 @@ def explanation_of(
         return Explanation(problem, None, passes[::2])
     views = {name: View.of(name, array) for name, array in inputs.items()}
     passes = [
-        x._replace(plan=x.operation.plan(problem, views, gpu, x.arrays[len(views) :]))
+        x._replace(
+            plan=x.operation.plan(problem, views, gpu, [n for n in x.arrays if n not in views])
+        )
         for x in passes
     ]
     return Explanation(problem, gpu, passes)

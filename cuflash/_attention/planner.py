@@ -19,6 +19,7 @@ _MAX_ROWS = 2**31 - 1
 _TILED = {  # what a pipeline reads, and writes, as rows of vectors
     "forward": (("q", "k", "v"), ("out",)),
     "backward": (("q", "k", "v", "out", "dout"), ("dq", "dk", "dv")),
+    "weights": (("q", "k"), ()),
 }
 
 
@@ -35,6 +36,12 @@ def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vi
         return _plan(builder, chosen["backward"], problem, views)
     for name in sorted(views.keys() & problem.gradients):
         staging.fill(builder, views[name] if views[name].shape else views[name].with_new_axis(0))
+
+
+def plan_weights(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
+    """Reads q and k. Writes weights."""
+    if (chosen := _choose(builder, problem, views)) and problem.keys:
+        _plan(builder, chosen["weights"], problem, views)
 
 
 def _choose(
@@ -65,7 +72,8 @@ def _pipelines(
         return {}
     primals = {name: view for name, view in views.items() if problem.row(name).name == name}
     call, chosen = Planning(builder, problem, broadcast_operands(problem, primals)), {}
-    for direction in ("forward", "backward")[: 1 + ("stats" in views)]:
+    passes = ("forward", "backward")[: 1 + ("stats" in views)]
+    for direction in ["weights"] if "weights" in views else passes:
         refusals = []
         for each in (x for x in PIPELINES if x.direction == direction and family in x.families):
             if not isinstance(found := each.planner.configs(_parts(each, call)[0]), Refusal):

@@ -16,7 +16,9 @@ from cuflash._cuda.device import find_device, import_cupy
 from cuflash.testing import _mods as mods
 from cuflash.testing._calls import call, to_gpu
 from cuflash.testing._cases import Case, Layout, arguments, poisoned
+from cuflash.testing._tolerance import assert_close
 from cuflash.testing._variants import Normal, Pattern, Segments
+from cuflash.testing._weights import expect_weights, weights_by
 from tests.support import ROOT
 from tests.support.checks import assert_merged, assert_softmax
 from tests.support.executors import plans_of
@@ -53,6 +55,13 @@ def attention(family, case):
         testing.assert_attention_close(results, **arguments(given, case.options))
 
     return Call(inputs, partial(call, cuflash, backend=family, **case.options), check)
+
+
+def weights(case):
+    return attention("portable", case)._replace(
+        run=partial(weights_by, cuflash, **case.options),
+        check=lambda arrays, found: assert_close(found, expect_weights(arrays, **case.options)),
+    )
 
 
 def matmul(kernel, dtype, rows, columns, depth, gives_out=False):
@@ -176,6 +185,8 @@ def _calls():
     yield "hopper matmul clusters", matmul("hopper", "bfloat16", 1801, 1800, 520)
     for name, case in _PORTABLE_ATTENTION.items():
         yield f"portable attention {name}", attention("portable", case)
+    yield "weights packed", weights(_ATTENTION["packed"])
+    yield "weights pages", weights(_PORTABLE_ATTENTION["decode pages"])
     for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):
         yield f"ladder {rung}", matmul(rung, "float16", 131, 70, 77)
     yield "merge", merge("bfloat16", 18)

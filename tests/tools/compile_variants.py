@@ -98,6 +98,11 @@ def forward(dtype, dim, queries, group=1, page_size=None, **options):
     return partial(cuflash.attention, q, k, k, **options)
 
 
+def weights(call):
+    """The weights of a call that `attention` or `forward` gives."""
+    return partial(cuflash.attention_weights, *call.args[:2], **call.keywords)
+
+
 def packed_pages():
     q, pool = np.empty((3, HEADS, 128), BFLOAT16), np.empty((512, 16, 1, 128), BFLOAT16)
     indices = {"page_table": np.zeros((2, 256), np.int32), "kv_lengths": _LENGTHS}
@@ -197,6 +202,11 @@ def portable_calls():
             yield f"softmax {name} {shape} {axis}", softmax(dtype, shape, axis)
     for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):
         yield f"matmul {rung}", matmul(BFLOAT16, 1024, 1024, 1024, kernel=rung)
+    scores |= FEATURES["softcap"] | FEATURES["bias"] | FEATURES["lengths and segments"]
+    yield "weights", weights(attention(BFLOAT16, (128, 128)))
+    yield "weights features", weights(attention(BFLOAT16, (256, 256), **scores))
+    yield "weights paged float32", weights(forward(np.float32, 256, 1, HEADS, page_size=16))
+    yield "weights doubles", weights(attention(np.float32, (128, 128), precision="high", **scores))
 
 
 def labelled_kernels(every_arch):

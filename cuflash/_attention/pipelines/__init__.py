@@ -11,6 +11,7 @@ from cuflash._attention.pipelines import (
     portable,
     portable_backward,
     portable_forward,
+    weights,
 )
 from cuflash._attention.planning.call import Planning
 from cuflash._core.plan import Refusal
@@ -27,7 +28,7 @@ class Planner(Protocol):
 
 class Pipeline(NamedTuple):
     planner: Planner
-    direction: Literal["forward", "backward"]
+    direction: Literal["forward", "backward", "weights"]
     families: tuple[str, ...]
     can_load: Callable[[View], bool] = lambda view: True  # of views with vector rows
 
@@ -41,5 +42,6 @@ PIPELINES = (
     Pipeline(hopper_backward, "backward", ("hopper",), hopper.can_load),
     Pipeline(portable_forward, "forward", ("portable",)),
     Pipeline(portable_backward, "backward", ("portable",)),
+    Pipeline(weights, "weights", ("hopper", "portable")),
 )
 """Fastest first. A call takes the first of its family that has a config for it."""
