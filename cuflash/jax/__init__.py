@@ -8,9 +8,11 @@ from cuflash.jax._drop_in import dot_product_attention, flax_attention
 from cuflash.jax._matmul import matmul
 from cuflash.jax._merge import merge_attention
 from cuflash.jax._ring import ring_attention
+from cuflash.jax._weights import attention_weights
 
 __all__ = [
     "attention",
+    "attention_weights",
     "dot_product_attention",
     "flax_attention",
     "matmul",

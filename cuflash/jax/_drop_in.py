@@ -3,6 +3,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from cuflash.jax._arrays import Arrays, wide
 from cuflash.jax._attention import attend_with, attention
 from cuflash.jax._traced import Window, split_scale, window_operand
+from cuflash.jax._weights import attention_weights
 
 
 def dot_product_attention(
@@ -134,32 +136,34 @@ def flax_attention(
     Args:
         precision: For float32, `jax.lax.Precision.DEFAULT` chooses TF32. Any other, or None, gives
             products as good as float32's.
+        module: What `sow_weights=True` passes. As in Flax, it gets the weights before dropout, in
+            the result's dtype, as its intermediate "attention_weights".
         is_causal: The first query lines up with the first key. But a single query with a mask is a
             step of decoding: only the mask knows its position, so the mask alone decides.
         force_fp32_for_softmax: The softmax is always in float32. As in Flax, this makes the result
             float32 too.
 
     Raises:
-        ValueError: For `sow_weights=True` or a custom einsum, which need the T x S matrix.
+        ValueError: For a custom einsum, which needs the T x S matrix.
     """
     for name, given, default in (
-        ("module", module, None),
         ("qk_attn_weights_einsum", qk_attn_weights_einsum, jnp.einsum),
         ("attn_weights_value_einsum", attn_weights_value_einsum, jnp.einsum),
         ("einsum_dot_general", einsum_dot_general, jax.lax.dot_general),
     ):
         if given is not None and given is not default:
             raise ValueError(
-                f"{name} is given, but cuflash never forms the attention weights, so it cannot sow "
-                "them or pass them to an einsum; use Flax's own attention_fn for that"
+                f"{name} is given, but cuflash's attention never forms the weights, so it cannot "
+                "pass them to an einsum; use Flax's own attention_fn for that"
             )
     q, k, v = (promote_dtype or _promote_dtype)((query, key, value), dtype=dtype)
     causal = bool(is_causal) and (mask is None or q.shape[-3:-2] != (1,))
     dropout = 0.0 if deterministic else float(dropout_rate)
     fastest = isinstance(precision, str | jax.lax.Precision) and precision in _FASTEST
     precision = "fast" if fastest and q.dtype == jnp.float32 else "default"
+    options: dict[str, Any] = {"causal": causal, "q_offset": 0, "precision": precision}
     attend: Callable[..., jax.Array] = functools.partial(
-        attention, causal=causal, q_offset=0, dropout=dropout, seed=dropout_rng, precision=precision
+        attention, dropout=dropout, seed=dropout_rng, **options
     )
     arrays = {"q": q, "k": k, "v": v, "bias": _as_bias(bias, q), "mask": _optional(mask, bool)}
     if dropout and broadcast_dropout:
@@ -167,7 +171,17 @@ def flax_attention(
         out = _one_head_at_a_time(attend, {n: x for n, x in arrays.items() if x is not None})
     else:
         out = attend(**arrays)
-    return out.astype(wide(out.dtype)) if force_fp32_for_softmax else out
+    out = out.astype(wide(out.dtype)) if force_fp32_for_softmax else out
+    if module is not None:
+        weights = attention_weights(q, k, bias=arrays["bias"], mask=arrays["mask"], **options)
+        module.sow(_intermediates(module), "attention_weights", weights.astype(out.dtype))
+    return out
+
+
+def _intermediates(module: Any) -> Any:
+    """What a module of linen, or of nnx, calls that collection."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
 
 
 def _promote_dtype(arrays: tuple[jax.Array, ...], dtype: DTypeLike | None) -> list[jax.Array]:

@@ -3,6 +3,7 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -325,7 +326,48 @@ def test_every_keyword_of_flaxs_is_taken(linen, nnx):
         flax_attention(q, q, q, einsum_dot_general=print)
 
 
-def test_what_needs_the_weights_is_refused(linen):
-    x, module = normal(1, 3, 8), linen.MultiHeadDotProductAttention(2, attention_fn=flax_attention)
-    with pytest.raises(ValueError, match="never forms the attention weights"):
-        jax.eval_shape(functools.partial(module.init, sow_weights=True), jax.random.key(0), x)
+def test_linen_sows_its_weights_and_a_loss_may_use_them(linen):
+    x, mask = normal(2, 3, 10, 16), np.tri(10)
+    theirs = linen.MultiHeadDotProductAttention(4)
+    variables = jax.jit(theirs.init)(jax.random.key(0), x)
+
+    def passes(module, penalty):
+        def loss(variables):
+            y, sown = module.apply(variables, x, mask=mask, sow_weights=True, mutable=True)
+            (weights,) = sown["intermediates"]["attention_weights"]
+            return (y * x).sum() + penalty(weights), weights
+
+        return jax.jit(jax.value_and_grad(loss, has_aux=True))(variables)
+
+    ours = theirs.clone(attention_fn=flax_attention)
+    for penalty in (lambda weights: 0, lambda weights: (weights**2).sum()):
+        assert_alike(passes(ours, penalty), passes(theirs, penalty))
+
+
+def test_nnx_sows_its_weights_while_it_trains(nnx):
+    x, memory = normal(2, 12, 16), normal(2, 20, 16)
+
+    @nnx.jit
+    @functools.partial(nnx.grad, has_aux=True)
+    def passes(module):
+        y = module(x, memory, mask=_MASK, is_causal=True, decode=False, sow_weights=True)
+        return (y * x).sum(), nnx.pop(module, nnx.Intermediate)
+
+    ours, theirs = passes(nnx_module(nnx, attention_fn=flax_attention)), passes(nnx_module(nnx))
+    assert ours[1]["attention_weights"][0].shape == (2, 4, 12, 20)
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("force_fp32", [False, True])
+def test_sown_weights_are_from_before_dropout_and_in_flaxs_dtype(linen, force_fp32):
+    q = normal(2, 6, 2, 8).astype(jnp.bfloat16)
+    options = {"dropout_rate": 0.5, "dropout_rng": jax.random.key(0)}
+
+    def sown(attend):
+        module = mock.Mock()
+        attend(q, q, q, module=module, force_fp32_for_softmax=force_fp32, **options)
+        return module.sow.call_args.args[2]
+
+    ours, theirs = jax.jit(lambda: (sown(flax_attention), sown(linen.dot_product_attention)))()
+    assert ours.dtype == theirs.dtype
+    np.testing.assert_allclose(np.float32(ours), np.float32(theirs), atol=2.0**-6)

@@ -22,6 +22,7 @@ from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, arguments, unpaged
 from cuflash.testing._guards import guarded_memory
+from cuflash.testing._weights import weights_by
 from tests.support import emulator, executors
 
 _HALVES = ("float16", "bfloat16")
@@ -72,6 +73,10 @@ class Backend:
     def run(self, arrays, **options):
         """Like `call`."""
         return self._watched(self._attention(options), arrays)
+
+    def weights(self, arrays, **options):
+        weigh = functools.partial(weights_by, cuflash, backend=self.family, **options)
+        return self._watched(weigh, {n: x for n, x in arrays.items() if n != "out"})["weights"]
 
     def matmul(self, a, b, out=None, **options):
         if out is not None:
@@ -190,6 +195,11 @@ class Jax(Backend):
         inputs = {name: array.copy() for name, array in arrays.items() if name != "out"}
         dout, dlse = inputs.pop("dout", None), inputs.pop("dlse", None)
         return jax.device_get(jax.jit(both)(inputs, dout, dlse))
+
+    def weights(self, arrays, **options):
+        jax, module = pytest.importorskip("jax"), pytest.importorskip("cuflash.jax")
+        weigh = jax.jit(functools.partial(weights_by, module, **options))
+        return np.asarray(weigh({name: x.copy() for name, x in arrays.items()})["weights"])
 
 
 NUMPY = Backend("numpy", (*_FLOATS, "float64"))
