@@ -27,6 +27,7 @@ from cuflash.testing._guards import guarded_memory
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._problems import DTYPES, OPTIONS, attention_problems
 from cuflash.testing._tolerance import Expected, assert_close, excess, expect
+from cuflash.testing._weights import expect_weights, fuzzed_weights, weights_kernels
 
 BACKENDS = ("numpy", "portable", "hopper")
 ARRAYS = ("numpy", "cupy", "jax")
@@ -62,11 +63,12 @@ class Backend:
     def run(self, arrays: dict[str, Array], case: Call) -> dict[str, Array]:
         options = {**case.options, "return_lse": case.return_lse}
         if self.name == "numpy":
-            results = call(cuflash, arrays, **options)
+            results = call(cuflash, arrays, **options) | fuzzed_weights(arrays, **options)
         else:
             on_gpu = {name: to_gpu(array) for name, array in arrays.items()}
             with guarded_memory():
                 results = call(cuflash, on_gpu, backend=self.name, **options)
+                results |= fuzzed_weights(on_gpu, backend=self.name, **options)
             if "out" in arrays:
                 copy_back(arrays["out"], on_gpu["out"])
         if "out" in arrays:
@@ -90,7 +92,8 @@ class Backend:
             operation.plan(problem, views, device, [name for name in made if name not in views])
             for operation, made in passes.items()
         )
-        return {kernel for plan in plans for kernel in (*plan.kernels, *plan.spares)}
+        kernels = {kernel for plan in plans for kernel in (*plan.kernels, *plan.spares)}
+        return kernels | weights_kernels(given, device)
 
 
 @dataclass(frozen=True)
@@ -189,6 +192,8 @@ def check(subject: Backend | Target, case: Call) -> float:
     with np.errstate(all="ignore"):
         results = {name: to_host(x) for name, x in subject.run(arrays, case).items()}
     right = expected(kept, case.options)
+    if "weights" in results:
+        right |= expect_weights(kept, **case.options)
     worst = max(_worst(x, right[name]) for name, x in results.items())
     if worst > 1:
         assert_close(results, right)

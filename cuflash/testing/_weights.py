@@ -5,25 +5,45 @@ from typing import Any
 
 import numpy as np
 
+import cuflash
+from cuflash._attention.api import check_arguments
+from cuflash._attention.operations import WEIGHTS
 from cuflash._core.arrays import Array
+from cuflash._core.plan import Device, Kernel
+from cuflash._core.view import View
 from cuflash.reference._attention import Dense
 from cuflash.testing._cases import arguments, unpaged
 from cuflash.testing._tolerance import Arithmetic, Expected, _Errors
 
-_OF_THE_OUTPUT = ("v", "out", "dout", "dlse", "return_lse")
+
+def _of_weights(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of attention's arguments that bear on its weights."""
+    others = ("v", "out", "dout", "dlse")
+    return {n: x for n, x in given.items() if n not in others and not n.startswith("return_")}
 
 
 def weights_by(module: Any, arrays: Mapping[str, Array], **options: Any) -> dict[str, Array]:
     """The weights of the attention that `call` would run with the same arguments."""
-    given = {n: x for n, x in arguments(arrays, options).items() if n not in _OF_THE_OUTPUT}
-    return {"weights": module.attention_weights(**given)}
+    return {"weights": module.attention_weights(**_of_weights(arguments(arrays, options)))}
+
+
+def fuzzed_weights(arrays: Mapping[str, Array], **options: Any) -> dict[str, Array]:
+    """The fuzzer checks cuflash's weights in each case that has no gradients to check."""
+    return {} if "dout" in arrays else weights_by(cuflash, arrays, **options)
+
+
+def weights_kernels(given: Mapping[str, Any], device: Device) -> set[Kernel]:
+    """Those that `fuzzed_weights` runs."""
+    if "dout" in given:
+        return set()
+    problem, inputs, _ = check_arguments(_of_weights(given) | {"v": given["k"]})
+    views = {name: View.of(name, array) for name, array in inputs.items()}
+    return set(WEIGHTS.plan(problem, views, device, ["weights"]).kernels)
 
 
 def expect_weights(arrays: Mapping[str, Array], **options: Any) -> dict[str, Expected]:
     """They have the errors that `expect` allows the softmax, and then float32's rounding."""
-    given = {
-        n: x for n, x in unpaged(arguments(arrays, options)).items() if n not in _OF_THE_OUTPUT
-    }
+    given = _of_weights(unpaged(arguments(arrays, options)))
     rounding = Arithmetic.of(given["q"].dtype, given.pop("precision", "default"))
     given.pop("deterministic", None)
     dense = Dense(v=given["k"][..., :0], **given)

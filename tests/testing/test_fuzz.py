@@ -14,6 +14,7 @@ from hypothesis import given, settings
 
 from cuflash import testing
 from cuflash._attention import cpu as _cpu
+from cuflash._attention import cpu_weights
 from cuflash._cli import main
 from cuflash._core.datasheets import named_device
 from cuflash._core.operation import Operation
@@ -176,6 +177,16 @@ def test_fuzzes_cuflash_with_its_gradients(fuzz, monkeypatch):
     assert fuzz(None, status=1)["finding"]["message"].startswith("d")
 
 
+def test_fuzzes_the_weights_and_replays_their_finding(fuzz, monkeypatch):
+    monkeypatch.setattr(_subjects, "backends", lambda: [Backend("numpy")])
+    with mock.patch.object(cpu_weights, "_divisor", lambda total: 1.001 * np.maximum(total, 1)):
+        finding = fuzz(None, status=1)["finding"]
+        assert finding["message"].startswith("weights[")
+        with pytest.raises(AssertionError, match=r"^weights\["):
+            testing.replay(finding["save"])
+    assert testing.replay(finding["save"]) <= 1
+
+
 @pytest.mark.gpu
 def test_fuzzes_the_kernels_in_two_jobs(fuzz):
     narrow = ("--backend", "portable", "--variants", "1", "--examples", "20")
@@ -241,7 +252,9 @@ def test_a_variants_cases_share_their_kernels(family, variant, most):
 
     def compiled(device):
         found = set().union(*(backend.kernels(trial.case, device) for trial in trials))
-        return {kernel for kernel in found if kernel.file != "copy.cu"}  # all variants share a few
+        weights = {kernel for kernel in found if kernel.name == "attention_weights"}
+        assert len(weights) == 1
+        return {x for x in found - weights if x.file != "copy.cu"}  # all variants share a few
 
     tuned = named_device("H100")
     one_tile = Policy(tile_table=_tune.dump({}, tuned.name))
