@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 import cuflash
-from cuflash.bench import _ablation, _decoding, _matmul, _plot, _softmax, _variants
+from cuflash.bench import _ablation, _decoding, _matmul, _plot, _softmax, _variants, _weights
 from cuflash.bench._attention import BOTH, FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case, Run
 from cuflash.bench._report import Record, Row, by_label, compare
@@ -149,6 +149,12 @@ SUITES = {
         _decoding.rows,
     ),
     "prefill": Suite("TFLOP/s of one head, with its keys split and not", _decoding.prefill, {}),
+    "weights": Suite(
+        "GB/s of the weights that attention_weights writes, beside a fill",
+        _weights.cases,
+        _bars("GB/s", "cuflash", "fill"),
+        _weights.rows,
+    ),
     "train": Suite(
         "ms for the loss and gradients of GPT-2 small",
         _with_jax("_training"),

@@ -13,7 +13,16 @@ from cuflash._attention.problem import describe
 from cuflash._attention.schema import Options
 from cuflash._cli import bench, main
 from cuflash._core.arrays import ArraySpec
-from cuflash.bench import _ablation, _attention, _decoding, _matmul, _measure, _softmax, _variants
+from cuflash.bench import (
+    _ablation,
+    _attention,
+    _decoding,
+    _matmul,
+    _measure,
+    _softmax,
+    _variants,
+    _weights,
+)
 from cuflash.bench._attention import BOTH, FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import normal
 from cuflash.bench._check import Sample, WrongResultError, sum_limit, verify
@@ -37,6 +46,10 @@ SMALL_SUITES = {  # the cases, and the keys of a row
     "prefill": (
         functools.partial(_decoding.prefill, shapes=[Shape(1, 300, 1, 1, 16, True, queries=40)]),
         "case|pass|split|not split|ratio|MiB|error",
+    ),
+    "weights": (
+        functools.partial(_weights.cases, shapes=[SMALL, Shape(1, 90, 4, 2, 16, True, queries=3)]),
+        "case|cuflash|fill|ratio|error",
     ),
     "matmul": (
         functools.partial(_matmul.shapes, shapes=[(9, 17, 33, "float32")]),
@@ -83,7 +96,7 @@ def test_a_suite_passes_its_checks_and_keeps_its_keys(rows_of, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["decode", *GPU_SUITES])
+@pytest.mark.parametrize("name", ["decode", "weights", *GPU_SUITES])
 def test_a_suite_runs_on_a_gpu(rows_of, monkeypatch, name):
     monkeypatch.setattr(_ablation, "_profile", list)
     cases, keys = (SMALL_SUITES | GPU_SUITES)[name]
@@ -188,6 +201,13 @@ def test_ignoring_the_order_of_pages_errs_by_ten_times_the_limit(monkeypatch):
     spy(monkeypatch, lambda given: given | {"page_table": np.arange(8, dtype="i").reshape(2, 4)})
     with pytest.raises(WrongResultError, match="relative error"):
         check(next(_decoding.cases(np, CACHES)), "pages of 16", margin=10)
+
+
+def test_weights_that_ignore_causal_err_by_ten_times_the_limit(monkeypatch):
+    real = cuflash.attention_weights
+    monkeypatch.setattr(cuflash, "attention_weights", lambda q, k, **options: real(q, k))
+    with pytest.raises(WrongResultError, match="relative error"):
+        check(next(_weights.cases(np, [SMALL])), margin=10)
 
 
 def test_a_wide_window_is_not_hidden_by_the_large_results_of_the_first_rows(monkeypatch):
