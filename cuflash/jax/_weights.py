@@ -63,7 +63,9 @@ def _derivative(problem: Problem, primals: tuple[Arrays], tangents: tuple[Arrays
     moved = {
         name: tangent
         for name, tangent in moved.items()
-        if name != "v" and not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.float0
+        if name != "v"
+        and not isinstance(tangent, SymbolicZero)
+        and tangent.dtype != jax.dtypes.float0
     }
     sinks = moved.pop("sinks", None)
     terms = (_logits_tangent(problem, inputs, name, tangent) for name, tangent in moved.items())

@@ -350,8 +350,9 @@ def test_nnx_sows_its_weights_while_it_trains(nnx):
     @nnx.jit
     @functools.partial(nnx.grad, has_aux=True)
     def passes(module):
-        y = module(x, memory, mask=_MASK, is_causal=True, decode=False, sow_weights=True)
-        return (y * x).sum(), nnx.pop(module, nnx.Intermediate)
+        sowing = nnx.capture(module, nnx.Intermediate)
+        y, sown = sowing(x, memory, mask=_MASK, is_causal=True, decode=False, sow_weights=True)
+        return (y * x).sum(), sown
 
     ours, theirs = passes(nnx_module(nnx, attention_fn=flax_attention)), passes(nnx_module(nnx))
     assert ours[1]["attention_weights"][0].shape == (2, 4, 12, 20)
