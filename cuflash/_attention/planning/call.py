@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from cuflash._attention.planning import tile_map
 from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS
@@ -22,7 +23,6 @@ from cuflash._core.view import Pointer, View
 SLAB_ROWS = 16
 
 _COHORT_SHARE_OF_L2 = 1 / 8  # two are in use at a time, and each half of an H100's L2 keeps a copy
-_TILES_PER_WORD = 32
 _TALLEST_TILE = 128
 _WASTED_SCRATCH_BYTES = 2**28
 
@@ -119,23 +119,9 @@ class Planning:
         values = self.problem_values()
         if not self.features.sparse:
             return values
-        by_example, by_head = self.features.rules_vary()
-        examples, heads = self.examples if by_example else 1, self.problem.heads if by_head else 1
-        tiles = self.slots(self.problem.keys if key_rows else self.problem.queries, rows)
-        length = self.problem.queries if key_rows else self.problem.keys
-        line = ceil_div(length, columns * _TILES_PER_WORD)
-        words = examples * heads * tiles * line
-        values["tile_map"] = {
-            "words": self.builder.scratch(8 * words),
-            "example": by_example * heads * tiles * line,
-            "head": by_head * tiles * line,
-            "tile": line,
-        }
-        kernel = self.kernel(
-            "passes/summarise", 1024, 64, kKeyRows=key_rows, kRows=rows, kColumns=columns
-        )
-        self.builder.launch(kernel, words, problem=values, heads=heads, tiles=tiles)
-        return values
+        lines = self.slots(self.problem.keys if key_rows else self.problem.queries, rows)
+        tiling = tile_map.Tiling(rows, columns, key_rows, lines)
+        return tile_map.plan(self.builder, self.problem, self.features, self.kernel, values, tiling)
 
     def slots(self, rows: int, unit: int, gap: int = 1) -> int:
         """How many units cover a head's rows, in whole gaps (see `first_slot` in sequence.cuh)."""

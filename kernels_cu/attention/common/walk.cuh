@@ -32,11 +32,16 @@ struct BandTiles {
   }
 };
 
-// A work's line of the tile map. Word w has a bit for each of the tiles from 32 w on in its low
-// half, set if the tile is live, and another in its high half, set if a rule hides some of it.
+// A work's line of the tile map, of which only the words that meet its band exist. Word w has a bit
+// for each of the tiles from 32 w on in its low half, set if the tile is live, and another in its
+// high half, set if a rule hides some of it. If none is live, the high half is instead a number of
+// words after it that are empty too.
+template <int kColumns>
 DEVICE u64* tile_map_line(const Problem& problem, const Work& work, int head) {
   const TileMap& map = problem.tile_map;
-  return map.words + work.example * map.example + head * map.head + work.tile * map.tile;
+  const u32 first_word = u32(work.band.seen_by_any(work.row, 1).begin) / kColumns / 32;
+  return map.words + work.example * map.example + head * map.head + work.tile * map.tile -
+         first_word;
 }
 
 template <bool kKeyRows>
@@ -90,10 +95,12 @@ class Walk<kKeyRows, kRows, kColumns, true> {
       : tiles(work), head_stride(problem.tile_map.head) {
     const int heads = heads_visited<kKeyRows>(problem);
     head = heads * work.head;
-    line = tile_map_line(problem, work, head);
+    line = tile_map_line<kColumns>(problem, work, head);
     NO_UNROLL for (int h = 0; h < heads && tiles.count; ++h) {
       NO_UNROLL for (int w = first_word(); w <= last_word(); ++w) {
-        remaining += __popc(own_tiles(line[h * head_stride + w], w));
+        const u64 bits = line[h * head_stride + w];
+        remaining += __popc(own_tiles(bits, w));
+        w += skipped(bits);
       }
     }
     word = first_word() - 1;
@@ -108,7 +115,9 @@ class Walk<kKeyRows, kRows, kColumns, true> {
     if (!kKeyRows && line == nullptr) return {head, word, Visit::kByBand};
     while (live == 0) {
       if (++word > last_word()) word = first_word(), line += head_stride, ++head;
-      live = own_tiles(line[word], word), partial = line[word] >> 32;
+      const u64 bits = line[word];
+      live = own_tiles(bits, word), partial = bits >> 32;
+      word += skipped(bits);
     }
     const int bit = __ffs(live) - 1, column = (32 * word + bit) * kColumns;
     live &= live - 1;
@@ -116,6 +125,8 @@ class Walk<kKeyRows, kRows, kColumns, true> {
   }
 
  private:
+  static DEVICE int skipped(u64 bits) { return u32(bits) ? 0 : bits >> 32; }
+
   // The live tiles of word w, less those of the work's other pieces.
   DEVICE u32 own_tiles(u32 bits, int w) const {
     if constexpr (kSplitKeys) {

@@ -1,8 +1,8 @@
 // The rules that hide scores inside the band: block_mask, segment_ids, mask and mask_mod.
 //
 // A rule says whether it `allows` one position, and how much of a box of them it `covers`.
-// summarise.cu asks the second for every tile, so that kernels skip the empty tiles and ask the
-// first only in the mixed ones.
+// summarise.cu asks the second for each tile that bounds.cuh leaves in doubt, so that kernels skip
+// the empty tiles and ask the first only in the mixed ones.
 #pragma once
 #include "attention/features/mods.cuh"
 
@@ -18,9 +18,8 @@ struct Coverage {
 };
 
 // A warp asks `allows(i, j)` over a grid, until it has had both answers.
-template <class Allows>
+template <int kRowsAtOnce = 8, class Allows>
 DEVICE Coverage survey(int rows, int columns, Allows allows) {
-  constexpr int kRowsAtOnce = 8;  // loads in flight
   Coverage found = {};
   for (int first = 0; first < rows && !(found.shows && found.hides); first += kRowsAtOnce) {
     for (int j = lane_index(); j < columns; j += 32) {
@@ -98,8 +97,9 @@ struct MaskRule {
 
   DEVICE Coverage covers(const Box& box) const {
     const int distinct_rows = problem.mask.strides[1] ? box.queries : 1;
-    return survey(distinct_rows, box.keys,
-                  [&](int i, int j) { return allows(box.corner.moved(i, j)); });
+    constexpr int kLoadsInFlight = 16;
+    return survey<kLoadsInFlight>(distinct_rows, box.keys,
+                                  [&](int i, int j) { return allows(box.corner.moved(i, j)); });
   }
 };
 

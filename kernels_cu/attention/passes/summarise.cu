@@ -1,10 +1,21 @@
 // Writes the tile map (see walk.cuh): which tiles of the band the visibility rules leave live, and
 // which of those they leave only partly visible.
 //
-// A block writes one word, and each of its 32 warps looks at one tile of kRows by kColumns. They
-// meet in shared memory, across one block barrier.
+// Algorithm. Each step looks only at what the one before has left in doubt.
+//
+//   1. A lane bounds the rules over a word of 32 tiles (features/bounds.cuh).
+//   2. A lane bounds them over one tile. If it is still in doubt, it is written as partly visible.
+//   3. A warp asks the rules about that tile's pairs, and clears the bits that prove wrong.
+//
+// Tiles. The words that hold a line's part of the band are cut into stretches, and a warp takes
+// steps 1 and 2 for one of them. Step 3 is long, so the block's warps share out the tiles of
+// each word. Neighbouring stretches, whose work is alike, go to different blocks.
+//
+// Barriers. One, before step 3.
+//
+// Planner. cuflash/_attention/planning/tile_map.py.
 #include "attention/common/walk.cuh"
-#include "attention/features/visibility.cuh"
+#include "attention/features/bounds.cuh"
 
 // The tiles of the pipeline that the map is for.
 constexpr int kRows = PLANNED;
@@ -13,44 +24,108 @@ constexpr bool kKeyRows = PLANNED_OR(false);  // whether the rows are keys, and 
 
 struct Params {
   Problem problem;
-  int heads, tiles;  // of the map, whose line has problem.tile_map.tile words
+  int heads, tiles;         // of the map
+  int stretches, per_line;  // in all, and in each line
+};
+
+constexpr int kWarps = kThreads / 32;
+
+struct Stretch {
+  Work work;
+  Range in_doubt;  // the words among which step 3 has tiles
 };
 
 struct Shared {
-  Coverage tiles[32];
+  Stretch stretches[kWarps];
 };
-static_assert(sizeof(Shared) <= kSharedBytes && kThreads == 32 * 32);
+static_assert(sizeof(Shared) <= kSharedBytes);
 
-DEVICE Coverage look_at(const Problem& problem, const Work& work, int tile) {
-  const BandTiles<kRows, kColumns> band(work);
-  if (tile < band.first || tile >= band.first + band.count) return {};
-  const int column = tile * kColumns;
+// What all the rules leave of a run of tiles, if `ask(rule, box)` says what one does.
+template <class Ask>
+DEVICE Coverage ask_rules(const Problem& problem, const Work& work, Range tiles, Ask ask) {
+  if (tiles.begin >= tiles.end) return {};
+  const int column = tiles.begin * kColumns;
   const int rows = min(kRows, work.band.rows - work.row),
-            columns = min(kColumns, work.band.columns - column);
+            columns = min(tiles.end * kColumns, work.band.columns) - column;
   const Box box = {work.position<kKeyRows>(problem, work.head, work.row, column),
                    kKeyRows ? columns : rows, kKeyRows ? rows : columns};
   Coverage all = {true, false};
   for_each_rule(problem, [&](auto rule) {
     if (!all.shows) return;
-    const Coverage one = rule.covers(box);
-    all = {one.shows, all.hides || one.hides};
+    const Coverage one = ask(rule, box);
+    all = {one.shows, one.shows && (all.hides || one.hides)};
   });
   return all;
 }
 
+// Steps 1 and 2. They go downwards, so that an empty word knows how far off the next live one is.
+DEVICE Range write_stretch(const Params& params, const Work& work, int number) {
+  const Problem& problem = params.problem;
+  const Range band = work.band.seen_by_any(work.row, kRows).in_tiles(kColumns);
+  const Range words = band.in_tiles(32).piece(number, params.per_line);
+  const auto in_band = [&](int tile, int count) {
+    return Range{max(tile, band.begin), min(tile + count, band.end)};
+  };
+  const auto bounded = [&](Range tiles) {
+    return ask_rules(problem, work, tiles, [&](auto rule, Box box) { return bound(rule, box); });
+  };
+  Range in_doubt = {words.end, words.begin};
+  for (int first = words.end - 32, next_live = words.end; first + 32 > words.begin; first -= 32) {
+    const int word = first + lane_index();
+    const Range tiles = in_band(32 * word, word >= words.begin ? 32 : 0);
+    const Coverage whole = bounded(tiles);
+    u32 low = whole.shows ? ~0u >> (32 - (tiles.end - tiles.begin)) << tiles.begin % 32 : 0;
+    u32 high = 0;
+    for (u32 owners = __ballot_sync(kAllLanes, whole.hides); owners; owners &= owners - 1) {
+      const int opened = first + __ffs(owners) - 1;
+      const Coverage tile = bounded(in_band(32 * opened + lane_index(), 1));
+      const u32 live = __ballot_sync(kAllLanes, tile.shows),
+                partial = __ballot_sync(kAllLanes, tile.hides);
+      if (word == opened) low = live, high = partial;
+      if (partial) in_doubt = {min(in_doubt.begin, opened), max(in_doubt.end, opened + 1)};
+    }
+    const u32 live_words = __ballot_sync(kAllLanes, low), later = live_words >> lane_index();
+    if (!low) high = (later ? __ffs(later) - 1 : next_live - word) - 1;
+    if (live_words) next_live = first + __ffs(live_words) - 1;
+    if (word >= words.begin)
+      tile_map_line<kColumns>(problem, work, work.head)[word] = u64(high) << 32 | low;
+  }
+  return in_doubt;
+}
+
+// Step 3, for one bit of each word. Other warps clear other bits meanwhile.
+DEVICE void settle(const Problem& problem, const Stretch& stretch, int bit) {
+  const u64 live = 1ull << bit, partial = live << 32;
+  u64* line = tile_map_line<kColumns>(problem, stretch.work, stretch.work.head);
+  for (int first = stretch.in_doubt.begin; first < stretch.in_doubt.end; first += 32) {
+    const u64 own = first + lane_index() < stretch.in_doubt.end ? line[first + lane_index()] : 0;
+    for (u32 rest = __ballot_sync(kAllLanes, own & live && own & partial); rest; rest &= rest - 1) {
+      const int word = first + __ffs(rest) - 1, tile = 32 * word + bit;
+      const Coverage found = ask_rules(problem, stretch.work, {tile, tile + 1},
+                                       [](auto rule, Box box) { return rule.covers(box); });
+      if (!found.hides && lane_index() == 0)
+        atomicAdd(line + word, -(found.shows ? partial : partial | live));
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_summarise(const __grid_constant__ Params params) {
-  const Problem& problem = params.problem;
-  const u32 words = problem.tile_map.tile, word = blockIdx.x % words, line = blockIdx.x / words,
-            plane = line / params.tiles;
-  const Work work = Work::of<kKeyRows, kRows>(problem, plane / params.heads, plane % params.heads,
-                                              line % params.tiles);
   Shared& shared = shared_memory<Shared>();
-  const Coverage own = look_at(problem, work, 32 * word + threadIdx.x / 32);
-  if (lane_index() == 0) shared.tiles[threadIdx.x / 32] = own;
+  const u32 warp = threadIdx.x / 32, index = warp * gridDim.x + blockIdx.x;
+  Stretch own = {};
+  if (index < params.stretches) {
+    const u32 line = index / params.per_line, plane = line / params.tiles;
+    own.work = Work::of<kKeyRows, kRows>(params.problem, plane / params.heads, plane % params.heads,
+                                         line % params.tiles);
+    own.in_doubt = write_stretch(params, own.work, index % params.per_line);
+  }
+  if (lane_index() == 0) shared.stretches[warp] = own;
   __syncthreads();
-  const Coverage tile = shared.tiles[lane_index()];
-  const u64 live = __ballot_sync(kAllLanes, tile.shows),
-            partial = __ballot_sync(kAllLanes, tile.hides);
-  if (threadIdx.x == 0) tile_map_line(problem, work, work.head)[word] = partial << 32 | live;
+  // The bits rotate, lest one warp get a whole column of tiles.
+  NO_UNROLL for (int owner = 0; owner < kWarps; ++owner) {
+    NO_UNROLL for (int bit = (warp + owner) % kWarps; bit < 32; bit += kWarps) {
+      settle(params.problem, shared.stretches[owner], bit);
+    }
+  }
 }

@@ -1,0 +1,163 @@
+"""The tile map is right, and costs what the rules leave visible. Work is counted, never timed."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import cuflash
+from cuflash._core.datasheets import named_device
+from cuflash._core.plan import DEFAULT_POLICY, Launch, Policy
+from cuflash._core.view import Pointer
+from cuflash._cuda.source import read_source
+from cuflash.testing._cases import Case
+from tests.support import emulator, executors
+from tests.support.backends import EMULATED_HOPPER, HOPPER, PORTABLE, on
+
+H100, TILE, MILLION = named_device("H100"), 128, 2**20
+SUMMARISE = "attention/passes/summarise.cu"
+COUNTERS = {  # the two words before the map count what follows these
+    "const auto bounded = [&](Range tiles) {": (
+        "problem.tile_map.words[-2] += tiles.begin < tiles.end;"
+    ),
+    "tile = 32 * word + bit;": "problem.tile_map.words[-1] += lane_index() == 0;",
+}
+
+
+def counting(file):
+    text = read_source(file)
+    for place, count in COUNTERS.items() if file == SUMMARISE else ():
+        assert text.count(place) == 1
+        text = text.replace(place, place + count)
+    return text
+
+
+class Summary(NamedTuple):
+    bounded: int  # boxes, each by one lane
+    surveyed: int  # tiles, each by a warp
+    lines: np.ndarray
+
+    def walk(self, line, tiles):
+        """Whether each live one of the band's `tiles` is partial, and how many words say so."""
+        found, word, read = {}, tiles[0] // 32, 0
+        while word <= tiles[-1] // 32:
+            high, low = divmod(int(self.lines[line, word - tiles[0] // 32]), 2**32)
+            found |= {32 * word + n: bool(high >> n & 1) for n in range(32) if low >> n & 1}
+            word, read = word + 1 + (0 if low else high), read + 1
+        return found, read
+
+
+def forward(queries, keys, use, device=H100, policy=DEFAULT_POLICY, **options):
+    q, k = (np.empty((n, 1, 64), np.float16) for n in (queries, keys))
+    with executors.planning(device, lambda plan, arrays, _: use(plan, arrays), policy):
+        cuflash.attention(q, k, k, deterministic=True, **options)
+
+
+def summary(queries, keys, **options):
+    """Runs a call's kernels as far as summarise.cu."""
+    found = []
+
+    def run(plan, arrays):
+        files = [step.kernel.file if isinstance(step, Launch) else "" for step in plan.steps]
+        *before, last = plan.steps[: files.index(SUMMARISE) + 1]
+        assert {("kRows", TILE), ("kColumns", TILE)} <= set(last.kernel.constants)
+        problem = last.params["problem"]
+        shape = last.params["tiles"], problem["tile_map"]["tile"]
+        words = np.r_[np.zeros(2, np.uint64), np.full(np.prod(shape), 2**64 - 1, np.uint64)]
+        problem = problem | {"tile_map": problem["tile_map"] | {"words": Pointer("map", 16)}}
+        steps = (*before, replace(last, params=last.params | {"problem": problem}))
+        rules = {name: x for name, x in arrays.items() if name not in ("q", "k", "v", "out")}
+        emulator.run(replace(plan, steps=steps), rules | {"map": words}, read=counting)
+        found.append(Summary(int(words[0]), int(words[1]), words[2:].reshape(shape)))
+
+    forward(queries, keys, run, **options)
+    return found[0]
+
+
+def scratch(tokens, **options):
+    sizes = []
+    forward(tokens, tokens, lambda plan, _: sizes.append(plan.scratch_bytes), **options)
+    return sizes[0]
+
+
+def runs(random, count, mean):
+    """Ascending ids, in runs of about `mean`."""
+    return np.int32(random.random(count) < 1 / mean).cumsum(dtype=np.int32)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("rule", "window", "multiprocessors"),
+    [
+        ("blocks", (None, None), 1),
+        ("blocks", (9000, 300), 132),
+        ("segments", (None, None), 1),
+        ("segments", (None, None), 132),
+        ("mask", (9000, 300), 1),
+    ],
+)
+def test_each_tile_of_the_band_is_marked_as_its_pairs_are(rule, window, multiprocessors):
+    device = H100._replace(multiprocessors=multiprocessors)
+    random, (queries, keys), offset = np.random.default_rng(0), (500, 140_050), 12_100
+    blocks = runs(random, 3 * 1401, 60).reshape(3, -1) % 5 == 0
+    ids = runs(random, keys, 900)
+    pair = ids[offset - 500 :][:queries], ids
+    dense = blocks.repeat(100, 1).repeat(200, 0)[:queries, :keys]
+    visible = pair[0][:, None] == ids if rule == "segments" else dense
+    options = {
+        "blocks": {"block_mask": cuflash.BlockMask(blocks, (200, 100))},
+        "segments": {"segment_ids": pair},
+        "mask": {"mask": visible},
+    }[rule]
+    found = summary(queries, keys, device=device, window=window, q_offset=offset, **options)
+    left, right = (keys if side is None else side for side in window)
+    for line, row in enumerate(range(0, queries, TILE)):
+        first, last = max(offset + row - left, 0), offset + min(row + TILE, queries) - 1 + right
+        tiles = range(first // TILE, min(last, keys - 1) // TILE + 1)
+        pairs = {n: visible[row : row + TILE, n * TILE : (n + 1) * TILE] for n in tiles}
+        assert found.walk(line, tiles)[0] == {n: not x.all() for n, x in pairs.items() if x.any()}
+
+
+@pytest.mark.emulated
+def test_nothing_outside_the_band_is_looked_at():
+    rule = {"mask": np.ones((1, 1), bool), "causal": True}
+    packed = summary(MILLION // 8, MILLION // 8, cu_seqlens=np.r_[: MILLION // 8 + 1 : 256], **rule)
+    assert packed.surveyed == 512 * 3
+    assert packed.bounded == 512 * 2 + packed.surveyed
+    assert summary(MILLION // 8, MILLION // 8, window=(128, 0), **rule).surveyed == 1024 * 2 - 1
+
+
+def test_a_window_keeps_the_map_linear():
+    rule = {"mask": np.ones((1, 1), bool), "policy": Policy(frugal=True)}
+    assert scratch(MILLION, **rule) == (MILLION // TILE) ** 2 // 4
+    assert scratch(MILLION, window=(1000, 0), **rule) == MILLION // TILE * 2 * 8
+
+
+@pytest.mark.emulated
+def test_a_walk_passes_over_a_gap_in_one_step():
+    blocks = np.zeros((1, MILLION // TILE), bool)
+    blocks[0, [0, 5000]] = True
+    mask = cuflash.BlockMask(blocks)
+    found = summary(12 * TILE, MILLION, device=emulator.HOPPER, block_mask=mask)
+    assert found.surveyed == 0
+    assert found.walk(7, range(MILLION // TILE)) == ({0: False, 5000: False}, 4)
+
+
+@on(EMULATED_HOPPER, HOPPER, PORTABLE)
+@pytest.mark.parametrize("window", [(None, None), (4200, 9000)])
+@pytest.mark.parametrize("lengths", [(20, 21_000), (21_000, 20)])
+def test_walks_follow_lines_of_many_words(backend, lengths, window):
+    """Pieces of the keys, and a group's heads, begin and end within gaps."""
+    long = np.int32(np.isin(np.arange(21_000) // 150, [1, 30, 31, 83, 138]))
+    ids = {
+        f"segment_ids.{x}": long if n > 20 else np.ones(n, np.int32)
+        for x, n in zip("qk", lengths, strict=True)
+    }
+    options = {
+        "window": window,
+        "q_offset": (lengths[1] - lengths[0]) // 2,
+        "segment_ids": partial(lambda q, k: (q, k)),
+    }
+    backend.check(Case("float16", (), *lengths, 1, 2, 128, 128, options=options, operands=ids))
