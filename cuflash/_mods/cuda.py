@@ -73,3 +73,7 @@ def _elements(dtype: DType) -> Values:
     if dtype.kind in "iu" and dtype.itemsize <= 4:
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return None
+
+
+def array_type(dtype: DType) -> str:
+    return _ARRAY_TYPES[dtype.name]
