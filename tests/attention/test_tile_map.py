@@ -129,6 +129,28 @@ def test_nothing_outside_the_band_is_looked_at():
     assert summary(MILLION // 8, MILLION // 8, window=(128, 0), **rule).surveyed == 1024 * 2 - 1
 
 
+@pytest.mark.emulated
+def test_segment_ids_cost_what_they_leave_visible():
+    lines, ids = 2048, np.arange(2048 * TILE, dtype=np.int32) // 256
+    found = summary(len(ids), len(ids), causal=True, segment_ids=ids)
+    assert found.surveyed == 0
+    assert found.bounded <= lines * (lines // 64 + 32)  # the band's words, and one word's tiles
+    assert found.walk(2001, range(2002)) == ({2000: False, 2001: False}, 2)
+
+
+def test_only_a_large_map_takes_extremes_and_never_a_frugal_one():
+    def plan(tokens, **more):
+        found, ids = [], np.zeros(tokens, np.int32)
+        forward(tokens, tokens, lambda plan, _: found.append(plan), segment_ids=ids, **more)
+        return found[0]
+
+    small, large, frugal = plan(8192), plan(MILLION), plan(MILLION, policy=Policy(frugal=True))
+    assert [len(x.kernels) for x in (small, large, frugal)] == [2, 4, 2]
+    assert {*small.kernels, *small.spares} == {*large.kernels, *large.spares}
+    assert frugal.scratch_bytes == (MILLION // TILE) ** 2 // 4
+    assert large.scratch_bytes - frugal.scratch_bytes < 1.1 * MILLION
+
+
 def test_a_window_keeps_the_map_linear():
     rule = {"mask": np.ones((1, 1), bool), "policy": Policy(frugal=True)}
     assert scratch(MILLION, **rule) == (MILLION // TILE) ** 2 // 4
@@ -160,4 +182,4 @@ def test_walks_follow_lines_of_many_words(backend, lengths, window):
         "q_offset": (lengths[1] - lengths[0]) // 2,
         "segment_ids": partial(lambda q, k: (q, k)),
     }
-    backend.check(Case("float16", (), *lengths, 1, 2, 128, 128, options=options, operands=ids))
+    backend.check(Case("bfloat16", (), *lengths, 1, 2, 32, 32, options=options, operands=ids))

@@ -135,6 +135,13 @@ _ATTENTION = {
             "segment_ids": Segments((2, 197), 150, ordered=True),
         },
     ),
+    "many segments": replace(
+        _PLAIN,
+        batch=(267,),
+        keys=131,
+        group=1,
+        operands={"segment_ids": Segments((267, 131), 90, ordered=True)},
+    ),
     "scores": replace(
         _PLAIN,
         options={"softcap": 8.0, "dropout": 0.25, "seed": 7},

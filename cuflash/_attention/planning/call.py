@@ -120,8 +120,8 @@ class Planning:
         if not self.features.sparse:
             return values
         lines = self.slots(self.problem.keys if key_rows else self.problem.queries, rows)
-        tiling = tile_map.Tiling(rows, columns, key_rows, lines)
-        return tile_map.plan(self.builder, self.problem, self.features, self.kernel, values, tiling)
+        summary = tile_map.Summary(self.builder, self.problem, self.features, self.kernel, values)
+        return summary.plan(tile_map.Tiling(rows, columns, key_rows, lines))
 
     def slots(self, rows: int, unit: int, gap: int = 1) -> int:
         """How many units cover a head's rows, in whole gaps (see `first_slot` in sequence.cuh)."""

@@ -83,13 +83,14 @@ class Features:
         mod = self._problem.options.mask_mod
         words = set(re.findall(r"\w+", mod.expression)) if mod else set()
         rules = {name: row for name, row in self._rows.items() if row.kind == "rule"}
-        placing = (views[name] for name in (*rules, "origin") if name in views)
-        by_example = (
-            self.ragged or "example" in words or any(any(x.strides[:rank]) for x in placing)
-        )
+        placing = (name for name in (*rules, "origin") if name in views)
+        by_example = self.ragged or "example" in words or any(map(self.varies_by_example, placing))
         headed = (views[name] for name, row in rules.items() if "H" in row.core)
         by_head = "head" in words or any(view.strides[rank] for view in headed)
         return by_example, by_head
+
+    def varies_by_example(self, name: str) -> bool:
+        return any(self._views[name].strides[: len(self._problem.batch_shape)])
 
     def values(self) -> dict[str, Value]:
         problem, options = self._problem, self._problem.options

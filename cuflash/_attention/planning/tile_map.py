@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cuflash._attention.planning.features import Features
@@ -15,11 +16,15 @@ from cuflash._core.plan import (
     check_count,
     round_up,
 )
+from cuflash._mods.cuda import array_type
 
 _THREADS, _SHARED_BYTES = 512, 1024  # more threads would have too few registers each
 _TILES_PER_WORD = 32
 # For each multiprocessor. More would share the work better, but a walk reads a word of each.
 _STRETCHES = 4
+# For each multiprocessor. With no more, asking about every tile costs less than further launches.
+_FEW_WORDS = 4
+_EXTREMES_BLOCK, _EXTREME_BYTES = 1024, 16
 
 
 class Tiling(NamedTuple):
@@ -39,38 +44,72 @@ class Tiling(NamedTuple):
         return min(words, ceil_div(left + right + self.rows - 1, span) + 1)
 
 
-def plan(
-    builder: PlanBuilder,
-    problem: Problem,
-    features: Features,
-    kernel: Callable[..., Kernel],
-    values: dict[str, Value],
-    tiling: Tiling,
-) -> dict[str, Value]:
-    """Launches summarise.cu, and returns the `values` of `struct Problem` with its map."""
-    by_example, by_head = features.rules_vary()
-    heads, words = problem.heads if by_head else 1, tiling.words(problem)
-    lines = (math.prod(problem.batch_shape) if by_example else 1) * heads * tiling.lines
-    values = values | {
-        "tile_map": {
-            "words": builder.scratch(8 * lines * words),
+@dataclass(frozen=True)
+class Summary:
+    """The launches that write a call's map. `kernel` and `values` are those of its `Planning`."""
+
+    builder: PlanBuilder
+    problem: Problem
+    features: Features
+    kernel: Callable[..., Kernel]
+    values: dict[str, Value]
+
+    def plan(self, tiling: Tiling) -> dict[str, Value]:
+        """Returns the values of `struct Problem` with the map."""
+        problem, multiprocessors = self.problem, self.builder.device.multiprocessors
+        by_example, by_head = self.features.rules_vary()
+        heads, words = problem.heads if by_head else 1, tiling.words(problem)
+        lines = (math.prod(problem.batch_shape) if by_example else 1) * heads * tiling.lines
+        tile_map: Value = {
+            "words": self.builder.scratch(8 * lines * words),
             "example": by_example * heads * tiling.lines * words,
             "head": by_head * tiling.lines * words,
             "tile": words,
         }
-    }
-    multiprocessors = builder.device.multiprocessors
-    per_line = min(words, ceil_div(_STRETCHES * multiprocessors, max(lines, 1)))
-    stretches = lines * per_line
-    check_count(stretches, "rows of tiles")
-    shape = {"kKeyRows": tiling.key_rows, "kRows": tiling.rows, "kColumns": tiling.columns}
-    builder.launch(
-        kernel("passes/summarise", _THREADS, _SHARED_BYTES, **shape),
-        min(stretches, round_up(ceil_div(stretches, _THREADS // WARP_THREADS), multiprocessors)),
-        problem=values,
-        heads=heads,
-        tiles=tiling.lines,
-        stretches=stretches,
-        per_line=per_line,
-    )
-    return values
+        values = self.values | {"tile_map": tile_map}
+        large = lines * words > _FEW_WORDS * multiprocessors
+        segments = (name for name in ("q_segments", "kv_segments") if problem.has(name))
+        extremes = {name: self._extremes(name, large) for name in segments}
+        per_line = min(words, ceil_div(_STRETCHES * multiprocessors, max(lines, 1)))
+        stretches = lines * per_line
+        check_count(stretches, "rows of tiles")
+        blocks = round_up(ceil_div(stretches, _THREADS // WARP_THREADS), multiprocessors)
+        shape = {"kKeyRows": tiling.key_rows, "kRows": tiling.rows, "kColumns": tiling.columns}
+        self.builder.launch(
+            self.kernel("passes/summarise", _THREADS, _SHARED_BYTES, **shape),
+            min(stretches, blocks),
+            problem=values,
+            extremes=extremes,
+            heads=heads,
+            tiles=tiling.lines,
+            stretches=stretches,
+            per_line=per_line,
+        )
+        return values
+
+    def _extremes(self, name: str, pays: bool) -> Value:
+        """The values of an operand's `struct Extremes`, or None where a plan does without."""
+        problem, spec, rank = (
+            self.problem,
+            self.problem.spec(name),
+            len(self.problem.row(name).core),
+        )
+        shared_bytes = WARP_THREADS * _EXTREME_BYTES
+        constants = {"Stored": array_type(spec.dtype), "kRank": rank}
+        kernel = self.kernel("passes/extremes", _EXTREMES_BLOCK, shared_bytes, **constants)
+        if self.builder.policy.frugal or not pays:
+            self.builder.spares.append(kernel)
+            return None
+        array, sizes = self.features.array(name, rank), spec.shape[-rank:]
+        by_example, rows = self.features.varies_by_example(name), math.prod(sizes[:-1])
+        blocks = ceil_div(sizes[-1], _EXTREMES_BLOCK)
+        count = (math.prod(problem.batch_shape) if by_example else 1) * rows * blocks
+        extremes: Value = {
+            "entries": self.builder.scratch(count * (WARP_THREADS + 1) * _EXTREME_BYTES),
+            "by_example": by_example,
+            "blocks": blocks,
+        }
+        self.builder.launch(
+            kernel, count, problem=self.values, sizes=sizes, extremes=extremes, **array
+        )
+        return extremes

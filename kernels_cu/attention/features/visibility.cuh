@@ -62,27 +62,31 @@ struct SegmentRule {
   }
 
   DEVICE Coverage covers(const Box& box) const {
-    const Ids queries =
-        ids(problem.q_segments, box.corner.example, box.corner.query(), box.queries);
-    const Ids keys = ids(problem.kv_segments, box.corner.example, box.corner.key(), box.keys);
-    return {queries.lowest <= keys.highest && keys.lowest <= queries.highest,
-            min(queries.lowest, keys.lowest) != max(queries.highest, keys.highest)};
+    const Position at = box.corner;
+    return compare(ids(problem.q_segments, at.example, at.query(), box.queries),
+                   ids(problem.kv_segments, at.example, at.key(), box.keys));
   }
 
   struct Ids {
-    int lowest, highest;
+    int low, high;
   };
+
+  template <class Interval>
+  static DEVICE Coverage compare(Interval queries, Interval keys) {
+    return {queries.low <= keys.high && keys.low <= queries.high,
+            min(queries.low, keys.low) != max(queries.high, keys.high)};
+  }
 
   DEVICE Ids ids(const Array& segments, int example, int first, int count) const {
     const int start = problem.at<int>(segments, example, first);
     Ids found = {start, start};
     for (int i = lane_index(); i < count; i += 32) {
       const int id = problem.at<int>(segments, example, first + i);
-      found = {min(found.lowest, id), max(found.highest, id)};
+      found = {min(found.low, id), max(found.high, id)};
     }
     UNROLL for (int step = 1; step < 32; step *= 2) {
-      found = {min(found.lowest, __shfl_xor_sync(kAllLanes, found.lowest, step)),
-               max(found.highest, __shfl_xor_sync(kAllLanes, found.highest, step))};
+      found = {min(found.low, __shfl_xor_sync(kAllLanes, found.low, step)),
+               max(found.high, __shfl_xor_sync(kAllLanes, found.high, step))};
     }
     return found;
   }

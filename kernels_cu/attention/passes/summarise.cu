@@ -24,6 +24,7 @@ constexpr bool kKeyRows = PLANNED_OR(false);  // whether the rows are keys, and 
 
 struct Params {
   Problem problem;
+  RuleExtremes extremes;
   int heads, tiles;         // of the map
   int stretches, per_line;  // in all, and in each line
 };
@@ -67,7 +68,8 @@ DEVICE Range write_stretch(const Params& params, const Work& work, int number) {
     return Range{max(tile, band.begin), min(tile + count, band.end)};
   };
   const auto bounded = [&](Range tiles) {
-    return ask_rules(problem, work, tiles, [&](auto rule, Box box) { return bound(rule, box); });
+    return ask_rules(problem, work, tiles,
+                     [&](auto rule, Box box) { return bound(rule, box, params.extremes); });
   };
   Range in_doubt = {words.end, words.begin};
   for (int first = words.end - 32, next_live = words.end; first + 32 > words.begin; first -= 32) {
