@@ -27,6 +27,9 @@ _KERNEL = (
     *_COMMON,
     *("-std=c++17", "-O1", "-gdwarf-4", "-g1", "-fno-exceptions", "-Wno-unknown-pragmas"),
     *("-ffp-contract=fast", "-fexpensive-optimizations"),  # fuses a * b + c, as NVRTC does
+    # These passes of -O1 are an eighth of a build, and make a checked kernel no faster.
+    *("-fno-tree-dominator-opts", "-fno-thread-jumps"),
+    *("-fno-tree-loop-optimize", "-fno-move-loop-invariants"),
     *("-fsanitize=thread,alignment,bounds", "-fno-sanitize-recover"),  # see runtime/hooks.h
     "--param=tsan-instrument-func-entry-exit=0",
 )
