@@ -7,7 +7,7 @@ import numpy as np
 
 from cuflash._core.arrays import ArraySpec, DType
 from cuflash._core.formats import FORMATS
-from cuflash._mods import ModSpec
+from cuflash._mods import ModSpec, intervals
 from cuflash._mods.widths import Range, Values, widen
 
 _ARRAY_TYPES = {
@@ -60,6 +60,9 @@ def bind(
             variables[name] = None if name in mod.floats else (int(value), int(value))
         # On a line of its own, under the option's name, so that compiler messages point at it.
         mark, widened = f'#line 1 "{kind}"', widen(mod.expression, variables)
+        if kind == "mask_mod":  # for features/bounds.cuh
+            bounds = intervals.bound(widened, variables, dict(mod.arrays))
+            bodies[intervals.BODY] = "\n".join([*lines, bounds])
         if widened != mod.expression:  # the first message is then still about the user's own text
             lines += ["(void)sizeof(", mark, mod.expression, mark, ");"]
         lines += ["return (", mark, widened, mark, ");"]
