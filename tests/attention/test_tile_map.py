@@ -82,6 +82,10 @@ def scratch(tokens, **options):
     return sizes[0]
 
 
+def same_document(b, h, i, j, ids, lag):
+    return ids[b, i - lag] == ids[b, j]
+
+
 def runs(random, count, mean):
     """Ascending ids, in runs of about `mean`."""
     return np.int32(random.random(count) < 1 / mean).cumsum(dtype=np.int32)
@@ -96,6 +100,7 @@ def runs(random, count, mean):
         ("segments", (None, None), 1),
         ("segments", (None, None), 132),
         ("mask", (9000, 300), 1),
+        ("mod", (None, None), 1),
     ],
 )
 def test_each_tile_of_the_band_is_marked_as_its_pairs_are(rule, window, multiprocessors):
@@ -105,11 +110,12 @@ def test_each_tile_of_the_band_is_marked_as_its_pairs_are(rule, window, multipro
     ids = runs(random, keys, 900)
     pair = ids[offset - 500 :][:queries], ids
     dense = blocks.repeat(100, 1).repeat(200, 0)[:queries, :keys]
-    visible = pair[0][:, None] == ids if rule == "segments" else dense
+    visible = pair[0][:, None] == ids if rule in ("segments", "mod") else dense
     options = {
         "blocks": {"block_mask": cuflash.BlockMask(blocks, (200, 100))},
         "segments": {"segment_ids": pair},
         "mask": {"mask": visible},
+        "mod": {"mask_mod": cuflash.MaskMod(same_document, ids=ids[None], lag=500)},
     }[rule]
     found = summary(queries, keys, device=device, window=window, q_offset=offset, **options)
     left, right = (keys if side is None else side for side in window)
@@ -130,12 +136,33 @@ def test_nothing_outside_the_band_is_looked_at():
 
 
 @pytest.mark.emulated
-def test_segment_ids_cost_what_they_leave_visible():
+@pytest.mark.parametrize("rule", ["segments", "mod"])
+def test_documents_cost_what_they_leave_visible(rule):
     lines, ids = 2048, np.arange(2048 * TILE, dtype=np.int32) // 256
-    found = summary(len(ids), len(ids), causal=True, segment_ids=ids)
+    mod = cuflash.MaskMod(same_document, ids=ids[None], lag=0)
+    options = {"segment_ids": ids} if rule == "segments" else {"mask_mod": mod}
+    found = summary(len(ids), len(ids), causal=True, **options)
     assert found.surveyed == 0
     assert found.bounded <= lines * (lines // 64 + 32)  # the band's words, and one word's tiles
     assert found.walk(2001, range(2002)) == ({2000: False, 2001: False}, 2)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("mod", "per_line"),
+    [
+        (cuflash.MaskMod("kv_pos >= 0"), 0),
+        (lambda b, h, i, j: (j <= i) & ((j < 4) | (i - j < 1000)), 4),
+        (lambda b, h, i, j: (abs(i // 128 - j // 128) <= 2) & (abs(i % 128 - j % 128) <= 32), 5),
+    ],
+    ids=["always", "sinks and a window", "neighbourhood"],
+)
+def test_a_mod_is_asked_about_pairs_only_in_the_tiles_that_it_cuts(mod, per_line):
+    lines = 512
+    found = summary(lines * TILE, lines * TILE, mask_mod=mod)
+    walks = [found.walk(line, range(lines))[0] for line in range(lines)]
+    assert found.surveyed == sum(sum(walk.values()) for walk in walks) <= per_line * lines
+    assert found.bounded <= lines * (lines // 32 + 32 * min(per_line, 3))
 
 
 def test_only_a_large_map_takes_extremes_and_never_a_frugal_one():

@@ -89,6 +89,11 @@ class Features:
         by_head = "head" in words or any(view.strides[rank] for view in headed)
         return by_example, by_head
 
+    @property
+    def mod_operands(self) -> list[str | None]:
+        """The operand behind each of `mod_arguments`, or None for a scalar."""
+        return [argument.operand for argument in self._mod_arguments]
+
     def varies_by_example(self, name: str) -> bool:
         return any(self._views[name].strides[: len(self._problem.batch_shape)])
 

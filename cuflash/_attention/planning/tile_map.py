@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
@@ -16,6 +18,7 @@ from cuflash._core.plan import (
     check_count,
     round_up,
 )
+from cuflash._mods import intervals
 from cuflash._mods.cuda import array_type
 
 _THREADS, _SHARED_BYTES = 512, 1024  # more threads would have too few registers each
@@ -24,6 +27,7 @@ _TILES_PER_WORD = 32
 _STRETCHES = 4
 # For each multiprocessor. With no more, asking about every tile costs less than further launches.
 _FEW_WORDS = 4
+_SHORTEST_ROW = 256  # that is worth its extremes
 _EXTREMES_BLOCK, _EXTREME_BYTES = 1024, 16
 
 
@@ -70,22 +74,37 @@ class Summary:
         large = lines * words > _FEW_WORDS * multiprocessors
         segments = (name for name in ("q_segments", "kv_segments") if problem.has(name))
         extremes = {name: self._extremes(name, large) for name in segments}
+        arguments = [self._mod_extremes(name, large) for name in self.features.mod_operands]
         per_line = min(words, ceil_div(_STRETCHES * multiprocessors, max(lines, 1)))
         stretches = lines * per_line
         check_count(stretches, "rows of tiles")
         blocks = round_up(ceil_div(stretches, _THREADS // WARP_THREADS), multiprocessors)
         shape = {"kKeyRows": tiling.key_rows, "kRows": tiling.rows, "kColumns": tiling.columns}
+        kernel = self.kernel("passes/summarise", _THREADS, _SHARED_BYTES, **shape)
+        bodies = {intervals.BODY: intervals.IN_DOUBT} | dict(kernel.generated)
         self.builder.launch(
-            self.kernel("passes/summarise", _THREADS, _SHARED_BYTES, **shape),
+            replace(kernel, generated=tuple(bodies.items())),
             min(stretches, blocks),
             problem=values,
-            extremes=extremes,
+            extremes=extremes | {"mod_arguments": arguments or None},
             heads=heads,
             tiles=tiling.lines,
             stretches=stretches,
             per_line=per_line,
         )
         return values
+
+    def _mod_extremes(self, name: str | None, large: bool) -> Value:
+        """They pay for a mask's array of integers with about one for each position."""
+        problem = self.problem
+        if name is None or problem.row(name).kind != "rule":
+            return None
+        shape, dtype = problem.spec(name)
+        if not np.can_cast(dtype, np.int64):
+            return None
+        planes = math.prod(problem.batch_shape) * problem.heads
+        linear = math.prod(shape) <= 2 * planes * (problem.queries + problem.keys)
+        return self._extremes(name, large and linear and shape[-1] >= _SHORTEST_ROW)
 
     def _extremes(self, name: str, pays: bool) -> Value:
         """The values of an operand's `struct Extremes`, or None where a plan does without."""
