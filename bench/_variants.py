@@ -21,6 +21,14 @@ def _t5(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any) -> Any:
     return score + table[h, np.clip(j - i, -_REACH, _REACH) + _REACH]
 
 
+def _prefix(b: Any, h: Any, i: Any, j: Any, prefix: Any) -> Any:
+    return (j <= i) | (j < prefix)
+
+
+def _same_document(b: Any, h: Any, i: Any, j: Any, ids: Any) -> Any:
+    return ids[i] == ids[j]
+
+
 def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
     def variant(
         label: str,
@@ -70,6 +78,31 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
         shape=dataclasses.replace(shape, causal=False),
         block_mask=cuflash.BlockMask(xp.asarray(blocks), block),
     )
+
+    yield from variant(
+        "prefix mod",
+        lambda b, h, i, j: {"mask": _prefix(b, h, i, j, width)},
+        pairs=batch * np.maximum(tokens[:length] + 1, width).sum(),
+        shape=dataclasses.replace(shape, causal=False),
+        mask_mod=cuflash.MaskMod(_prefix, prefix=width),
+    )
+
+    # So many tokens, in so short documents, that any work for each tile of the grid would show.
+    many, size = length * block, 2 * block
+    documents = np.arange(many, dtype=np.int32) // size
+    spellings: dict[str, dict[str, Any]] = {
+        "packed": {"cu_seqlens": xp.arange(0, many + 1, size, dtype=np.int32)},
+        "by ids": {"segment_ids": xp.asarray(documents)},
+        "by mod": {"mask_mod": cuflash.MaskMod(_same_document, ids=xp.asarray(documents))},
+    }
+    for name, spelling in spellings.items():
+        yield from variant(
+            f"short documents, {name}",
+            lambda b, h, i, j: {"mask": _same_document(b, h, i, j, documents)},
+            pairs=many * (size + 1) // 2,
+            shape=dataclasses.replace(shape, batch=1, length=many, heads=1, kv_heads=1),
+            **spelling,
+        )
 
     yield from variant("dropout", lambda *_: {"dropout": 0.1, "seed": 1}, dropout=0.1, seed=1)
     yield from variant("soft cap", lambda *_: {"softcap": _CAP}, softcap=_CAP)

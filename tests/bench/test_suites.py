@@ -159,6 +159,7 @@ OPTIONS = {  # the variant that shows each
     "alibi_slopes": "ALiBi",
     "bias": "dense bias",
     "score_mod": "T5 table",
+    "mask_mod": "prefix mod",
 }
 
 
