@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from cuflash._attention.pipelines import FAMILIES, PIPELINES, Pipeline
 from cuflash._attention.planning import spans
-from cuflash._attention.planning.backward import bias_sums
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.features import broadcast_operands
+from cuflash._attention.planning.sums import bias_sums
 from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import FORMATS, gpu_format

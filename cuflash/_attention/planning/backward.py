@@ -2,20 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cuflash._attention.planning import groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
-from cuflash._attention.problem import Problem
+from cuflash._attention.planning.sums import ADD_FLOATS, ADD_INTEGERS, FIND_PEAKS, Sums
 from cuflash._attention.schema import ROWS
-from cuflash._core.plan import Constants, Kernel, PlanBuilder, Value, ceil_div, check_count
-from cuflash._core.view import Pointer, View
+from cuflash._core.plan import Constants, Kernel, Value, ceil_div, check_count
+from cuflash._core.view import Pointer
 
 _THREADS = 128
 _OPERANDS = ("score_rows", "value_rows", "score_columns", "value_columns")  # see pass.cuh
-_ADD_FLOATS, _FIND_PEAKS, _ADD_INTEGERS = 1, 2, 3  # see features/bias_gradient.cuh
 
 
 @dataclass(frozen=True)
@@ -65,20 +64,6 @@ def slab_stats_bytes(real_size: int = 4) -> int:
     return 3 * SLAB_ROWS * real_size
 
 
-def bias_sums(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> dict[str, View]:
-    """Cleared scratch arrays in which to sum dbias, if that is wanted."""
-    if "dbias" not in views:
-        return {}
-    shape = views["dbias"].shape
-    sizes = {"dbias_sums": problem.arithmetic.real.bytes}
-    if problem.options.deterministic:
-        sizes = {"dbias_sums": 8, "dbias_peaks": 4}
-    return {
-        name: View.contiguous(builder.zeros(math.prod(shape) * size), shape, size)
-        for name, size in sizes.items()
-    }
-
-
 def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
     """Plans backward_prepare.cu, each pass, and the kernels that finish sums."""
     builder, problem = call.builder, call.problem
@@ -125,7 +110,7 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
         kernel = call.kernel("passes/backward_finish", _THREADS, 0, (), **flags)
         launch_by_slab(kernel, dq=call.tensor("dq"))
     if "dbias" in call.views:
-        _finish_bias(call)
+        Sums(call.views["dbias_sums"], call.views.get("dbias_peaks")).finish(call, "dbias")
     if "dsinks" in call.views:
         _finish_sinks(call, workspace["dsinks"], slabs)
 
@@ -177,21 +162,8 @@ def _bias_gradient_step(call: Planning, one: Pass) -> int:
     if "dbias" not in call.views or one.span.first:
         return 0
     if not call.problem.options.deterministic:
-        return _ADD_FLOATS if "k" in one.gradients else 0
-    return _FIND_PEAKS if "k" in one.gradients else _ADD_INTEGERS if one.gradients == "q" else 0
-
-
-def _finish_bias(call: Planning) -> None:
-    views = call.views
-    size = math.prod(views["dbias"].shape)
-    call.builder.launch(
-        call.kernel("passes/bias_finish", _THREADS),
-        ceil_div(size, _THREADS),
-        sums=views["dbias_sums"].start,
-        peaks=views["dbias_peaks"].start if "dbias_peaks" in views else None,
-        dbias=views["dbias"].start,
-        size=size,
-    )
+        return ADD_FLOATS if "k" in one.gradients else 0
+    return FIND_PEAKS if "k" in one.gradients else ADD_INTEGERS if one.gradients == "q" else 0
 
 
 def _finish_sinks(call: Planning, shares: Value, slabs: int) -> None:

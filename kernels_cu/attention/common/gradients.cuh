@@ -64,7 +64,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
   // No register is free to hold a logit's derivatives until P is known, so they go into dP at once.
   // Only dbias, which `cap_slope` does not reach, makes that one wait.
   constexpr bool kHasSlopes = kThroughFeatures && (kScales || kSoftcap || kScoreMod),
-                 kCapWaits = (kScales || kSoftcap) && kBiasGradient != kNoBiasGradient;
+                 kCapWaits = (kScales || kSoftcap) && kBiasGradient != kNoSums;
   Real cap_slopes[kValues];
   u64 kept_bits = 0;
   make_scores<kKeyRows>(s, problem, slab, [&](int i, const Logit& logit) {
