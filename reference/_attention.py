@@ -1,27 +1,37 @@
 """Attention and its gradients, straight from the definition, with the whole T x S matrix."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cuflash.reference._dropout import kept
-from cuflash.reference._variant import Floats, Pairs, Tokens, Variant, as_columns, as_rows
+from cuflash.reference._variant import (
+    Floats,
+    Ints,
+    Pairs,
+    Tokens,
+    Variant,
+    Watch,
+    as_columns,
+    as_rows,
+)
 
 _STEP = 2.0**-17  # of a central difference: its rounding and its truncation are both near 1e-11
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """What `backward` returns. Each has its input's shape, or is None without one."""
+    """What `backward` returns. Each has its input's shape, or is None if not asked for."""
 
     dq: Floats
     dk: Floats
     dv: Floats
     dbias: Floats | None = None
     dsinks: Floats | None = None
+    dmod: dict[str, Floats] = field(default_factory=dict)
 
 
 def attention(
@@ -139,9 +149,9 @@ class Dense:
         self.weights, self.sink_weight = of_keys / total, of_sink / total
         self.lse = np.where(empty, -np.inf, peak + np.log(total))
 
-    def modified(self, scores: Floats) -> Floats:
+    def modified(self, scores: Floats, watch: Watch | None = None) -> Floats:
         """`score_mod` of the visible scores."""
-        return self.pairs.apply(self.variant.score_mod, self.visible, score=scores)
+        return self.pairs.apply(self.variant.score_mod, self.visible, watch, score=scores)
 
     def mod_slope(self, scores: Floats) -> Floats | float:
         """The derivative of `score_mod` at these scores."""
@@ -150,6 +160,34 @@ class Dense:
         step = _STEP * np.maximum(1, np.sqrt(abs(scores)))
         above, below = scores + step, scores - step
         return (self.modified(above) - self.modified(below)) / (above - below)
+
+    @property
+    def mod_floats(self) -> dict[str, Floats]:
+        """The score mod's float arrays."""
+        given = {
+            x: np.asarray(y) for x, y in getattr(self.variant.score_mod, "_arrays", {}).items()
+        }
+        return {x: y for x, y in given.items() if y.dtype.kind not in "biu" and x[0] != "_"}
+
+    def mod_places(self, name: str) -> Ints:
+        """The flat place of each read of an array, as (reads, ..., H, T, S)."""
+        self.modified(self.biased, watch := Watch(name))
+        places = np.zeros((len(watch.places), *self.biased.shape), np.int64)
+        for own, seen in zip(places, watch.places, strict=True):
+            own[self.visible] = seen
+        return places
+
+    def read_slopes(self, name: str, places: Ints, scores: Floats) -> Floats:
+        """The derivative of `score_mod` by the element at each of `mod_places`, counted once."""
+        slopes = np.zeros(places.shape)
+        for number, own in enumerate(places):
+            at = own[self.visible]
+            size = abs(self.mod_floats[name].ravel()[at].astype(np.float64))
+            step = _STEP * np.maximum(1, np.sqrt(size))
+            above, below = (self.modified(scores, Watch(name, at, x)) for x in (step, -step))
+            slopes[number][self.visible] = (above - below)[self.visible] / (2 * step)
+            slopes[number] *= (own != places[:number]).all(axis=0)
+        return slopes
 
     def cap_slope(self) -> Floats | float:
         """The derivative of the soft cap."""
@@ -169,9 +207,15 @@ class Dense:
         of_keys = np.where(self.visible, self.weights * (dweights - mean + dlse), 0)
         return of_keys, self.sink_weight * (dlse - mean)
 
-    def backward(self, dout: ArrayLike, dlse: ArrayLike | None = None) -> Gradients:
+    def backward(
+        self, dout: ArrayLike, dlse: ArrayLike | None = None, *, wrt: Collection[str] | None = None
+    ) -> Gradients:
         """The gradients of sum(dout * out) + sum(dlse * lse)."""
-        bias, sinks = self.variant.bias, self.variant.sinks
+        options = {"bias": self.variant.bias, "sinks": self.variant.sinks}
+        arrays = {} if wrt is None else self.mod_floats
+        if unknown := [x for x in wrt or () if options.get(x) is None and x not in arrays]:
+            raise ValueError(f"wrt has {unknown[0]!r}, which is no array with a gradient here")
+        bias, sinks = (x if wrt is None or name in wrt else None for name, x in options.items())
         dout, dlse = self.cotangents(dout, dlse)
         dlogits, dsink = self.dlogits(dout, dlse)
         dbiased = dlogits * self.mod_slope(self.biased)
@@ -182,7 +226,13 @@ class Dense:
             dv=self.like_k(self._over_queries(self.weights * self.kept, dout)),
             dbias=None if bias is None else summed_to(np.shape(bias), dbiased),
             dsinks=None if sinks is None else summed_to(np.shape(sinks), dsink.sum(axis=(-2, -1))),
+            dmod={name: self._dmod(name, dlogits) for name in wrt or () if name in arrays},
         )
+
+    def _dmod(self, name: str, dlogits: Floats) -> Floats:
+        places = self.mod_places(name)
+        terms = dlogits * self.read_slopes(name, places, self.biased)
+        return summed_at(self.mod_floats[name].shape, places, terms)
 
     def _over_keys(self, matrix: Floats, array: Floats) -> Floats:
         return _by_sequence(matrix, array, self.pairs.queries.spans, self.pairs.keys.spans)
@@ -217,6 +267,13 @@ def summed_to(shape: tuple[int, ...], array: Floats) -> Floats:
     sizes = (1,) * (array.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
     return np.reshape(array.sum(axis=axes), shape)
+
+
+def summed_at(shape: tuple[int, ...], places: Ints, terms: Floats) -> Floats:
+    """An array of this shape, with the sum of the terms that have each flat place."""
+    total = np.zeros(shape)
+    np.add.at(total.reshape(-1), places, terms)
+    return total
 
 
 def _by_sequence(matrix: Floats, array: Floats, rows: list[slice], columns: list[slice]) -> Floats:

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -123,7 +123,7 @@ class Pairs:
             visible &= self.apply(variant.mask_mod, visible) != 0
         return visible
 
-    def apply(self, mod: Any, where: Bools, **more: Floats) -> Floats:
+    def apply(self, mod: Any, where: Bools, watch: "Watch | None" = None, **more: Floats) -> Floats:
         """A mod's function, or its NumPy twin, at the pairs in `where`, and 0 at the others."""
         places = {name: getattr(self, name) for name in ("example", "head", "q_pos", "kv_pos")}
         offered = {
@@ -131,7 +131,9 @@ class Pairs:
             for name, array in (more | places).items()
         }
         result = np.zeros(self.shape)
-        result[where] = values = mod(*offered.values()) if callable(mod) else _call(mod, offered)
+        result[where] = values = (
+            mod(*offered.values()) if callable(mod) else _call(mod, offered, watch)
+        )
         if more and (callable(mod) or mod._function) and np.ndim(values) and values.dtype == "f4":
             raise TypeError(
                 "score_mod returned float32, and the reference needs float64; write it with NumPy "
@@ -140,15 +142,31 @@ class Pairs:
         return result
 
 
-def _call(mod: Any, offered: dict[str, Any]) -> Any:
+class Watch:
+    """Notes the flat places at which a mod reads one array, and can move what it finds there.
+
+    At each pair, the element at the place `at` is read as `step` more than it is.
+    """
+
+    def __init__(self, name: str, at: Ints | int = -1, step: Floats | float = 0.0) -> None:
+        self.name, self._at, self._step = name, at, step
+        self.places: list[Ints] = []
+
+    def read(self, array: NDArray[Any], indices: tuple[Any, ...]) -> Any:
+        self.places.append(places := np.ravel_multi_index(indices, array.shape, mode="wrap"))
+        return array[indices].astype(np.float64) + self._step * (places == self._at)
+
+
+def _call(mod: Any, offered: dict[str, Any], watch: Watch | None) -> Any:
     scalars, arrays, twin = dict(mod._spec.scalars), mod._arrays, mod._spec.twin
+    watched = {watch.name: _Clamped(np.asarray(arrays[watch.name]), watch=watch)} if watch else {}
     if mod._function is not None:
         named = {name: np.asarray(x)[()] for name, x in scalars.items()}
         named |= {name: _Clamped(np.asarray(x)) for name, x in arrays.items() if name[0] != "_"}
-        return mod._function(*offered.values(), **named)
+        return mod._function(*offered.values(), **named | watched)
     if twin is None:
         raise ValueError("the reference cannot run CUDA C; give the mod a numpy= twin")
-    offered |= scalars | {name: _widened(arrays[name]) for name in arrays}
+    offered |= scalars | {name: _widened(arrays[name]) for name in arrays} | watched
     parameters = inspect.signature(twin).parameters
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         offered = {name: value for name, value in offered.items() if name in parameters}
@@ -158,7 +176,10 @@ def _call(mod: Any, offered: dict[str, Any]) -> Any:
 class _Clamped:
     """A function's array: a[i][j] is a[i, j], and an index beyond either end reads that end."""
 
-    def __init__(self, array: NDArray[Any], chosen: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self, array: NDArray[Any], chosen: tuple[Any, ...] = (), watch: Watch | None = None
+    ) -> None:
+        self.watch = watch
         self.array, self.chosen, self.shape = array, chosen, array.shape[len(chosen) :]
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.dtype = array.dtype if array.dtype.kind in "biu" else np.dtype(np.float64)
@@ -167,8 +188,13 @@ class _Clamped:
         indices = zip(key if isinstance(key, tuple) else (key,), self.shape, strict=False)
         chosen = (*self.chosen, *(np.clip(i, -size, size - 1) for i, size in indices))
         if len(chosen) < self.array.ndim:
-            return _Clamped(self.array, chosen)
+            return _Clamped(self.array, chosen, self.watch)
+        if self.watch:
+            return self.watch.read(self.array, chosen)
         return self.array[chosen].astype(self.dtype)
+
+    def __array__(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("the reference needs a trained array to be indexed first, as in exp(a[i])")
 
     def __len__(self) -> int:
         return int(self.shape[0])

@@ -2,13 +2,13 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from cuflash._attention.arguments import CheckedCall, check_call, plain_problem
+from cuflash._attention.arguments import CheckedCall, check_call, check_wrt, plain_problem
 from cuflash._attention.blocks import Blocks
 from cuflash._attention.bounds import check_bounds
 from cuflash._attention.explanation import Explanation, explanation_of
@@ -36,13 +36,17 @@ from cuflash._mods import Function, MaskMod, ScoreMod
 
 @dataclass(frozen=True)
 class Gradients:
-    """What `backward` returns. Each has its input's shape and dtype, or is None without one."""
+    """What `backward` returns. Each has its input's shape and dtype, or is None if not asked for.
+
+    `dmod` holds those of the score mod's arrays, by name.
+    """
 
     dq: Array
     dk: Array
     dv: Array
     dbias: Array | None = None
     dsinks: Array | None = None
+    dmod: dict[str, Array] = field(default_factory=dict)
 
 
 def attention(
@@ -169,9 +173,11 @@ def attention_vjp(
     """Attention and its backward pass. The arguments are those of `attention`.
 
     Returns:
-        What `attention` returns, and `backward(dout, dlse=None)`, which gives the `Gradients` and
-        can be called any number of times. It holds the inputs and the output by reference, so
-        change none of them in place before its last call.
+        What `attention` returns, and `backward(dout, dlse=None, *, wrt=None)`, which gives the
+        `Gradients` and can be called any number of times. `wrt` lists which of "bias", "sinks" and
+        the score mod's float arrays get gradients beside q, k and v; by default, the first two.
+        `backward` holds the inputs and the output by reference, so change none of them in place
+        before its last call.
     """
     problem, inputs, words = _prepare(locals())
     refuse_paged_gradients(problem)
@@ -180,16 +186,19 @@ def attention_vjp(
     lse = saved.pop("lse", None)
     stream = stream_of(saved["q"])
 
-    def backward(dout: Array, dlse: Array | None = None) -> Gradients:
+    def backward(
+        dout: Array, dlse: Array | None = None, *, wrt: Sequence[str] | None = None
+    ) -> Gradients:
+        names = check_wrt(problem, wrt)
         arrays = {**saved, "dout": _take(problem, "dout", dout, saved["q"])}
         if dlse is not None:
             arrays["dlse"] = _take(problem, "dlse", dlse, saved["q"])
         if stream == PER_THREAD_STREAM or stream != stream_of(saved["q"]):
             for array in saved.values():  # the first stream would reuse them once they are freed
                 as_loan(array)
-        names = problem.gradients
         arrays = executor.run(BACKWARD, problem, arrays, names, words)
-        return Gradients(**{name: arrays[name] for name in names})
+        dmod = {name.removeprefix("dmod."): arrays[name] for name in names if "." in name}
+        return Gradients(**{name: arrays[name] for name in names if "." not in name}, dmod=dmod)
 
     return (saved["out"], lse) if return_lse else saved["out"], backward
 

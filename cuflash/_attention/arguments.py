@@ -20,6 +20,8 @@ from cuflash._attention.schema import (
     KEYWORDS,
     MAX_Q_OFFSET,
     OPTIONS,
+    ROWS,
+    USUAL_WRT,
     Operand,
     Options,
     Reach,
@@ -149,6 +151,25 @@ def check_window(window: Any) -> Reach:
     if min(left or 0, right or 0) < 0:
         raise ValueError(f"window is {window!r}; a side must be at least 0, or None to be open")
     return left, right
+
+
+def check_wrt(problem: Problem, wrt: Any) -> tuple[str, ...]:
+    """The gradients that `backward` is to write. A name may be an option's and a mod's at once."""
+    if wrt is None:
+        return problem.gradients
+    if not isinstance(wrt, list | tuple | set) or not all(isinstance(x, str) for x in wrt):
+        raise TypeError(f'wrt is {wrt!r}; it must be a list of names, such as ["bias"]')
+    offered = {x: x.removeprefix("dmod.") for x in problem.operand_gradients if "." in x}
+    offered |= {str(ROWS[name].gradient): name for name in USUAL_WRT if problem.has(name)}
+    if unknown := [name for name in wrt if name not in offered.values()]:
+        raise ValueError(
+            f"wrt has {unknown[0]!r}; it may name bias, sinks and the score mod's float arrays, "
+            f"of which this call has {sorted({*offered.values()})}"
+        )
+    wanted = [gradient for gradient, name in offered.items() if name in wrt]
+    for gradient in wanted:
+        problem.reads(gradient)
+    return *problem.gradients[:3], *wanted
 
 
 class _Reader:

@@ -89,12 +89,14 @@ def _forward_rows(sequence: Sequence, views: Mapping[str, Array], rows: slice) -
 
 @np.errstate(all="ignore")
 def backward(problem: Problem, arrays: Mapping[str, Array]) -> None:
-    """Writes dq, dk, dv, and whichever of dbias and dsinks are in `arrays`.
+    """Writes dq, dk, dv, and whichever of `problem.operand_gradients` are in `arrays`.
 
     Reads what `forward` reads, out, `problem.saved`, dout and, if it is there, dlse.
     """
-    summed = arrays.keys() & problem.gradients[1:]  # all but dq
-    sums = {name: np.zeros(arrays[name].shape, _wide(problem)) for name in summed}
+    sums = {  # a mod's terms are added one at a time, which float32 would not bear
+        name: np.zeros(arrays[name].shape, np.float64 if "." in name else _wide(problem))
+        for name in arrays.keys() & {"dk", "dv", *problem.operand_gradients}
+    }
     working = {**arrays, **sums}
     views = _by_head(problem, working)
     views["dq"][...] = 0
@@ -131,7 +133,10 @@ def _backward_rows(sequence: Sequence, views: Mapping[str, Array], rows: slice) 
         scores = sequence.scores(_times(q, k.mT), rows, columns, visible, slopes=True)
         weights, hidden = np.exp(scores.logits - peak) / divisor, scores.logits == -np.inf
         dweights = sequence.dropped(_times(dout, v.mT), rows, columns)
-        dscores = np.where(hidden, 0, weights * (dweights - delta) * scores.mod_slope)
+        dlogits = weights * (dweights - delta)
+        for name, places, slope in scores.reads:
+            _add_at(operands[name], places, np.where(hidden | (weights == 0), 0, dlogits * slope))
+        dscores = np.where(hidden, 0, dlogits * scores.mod_slope)
         if "dbias" in operands:
             _add_to(tile_of(operands["dbias"], rows, columns), dscores)
         dscores *= scores.cap_slope
@@ -196,3 +201,10 @@ def _add_to(total: Array, terms: Array) -> None:
     """Adds the terms in place, summed over the axes that `total` is broadcast along."""
     total = total[(None,) * (terms.ndim - total.ndim)]
     total += terms.sum(tuple(i for i, size in enumerate(total.shape) if size == 1), keepdims=True)
+
+
+def _add_at(total: Array, places: Array, terms: Array) -> None:
+    """Adds each term to its place in a contiguous array. The places broadcast against the terms."""
+    sums = np.zeros(np.shape(places), total.dtype)
+    _add_to(sums, terms)
+    np.add.at(total.reshape(-1), places, sums)

@@ -15,7 +15,7 @@ from cuflash._attention.problem import HOST_SEED, Problem, seed_words
 from cuflash._attention.schema import MAX_Q_OFFSET, TENSORS
 from cuflash._core.arrays import Array
 from cuflash._mods import bind_twin
-from cuflash._mods.dual import Dual, parts
+from cuflash._mods.dual import SCORE, Dual, parts
 
 TILE = 128
 
@@ -26,6 +26,7 @@ class Scores(NamedTuple):
     logits: Array
     cap_slope: Array
     mod_slope: Array
+    reads: list[tuple[str, Array, Array]]  # a gradient's name, flat places in it, and their slopes
 
 
 class Sequence:
@@ -132,15 +133,23 @@ class Sequence:
         if "bias" in operands:
             bias = tile_of(operands["bias"], rows, columns).astype(wide)
             logits, visible = logits + bias, visible & (bias != -np.inf)
+        reads = []
         if "alibi_slopes" in operands:
             distance = abs(at["q_pos"] - at["kv_pos"]).astype(wide)
             logits = logits - operands["alibi_slopes"][..., None, None] * distance
         if options.score_mod:
-            score = Dual(logits, wide.type(1)) if slopes else logits
-            changed, mod_slope = parts(self._twin("score_mod")(score=score, **at))
-            logits = np.broadcast_to(changed, logits.shape).astype(wide)
+            score = Dual(logits, {SCORE: wide.type(1)}) if slopes else logits
+            changed, by = parts(self._twin("score_mod")(score=score, **at))
+            logits, mod_slope = (
+                np.broadcast_to(changed, logits.shape).astype(wide),
+                by.get(SCORE, 0),
+            )
+            reads = [(f"dmod.{x.array}", x.places, by[x]) for x in by if x is not SCORE]
+        if "dalibi_slopes" in operands:
+            heads = np.arange(self.problem.heads)[:, None, None]
+            reads.append(("dalibi_slopes", heads, -distance * mod_slope))
         np.copyto(logits, -np.inf, where=~visible)
-        return Scores(logits, cap_slope, mod_slope)
+        return Scores(logits, cap_slope, mod_slope, reads)
 
     def sink(self, wide: Any) -> Array:
         """Each head's extra logit, as (..., H, 1, 1)."""
@@ -170,8 +179,9 @@ class Sequence:
         if option not in self._twins:
             spec = getattr(self.problem.options, option)
             arrays = {name: self.operands[f"{option}.{name}"] for name, _ in spec.arrays}
+            trained = [x for x in arrays if option == "score_mod" and f"dmod.{x}" in self.operands]
             real = np.float64 if self.problem.arithmetic.widens else np.float32
-            self._twins[option] = bind_twin(spec, arrays, real)
+            self._twins[option] = bind_twin(spec, arrays, real, trained)
         return self._twins[option]
 
 

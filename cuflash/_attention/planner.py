@@ -34,7 +34,7 @@ def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vi
     if chosen := _choose(builder, problem, views):
         views = {**views, **bias_sums(builder, problem, views)}
         return _plan(builder, chosen["backward"], problem, views)
-    for name in sorted(views.keys() & problem.gradients):
+    for name in sorted(views.keys() & {*problem.gradients, *problem.operand_gradients}):
         staging.fill(builder, views[name] if views[name].shape else views[name].with_new_axis(0))
 
 

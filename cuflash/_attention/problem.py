@@ -12,6 +12,7 @@ from cuflash._attention.schema import (
     OPTIONS,
     ROWS,
     TENSORS,
+    USUAL_WRT,
     Operand,
     Option,
     Options,
@@ -19,8 +20,9 @@ from cuflash._attention.schema import (
     mod_array,
 )
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
-from cuflash._core.formats import Arithmetic, format_of
+from cuflash._core.formats import FORMATS, Arithmetic, format_of
 from cuflash._core.plan import ceil_div, round_up
+from cuflash._mods.reads import Read, reads_of
 
 HOST_SEED = "host_seed"
 """Not a buffer: its "address" is the dropout seed itself, so that a new seed needs no new plan."""
@@ -67,8 +69,8 @@ class Problem(NamedTuple):
         """What the schema says of one of the call's arrays, or of its gradient."""
         option, dot, argument = name.partition(".")
         if dot:
-            rank = dict(getattr(self.options, option).arrays)[argument]
-            return mod_array(name, rank, OPTIONS[option].kind)
+            option = "score_mod" if option == "dmod" else option
+            return mod_array(option, argument, dict(getattr(self.options, option).arrays)[argument])
         if name not in ROWS:
             raise KeyError(f"attention has no array named {name!r}")
         row = ROWS[name]
@@ -149,9 +151,22 @@ class Problem(NamedTuple):
 
     @property
     def gradients(self) -> tuple[str, ...]:
-        """The arrays that a backward pass can write."""
-        rows = ROWS["q"], ROWS["k"], ROWS["v"], *[self.row(name) for name, _ in self.operands]
+        """The arrays that a backward pass writes, unless it is asked for others."""
+        usual = [name for name, _ in self.operands if name in USUAL_WRT]
+        return tuple([str(ROWS[name].gradient) for name in ("q", "k", "v", *usual)])
+
+    @property
+    def operand_gradients(self) -> tuple[str, ...]:
+        """All that it can write beside dq, dk and dv."""
+        rows = (self.row(name) for name, spec in self.operands if spec.dtype in FORMATS)
         return tuple([row.gradient for row in rows if row.gradient])
+
+    def reads(self, gradient: str) -> tuple[Read | None, ...]:
+        """Of the array that has this gradient. Raises if the mod's derivative is not known."""
+        if (mod := self.options.score_mod) is None or "." not in gradient:
+            return (None,)  # an option's own, at the head
+        names = tuple([name for name, _ in (*mod.arrays, *mod.scalars)])
+        return reads_of(mod.expression, names, gradient.removeprefix("dmod."))
 
     def spec(self, name: str) -> ArraySpec:
         """The shape and dtype of one of the call's arrays, or of its gradient."""

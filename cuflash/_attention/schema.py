@@ -102,7 +102,7 @@ OPERANDS = (
         flag="kBias",
         element="BiasElement",
     ),
-    Operand("alibi_slopes", "H", ("float32",), "logit", flag="kAlibi"),
+    Operand("alibi_slopes", "H", ("float32",), "logit", gradient="dalibi_slopes", flag="kAlibi"),
     Operand("sinks", "H", _FLOATS, gradient="dsinks", flag="kSinks", element="SinkElement"),
     # The low and the high word. A seed on the host is no operand: see HOST_SEED.
     Operand("seed", "2", ("uint32",)),
@@ -114,6 +114,9 @@ OPERANDS = (
     Operand("origin", "4", _INDEX, keyword=None, flag="kOrigin"),
 )
 """Those that options bring. Both passes read them."""
+
+USUAL_WRT = ("bias", "sinks")
+"""The operands that have a field of `Gradients`, and get a gradient unless `wrt` says otherwise."""
 
 BIAS_SUMS = (Operand("dbias_sums", _SCORES), Operand("dbias_peaks", _SCORES))
 """Scratch in which the backward pass sums dbias."""
@@ -139,10 +142,12 @@ def label(name: str) -> str:
     return f"{keyword} for {name[0]}" if len(KEYWORDS.get(keyword, ())) == 2 else keyword
 
 
-def mod_array(name: str, rank: int, kind: Kind) -> Operand:
-    """An argument of a mod, named as in "score_mod.table"."""
+def mod_array(option: str, argument: str, rank: int) -> Operand:
+    """An argument of a mod, named as in "score_mod.table". That one's gradient is "dmod.table"."""
     dtypes = (*_FLOATS, "bool", *(f"{u}int{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")))
-    return Operand(name, ", ".join(["any"] * rank), dtypes, kind)
+    axes, kind = ", ".join(["any"] * rank), OPTIONS[option].kind
+    gradient = f"dmod.{argument}" if kind == "logit" else None
+    return Operand(f"{option}.{argument}", axes, dtypes, kind, gradient=gradient)
 
 
 class Option(NamedTuple):

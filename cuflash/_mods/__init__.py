@@ -16,6 +16,7 @@ import numpy as np
 
 from cuflash._core.arrays import Array
 from cuflash._mods.check import MATH, Fact, Kind, check
+from cuflash._mods.dual import Dual
 from cuflash._mods.formula import Formula, spell
 from cuflash._mods.syntax import POSITIONS, ModError
 from cuflash._mods.trace import TraceError, trace
@@ -152,7 +153,7 @@ class ScoreMod(_Mod):
 
         ScoreMod(t5, table=table)
 
-    The derivative with respect to the score is automatic. The arguments get no gradient.
+    Its derivatives are automatic: `backward(dout, wrt=["table"])` gives `dmod["table"]`.
 
     Args:
         expression: A function of the score (as every other option leaves it), the example, the
@@ -233,12 +234,16 @@ def without_twins(options: _Options) -> _Options:
 
 
 def bind_twin(
-    spec: ModSpec, arrays: Mapping[str, Array], real: type = np.float32
+    spec: ModSpec, arrays: Mapping[str, Array], real: type = np.float32, trained: Iterable[str] = ()
 ) -> Callable[..., Array]:
-    """A mod's twin as a function of the built-in variables alone. It reads floats as `real`."""
+    """A mod's twin as a function of the built-in variables alone.
+
+    It reads floats as `real`, and the `trained` arrays as dual numbers.
+    """
     twin = spec.twin
     assert twin is not None
     arguments = dict(spec.scalars) | {name: _widened(array, real) for name, array in arrays.items()}
+    arguments |= {name: Dual.of_array(name, arguments[name]) for name in trained}
     names = _twin_names(twin, ("score", *POSITIONS, *arguments))
 
     def call(**variables: Array) -> Array:

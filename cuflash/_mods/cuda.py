@@ -1,6 +1,6 @@
 """The user's mods as the kernels take them: source text, and values for `struct ModArgument`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from cuflash._core.arrays import ArraySpec, DType
 from cuflash._core.formats import FORMATS
 from cuflash._mods import ModSpec, intervals
+from cuflash._mods.reads import Read
 from cuflash._mods.widths import Range, Values, widen
 
 _ARRAY_TYPES = {
@@ -41,23 +42,7 @@ def bind(
     arguments: list[Argument] = []
     for kind in (kind for kind in _NEUTRAL if getattr(options, kind)):
         mod: ModSpec = getattr(options, kind)
-        lines = []
-        variables: dict[str, Values] = {**positions}
-        if kind == "score_mod":
-            variables["score"] = None
-        for name, rank in mod.arrays:
-            operand = f"{kind}.{name}"
-            element = _ARRAY_TYPES[arrays[operand].dtype.name]
-            lines.append(f"const auto {name} = array_<{element}, {rank}>({len(arguments)});")
-            arguments.append(Argument(operand, rank))
-            variables[name] = _elements(arrays[operand].dtype)
-        for name, value in mod.scalars:
-            declared, field = ("auto", "real") if name in mod.floats else ("int", "integer")
-            lines.append(
-                f"const {declared} {name} = problem_.mod_arguments[{len(arguments)}].{field};"
-            )
-            arguments.append(Argument(None, scalar=value))
-            variables[name] = None if name in mod.floats else (int(value), int(value))
+        lines, variables = _declare(kind, mod, arrays, positions, arguments)
         # On a line of its own, under the option's name, so that compiler messages point at it.
         mark, widened = f'#line 1 "{kind}"', widen(mod.expression, variables)
         if kind == "mask_mod":  # for features/bounds.cuh
@@ -68,6 +53,51 @@ def bind(
         lines += ["return (", mark, widened, mark, ");"]
         bodies[f"plan/{kind}"] = "\n".join(lines)
     return bodies, arguments
+
+
+def reads_body(
+    mod: ModSpec | None,
+    arrays: Mapping[str, ArraySpec],
+    positions: Mapping[str, Range],
+    reads: Sequence[Read | None],
+) -> str:
+    """What features/trained.cuh includes. None stands for the read of a head's own parameter."""
+    lines, variables = (
+        _declare("score_mod", mod, arrays, positions, []) if mod and reads else ([], {})
+    )
+    for number, read in enumerate(reads):
+        value = "of_head_()"
+        if read:
+            line, place = widen(read.line, variables), widen(read.place, variables)
+            value = f"mods::Read<mods::{read.varies}>{{{line}, {place}}}"
+        lines.append(f"if constexpr (kRead_ == {number}) return {value};")
+    return "\n".join(lines)
+
+
+def _declare(
+    kind: str,
+    mod: ModSpec,
+    arrays: Mapping[str, ArraySpec],
+    positions: Mapping[str, Range],
+    arguments: list[Argument],
+) -> tuple[list[str], dict[str, Values]]:
+    """A line for each of the mod's arguments, which join `arguments`, and all its variables."""
+    lines = []
+    variables: dict[str, Values] = {**positions}
+    if kind == "score_mod":
+        variables["score"] = None
+    for name, rank in mod.arrays:
+        operand = f"{kind}.{name}"
+        element = _ARRAY_TYPES[arrays[operand].dtype.name]
+        lines.append(f"const auto {name} = array_<{element}, {rank}>({len(arguments)});")
+        arguments.append(Argument(operand, rank))
+        variables[name] = _elements(arrays[operand].dtype)
+    for name, value in mod.scalars:
+        declared, field = ("auto", "real") if name in mod.floats else ("int", "integer")
+        lines.append(f"const {declared} {name} = problem_.mod_arguments[{len(arguments)}].{field};")
+        arguments.append(Argument(None, scalar=value))
+        variables[name] = None if name in mod.floats else (int(value), int(value))
+    return lines, variables
 
 
 def _elements(dtype: DType) -> Values:

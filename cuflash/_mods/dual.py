@@ -1,7 +1,8 @@
-"""Dual numbers for NumPy: running a score mod's twin on them gives its derivative too."""
+"""Dual numbers for NumPy: running a score mod's twin on them gives its derivatives too."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -47,11 +48,44 @@ _FLAT: set[Any] = {np.sign, np.floor, np.ceil, np.rint, np.trunc, np.floor_divid
 _FLAT |= {np.zeros_like, np.ones_like, np.full_like}
 
 
-class Dual(NDArrayOperatorsMixin):
-    """Values, and their derivatives with respect to the score."""
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What a slope is taken by: the score, or the elements of an array at these flat places."""
 
-    def __init__(self, value: Array, slope: Array) -> None:
-        self.value, self.slope = value, slope
+    array: str = ""
+    places: Array = None
+
+
+SCORE = Source()
+
+
+class Dual(NDArrayOperatorsMixin):
+    """Values, and their derivatives. Each slope and its places broadcast against the values."""
+
+    def __init__(self, value: Array, slopes: Mapping[Source, Array]) -> None:
+        self.value, self.slopes = value, slopes
+
+    @classmethod
+    def of_array(cls, name: str, array: Array) -> Self:
+        places = np.arange(array.size).reshape(array.shape)
+        return cls(array, {Source(name, places): array.dtype.type(1)})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("shape", "ndim", "size", "dtype"):
+            raise AttributeError(*_unknown(f"ndarray.{name}").args)
+        return getattr(self.value, name)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __getitem__(self, key: Any) -> "Dual":
+        def chosen(x: Array) -> Array:
+            return np.broadcast_to(x, self.shape)[key] if np.ndim(x) else x
+
+        moved = (x if x is SCORE else Source(x.array, chosen(x.places)) for x in self.slopes)
+        return Dual(
+            self.value[key], dict(zip(moved, map(chosen, self.slopes.values()), strict=True))
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if isinstance(keywords.get("out", (None,))[0], Dual):
@@ -61,17 +95,20 @@ class Dual(NDArrayOperatorsMixin):
         values = [parts(each)[0] for each in inputs]
         result = ufunc(*values)
         if ufunc in _PARTIALS:
-            terms = zip(_PARTIALS[ufunc], inputs, strict=True)
-            slopes = (_times(f(result, *values), x.slope) for f, x in terms if isinstance(x, Dual))
-            return Dual(result, sum(slopes))
+            slopes: dict[Source, Array] = {}
+            for partial, operand in zip(_PARTIALS[ufunc], inputs, strict=True):
+                for source, slope in parts(operand)[1].items():
+                    slopes[source] = slopes.get(source, 0) + _times(partial(result, *values), slope)
+            return Dual(result, slopes)
         if ufunc in _FLAT or getattr(result, "dtype", None) == np.bool_:
             return result
         raise _unknown(ufunc.__name__)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         if function is np.where:
-            (condition, _), chosen, other = map(parts, args)
-            return Dual(*(np.where(condition, a, b) for a, b in zip(chosen, other, strict=True)))
+            (condition, _), (a, da), (b, db) = map(parts, args)
+            slopes = {x: np.where(condition, da.get(x, 0), db.get(x, 0)) for x in {**da, **db}}
+            return Dual(np.where(condition, a, b), slopes)
         if function is np.clip:
             return Dual.clip(*args, **keywords)
         if function in _FLAT:
@@ -84,14 +121,18 @@ class Dual(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         raise TypeError("score is an array; choose with numpy.where instead of if")
 
+    def astype(self, dtype: Any) -> Any:
+        value = self.value.astype(dtype)
+        return value if value.dtype.kind in "biu" else Dual(value, self.slopes)
+
     def clip(self, a_min: Any = None, a_max: Any = None) -> Any:
         raised = self if a_min is None else np.maximum(self, a_min)
         return raised if a_max is None else np.minimum(raised, a_max)
 
 
-def parts(number: Any) -> tuple[Array, Array]:
-    """The value and slope of a `Dual`, or of a constant."""
-    return (number.value, number.slope) if isinstance(number, Dual) else (number, 0)
+def parts(number: Any) -> tuple[Array, Mapping[Source, Array]]:
+    """The value and slopes of a `Dual`, or of a constant."""
+    return (number.value, number.slopes) if isinstance(number, Dual) else (number, {})
 
 
 def _times(partial: Array, slope: Array) -> Array:
@@ -102,6 +143,6 @@ def _times(partial: Array, slope: Array) -> Array:
 def _unknown(name: str) -> TypeError:
     known = ", ".join(["where", "clip", *(function.__name__ for function in _PARTIALS)])
     return TypeError(
-        f"score_mod's twin passes the score to numpy.{name}, whose derivative is not known here; "
-        f"it may use comparisons, {known}"
+        f"score_mod's twin passes the score or a trained array to numpy.{name}, whose derivative "
+        f"is not known here; it may use comparisons, {known}"
     )

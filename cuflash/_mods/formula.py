@@ -95,7 +95,7 @@ def _evaluate(step: Step, args: list[Any], variables: Mapping[str, Any]) -> Any:
         case "name":
             value = variables[step.text]
         case "element":
-            array = np.asarray(variables[step.text])
+            array = variables[step.text]
             value = array[tuple(map(_within, args, array.shape))]
         case function:
             return function(*args)

@@ -36,7 +36,7 @@ _RESULTS: dict[str, Values] = {  # the first that matches the function's name co
     ".*": None,
 }
 # Operators and functions through which a small error stays small.
-_SMOOTH = re.compile(
+SMOOTH = re.compile(
     r"[-+*/]|\(\)|\?:|f?(abs|min|max|exp2?|log(2|1p)?|r?sqrt|tanh|sin|cos|pow)f?"
     r"|np::(minimum|maximum|logaddexp|expm1|arctan|sinh|cosh)"
 )
@@ -71,7 +71,7 @@ def _refine(tree: Expr, decides: bool) -> None:
     for node, decides in nodes:
         if decides and node.op == "real /":
             node.form = "mods::quotient({}, {})"
-        steps = decides or not _SMOOTH.fullmatch(node.name or node.op.removeprefix("real "))
+        steps = decides or not SMOOTH.fullmatch(node.name or node.op.removeprefix("real "))
         nodes += [(x, steps or (node.op, i) == ("?:", 0)) for i, x in enumerate(node.args)]
 
 

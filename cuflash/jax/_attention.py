@@ -60,8 +60,9 @@ def attention(
     The options are those of `cuflash.attention`. Every array may be traced, those in a `BlockMask`
     or a mod too, and so may `scale` and the sides of `window`; the other options are Python values.
     It works under `jit`, `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`, and on arrays that
-    are sharded by batch or heads. q, k, v, `scale`, `bias` and `sinks` have gradients. There is no
-    forward mode and there are no second derivatives.
+    are sharded by batch or heads. q, k, v, `scale`, `bias`, `alibi_slopes`, `sinks` and all
+    that a score mod reads have gradients. There is no forward mode and there are no second
+    derivatives.
 
     Args:
         q: (..., T, H, D).
@@ -158,13 +159,9 @@ def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[A
                     "scale varies along both the queries and the keys, and such a scale has no "
                     "gradient in cuflash; wrap it in jax.lax.stop_gradient"
                 )
-            if not (gradient := problem.row(name).gradient):
-                what = name.replace("_mod._closed", "_mod's closed-over array ")
-                raise NotImplementedError(
-                    f"{what} has no gradient in cuflash; wrap it in jax.lax.stop_gradient or, "
-                    "to learn it, make a bias from it"
-                )
-            gradients[gradient] = None
+            if gradient := problem.row(name).gradient:  # a mask is flat in its arrays
+                problem.reads(gradient)
+                gradients[gradient] = None
     results = run("attention_forward", problem.options, inputs, wanted + problem.saved)
     state = {name: results[name] for name in ("out", *problem.saved)}
     return {name: results[name] for name in wanted}, (inputs, state, gradients)
@@ -177,7 +174,7 @@ def _backward(problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangen
     if "dout" not in given:
         given["dout"] = jnp.zeros_like(state["out"])
     gradients = run("attention_backward", problem.options, inputs | state | given, tuple(names))
-    return (dict.fromkeys(inputs) | {ROWS[name].name: x for name, x in gradients.items()},)
+    return (dict.fromkeys(inputs) | {problem.row(name).name: x for name, x in gradients.items()},)
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -15,7 +15,6 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from cuflash._attention.problem import Problem
-from cuflash._attention.schema import ROWS
 from cuflash.jax._arrays import Arrays, wide
 from cuflash.jax._call import CustomCall
 
@@ -128,7 +127,9 @@ def result_shardings(call: CustomCall, shardings: Sequence[NamedSharding]) -> li
     split, results = _Split(call, mesh, [*given.values()]), []
     for name in call.results:
         spec = split.spec(name)
-        if (primal := ROWS[name].name) != name:  # JAX wants a gradient to have its primal's type
+        if (
+            primal := split.problem.row(name).name
+        ) != name:  # JAX wants a gradient to have its primal's type
             own = [_mesh_axes(entry) for entry in given[primal]][call.mapped_axes :]
             free = set(itertools.chain(*own)).isdisjoint
             spec = [axes if free(axes) else () for axes in spec[: call.mapped_axes]] + own

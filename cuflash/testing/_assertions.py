@@ -6,6 +6,7 @@ from typing import Any, get_args
 from cuflash._core.arrays import Array
 from cuflash._core.formats import Precision
 from cuflash._cuda.arrays import to_host
+from cuflash.testing._calls import flattened
 from cuflash.testing._cases import unpaged
 from cuflash.testing._tolerance import assert_close, expect, expect_product
 
@@ -13,7 +14,7 @@ _PRECISIONS = get_args(Precision)
 
 
 def assert_attention_close(
-    results: Mapping[str, Array],
+    results: Mapping[str, Any],
     q: Array,
     k: Array,
     v: Array,
@@ -28,7 +29,8 @@ def assert_attention_close(
     Arrays may be NumPy's, CuPy's or JAX's. Time and memory grow with T x S.
 
     Args:
-        results: Any of "out" and "lse" and, with `dout`, "dq", "dk", "dv", "dbias" and "dsinks".
+        results: Any of "out" and "lse" and, with `dout`, "dq", "dk", "dv", "dbias", "dsinks" and
+            "dmod", which maps names to arrays as `Gradients.dmod` does.
         q, k, v: The inputs, in the dtype that the function under test was given.
         dout, dlse: The gradients that its backward pass was given.
         precision: "fast" also allows TF32, and gradients taken from the rounded output.
@@ -42,6 +44,12 @@ def assert_attention_close(
     if not isinstance(results, Mapping) or not results:
         raise TypeError('results must map at least one name to an array, as in {"out": out}')
     given = {"q": q, "k": k, "v": v, "dout": dout, "dlse": dlse, **options}
+    if "dmod" in results:
+        given["wrt"] = [
+            *results["dmod"],
+            *(x for x in ("bias", "sinks") if given.get(x) is not None),
+        ]
+    results = flattened(results)
     expected = expect(
         **unpaged({name: _on_host(x) for name, x in given.items()}), precision=precision
     )

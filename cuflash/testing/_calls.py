@@ -1,6 +1,6 @@
 """Calls cuflash, or its reference, on the arrays of a `Case`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,29 @@ DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 
 
 def call(
-    module: Any, arrays: Mapping[str, Array], *, return_lse: bool = True, **options: Any
+    module: Any,
+    arrays: Mapping[str, Array],
+    *,
+    return_lse: bool = True,
+    wrt: Sequence[str] | None = None,
+    **options: Any,
 ) -> dict[str, Array]:
     """Attention by `module`'s functions, and its gradients if there is a "dout", all by name."""
     inputs = {name: array for name, array in arrays.items() if name not in ("dout", "dlse")}
     inputs, gradients = arguments(inputs, options), {}
     if "dout" in arrays:
         result, backward = module.attention_vjp(**inputs, return_lse=return_lse)
-        found = backward(arrays["dout"], arrays.get("dlse"))
-        gradients = {
-            f"d{name}": getattr(found, f"d{name}") for name in DIFFERENTIABLE if name in inputs
-        }
+        found = backward(arrays["dout"], arrays.get("dlse"), wrt=wrt)
+        gradients = flattened({name: x for name, x in vars(found).items() if x is not None})
     else:
         result = module.attention(**inputs, return_lse=return_lse)
     return ({"out": result[0], "lse": result[1]} if return_lse else {"out": result}) | gradients
+
+
+def flattened(results: Mapping[str, Any]) -> dict[str, Array]:
+    """With "dmod.NAME" for each entry of "dmod"."""
+    dmod = {f"dmod.{name}": x for name, x in results.get("dmod", {}).items()}
+    return {name: x for name, x in results.items() if name != "dmod"} | dmod
 
 
 def memory_of(array: Array) -> tuple[Array, int]:

@@ -102,3 +102,12 @@ def _bits(b: Any, h: Any, i: Any, j: Any, words: Any, width: int, invert: bool) 
 
 RELATIVE = partial(cuflash.ScoreMod, _relative)
 BITS = partial(cuflash.MaskMod, _bits)
+
+
+def _learned(score: Any, b: Any, h: Any, i: Any, j: Any, heat: Any, gate: Any, table: Any) -> Any:
+    """Its reads vary with neither position, with each, with their distance, and with both."""
+    near = table[h, np.clip(j - i, -9, 9)] + np.tanh(table[0, i * j % 5] * gate[b, j])
+    return score * np.exp(heat[h] / 4) + (gate[b, i] - gate[b, j]) + near
+
+
+LEARNED = partial(cuflash.ScoreMod, _learned)

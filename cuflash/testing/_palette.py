@@ -28,7 +28,7 @@ _FEATURES = (
     ("alibi",),
     ("float32_sinks", "matching_sinks"),
     ("dropout",),
-    ("table_mod", "smooth_mod", "kinked_mod", "hashed_mod", "relative_mod"),
+    ("table_mod", "smooth_mod", "kinked_mod", "hashed_mod", "relative_mod", "learned_mod"),
     ("deterministic",),
 )
 _FEATURE_COUNTS = (0, 1, 1, 2, 2, 3, 4, 7)
@@ -82,6 +82,8 @@ def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVaria
     if dice.random() < 1 / 4:  # lengths and packing change the most code
         groups.append(("positions",))
     features = [dice.choice(group) for group in _FEATURES if group in groups]
+    if {"table_mod", "smooth_mod", "relative_mod"} & {*features} and dice.random() < 1 / 2:
+        features.append("trained")
     if kind == "paged":
         features = ["pages", *(name for name in features if name != "positions")]
     elif kind == "split":

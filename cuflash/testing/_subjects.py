@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import cuflash
 from cuflash._attention.api import check_arguments
+from cuflash._attention.arguments import check_wrt
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._core.arrays import Array
 from cuflash._core.plan import Device, Kernel
@@ -86,7 +87,7 @@ class Backend:
         passes = {FORWARD: ["out", *["lse"] * case.return_lse]}
         if "dout" in inputs:
             passes[FORWARD] += problem.saved
-            passes[BACKWARD] = ["out", *problem.saved, *problem.gradients]
+            passes[BACKWARD] = ["out", *problem.saved, *check_wrt(problem, given.get("wrt"))]
         views = {name: View.of(name, array) for name, array in inputs.items()}
         plans = (
             operation.plan(problem, views, device, [name for name in made if name not in views])

@@ -9,7 +9,7 @@ carried through the problem's own magnitudes to the results:
 - sums are float32 and truncate, so their error grows with their length;
 - exp and log are the hardware's approximations, and their arguments are float32;
 - float32 attention with precision="high" does all that in float64, except that a score mod may
-  have float32 constants, and a deterministic dbias is summed in fixed point;
+  have float32 constants, and a deterministic dbias or dmod is summed in fixed point;
 - a soft cap's tanh, and each function in a score mod, is good to 6e-5 if P is rounded as coarsely;
 - an error in a score passes through the cap and the mod, and changes their derivatives too;
 - delta = dout . out reads the rounded output with precision="fast", and else one 6 bits finer;
@@ -22,7 +22,8 @@ constant inputs. The second is over eight standard deviations of independent one
 alone would be sqrt(length) times wider, and would pass anything on a long sequence.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,7 +31,7 @@ import numpy as np
 from cuflash import reference
 from cuflash._core.arrays import Array
 from cuflash._cuda.arrays import to_host
-from cuflash.reference._attention import Dense, summed_to, transpose
+from cuflash.reference._attention import Dense, summed_at, summed_to, transpose
 from cuflash.testing._values import limits
 
 _SPREAD = 5
@@ -117,10 +118,10 @@ def _row_sum(errors: Array) -> Array:
     return _product(errors, np.ones((errors.shape[-1], 1)))
 
 
-def _sum_to(shape: tuple[int, ...], errors: Array) -> Array:
-    """How large the sum of `errors` can be, over the axes along which `shape` broadcasts."""
-    likely = abs(summed_to(shape, errors)) + _SPREAD * np.sqrt(summed_to(shape, np.square(errors)))
-    return np.minimum(likely, summed_to(shape, abs(errors)))
+def _sum(total: Callable[[Array], Array], errors: Array) -> Array:
+    """How large a `total` of the errors can be."""
+    likely = abs(total(errors)) + _SPREAD * np.sqrt(total(np.square(errors)))
+    return np.minimum(likely, total(abs(errors)))
 
 
 def _size(values: Array) -> Array:
@@ -134,7 +135,6 @@ class _Errors:
         self.dense, self.rounding = dense, rounding
         self.step = _FUNCTION_ULPS / 2 * rounding.working  # of a sum, or of a change of base
         self.cap_slope: Array = 0
-        self.mod_slope: Array = 0
         keys = dense.k.shape[-2]
         self.dropped = dense.weights * dense.kept
         logits = np.where(dense.visible, self._of_logits(), 0)
@@ -182,9 +182,16 @@ class _Errors:
             own = rounding.tanh + _MOD_FUNCTIONS * _FUNCTION_ULPS * rounding.unwidened.working
             own *= 1 + abs(score) + _size(dense.logits)
             reach = error + _DIFFERENCE * (1 + abs(score))
-            self.mod_slope = own + _change(dense.mod_slope, score, reach) + _DIFFERENCE**2
+            self._in_mod = own, score, reach
             error = own + _change(dense.modified, score, error)
         return error
+
+    def of_mod_slope(self, slope: Callable[[Array], Array]) -> Array:
+        """The error of a derivative of the score mod, which is this function of the score."""
+        if self.dense.variant.score_mod is None:
+            return 0
+        own, score, reach = self._in_mod
+        return own + _change(slope, score, reach) + _DIFFERENCE**2
 
     def of_dropped(self, length: int) -> Array:
         """The error of the weights that dropout leaves, in a product of `length` terms."""
@@ -208,9 +215,10 @@ def expect(
     *,
     precision: str = "default",
     deterministic: bool = False,
+    wrt: Collection[str] | None = None,
     **options: Any,
 ) -> dict[str, Expected]:
-    """What attention must give: "out" and "lse" and, with `dout`, every gradient."""
+    """What attention must give: "out" and "lse" and, with `dout`, the gradients of `wrt`."""
     dense, rounding = Dense(q, k, v, **options), Arithmetic.of(q.dtype, precision)
     errors = _Errors(dense, rounding)
     out_error = _product(errors.of_dropped(dense.k.shape[-2]), dense.v)
@@ -220,7 +228,7 @@ def expect(
         "lse": Expected(dense.like_q(dense.lse)[..., 0], dense.like_q(errors.lse)[..., 0]),
     }
     if dout is not None:
-        expected |= _expect_gradients(dense, rounding, errors, dout, dlse, deterministic)
+        expected |= _expect_gradients(dense, rounding, errors, dout, dlse, deterministic, wrt)
     return expected
 
 
@@ -274,8 +282,9 @@ def _expect_gradients(
     dout: Array,
     dlse: Array,
     deterministic: bool,
+    wrt: Collection[str] | None,
 ) -> dict[str, Expected]:
-    exact: Any = dense.backward(dout, dlse)
+    exact: Any = dense.backward(dout, dlse, wrt=wrt)
     keys, queries = dense.k.shape[-2], dense.group * dense.q.shape[-2]
     dout, dlse = dense.cotangents(dout, dlse)
     dweights = dout @ transpose(dense.v)
@@ -288,7 +297,7 @@ def _expect_gradients(
     dlogits = _Gradient.of(dense.weights, errors.weights, difference, difference_error)
     leaning = np.copysign(delta_error, delta)
     dsink = _Gradient.of(dense.sink_weight, errors.sink_weight, dlse - delta, leaning)
-    dbiased = dlogits.times(dense.mod_slope(dense.biased), errors.mod_slope)
+    dbiased = dlogits.times(dense.mod_slope(dense.biased), errors.of_mod_slope(dense.mod_slope))
     dproducts = dbiased.times(dense.cap_slope(), errors.cap_slope).times(dense.scale)
 
     dq = dproducts.error_of(lambda error: _product(error, dense.k), rounding, keys)
@@ -302,22 +311,34 @@ def _expect_gradients(
         "dk": rounding.finish(exact.dk, dense.like_k(dk)),
         "dv": rounding.finish(exact.dv, dense.like_k(dv)),
     }
-    if (bias := dense.variant.bias) is not None:
-        summing = rounding.unwidened if deterministic else rounding
-        expected["dbias"] = _expect_sum(exact.dbias, np.asarray(bias).dtype, dbiased, summing)
-    if (sinks := dense.variant.sinks) is not None:
+    summing = rounding.unwidened if deterministic else rounding
+    if exact.dbias is not None:
+        expected["dbias"] = _expect_sum(exact.dbias, dense.variant.bias, dbiased, summing)
+    if exact.dsinks is not None:
         value, error = _expect_sum(
-            np.expand_dims(exact.dsinks, (-2, -1)), np.asarray(sinks).dtype, dsink, rounding
+            np.expand_dims(exact.dsinks, (-2, -1)), dense.variant.sinks, dsink, rounding
         )
         expected["dsinks"] = Expected(value[..., 0, 0], error[..., 0, 0])
+    for name, value in exact.dmod.items():
+        places = dense.mod_places(name)
+        slopes = partial(dense.read_slopes, name, places)
+        terms = dlogits.times(slopes(dense.biased), errors.of_mod_slope(slopes))
+        expected[f"dmod.{name}"] = _expect_sum(
+            value, dense.mod_floats[name], terms, summing, places
+        )
     return expected
 
 
-def _expect_sum(exact: Array, dtype: Any, gradient: _Gradient, rounding: Arithmetic) -> Expected:
-    """For the gradient of an operand that is broadcast, and has a dtype of its own."""
-    terms = gradient.value.size // max(1, exact.size)
-    error = gradient.error_of(lambda error: _sum_to(exact.shape, error), rounding, terms)
-    return Arithmetic.of(dtype, "default").finish(exact, error)
+def _expect_sum(
+    exact: Array, operand: Array, gradient: _Gradient, rounding: Arithmetic, places: Array = None
+) -> Expected:
+    """For the gradient of an operand that is broadcast, or else read at these `places`."""
+    total, terms = partial(summed_to, exact.shape), gradient.value.size // max(1, exact.size)
+    if places is not None:
+        total = partial(summed_at, exact.shape, places)
+        terms = int(total(gradient.value != 0).max(initial=0))
+    error = gradient.error_of(partial(_sum, total), rounding, terms)
+    return Arithmetic.of(np.asarray(operand).dtype, "default").finish(exact, error)
 
 
 def expect_product(a: Array, b: Array, dtype: Any, precision: str = "default") -> Expected:

@@ -299,7 +299,9 @@ class _Recipe:
             layout = layout._replace(swap=(-1, -1)) if -1 in layout.swap else layout
         else:
             steps[-1] = self._pick(2, -1, 0)
-        curved = {"smooth_mod", "kinked_mod"} & set(self.features)  # they would turn -inf to NaN
+        curved = {"smooth_mod", "kinked_mod", "learned_mod"} & set(
+            self.features
+        )  # they would turn -inf to NaN
         visible = "all" if curved else self._pick("all", "patches", "noise", "triangle")
         self.operands["bias"] = Normal(shape, dtype or self.case.dtype, self._pick(1, 6), visible)
         self.layouts["bias"] = layout._replace(steps=tuple(steps.items()))
@@ -354,6 +356,18 @@ class _Recipe:
     def relative_mod(self) -> None:
         self.options["score_mod"] = partial(mods.RELATIVE, period=self._pick(7, -3, 64))
         self._add("score_mod.table", Normal((self._pick(self.heads, 1), self._pick(41, 1, 300))))
+
+    def learned_mod(self) -> None:
+        self.options["score_mod"] = mods.LEARNED
+        self._add("score_mod.heat", Normal((self._pick(self.heads, 1),), "bfloat16"))
+        self._add("score_mod.gate", Normal((self.examples or 1, self._pick(300, 40))))
+        self._add("score_mod.table", Normal((self.heads, self._pick(19, 3)), "float16"))
+        self.trained()
+
+    def trained(self) -> None:
+        """Gradients for all that earlier features have added. Another `wrt` needs other kernels."""
+        floats = (x for x, y in self.operands.items() if isinstance(y, Normal))
+        self.options["wrt"] = [name.removeprefix("score_mod.") for name in floats]
 
     def bits_mod(self) -> None:
         width, invert = self._pick(128, 10, 1), self._pick(False, True)

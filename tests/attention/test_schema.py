@@ -9,7 +9,15 @@ import pytest
 
 import cuflash
 from cuflash._attention.problem import describe_all
-from cuflash._attention.schema import DEFAULTS, KEYWORDS, OPERANDS, OPTIONS, ROWS, Options
+from cuflash._attention.schema import (
+    DEFAULTS,
+    KEYWORDS,
+    OPERANDS,
+    OPTIONS,
+    ROWS,
+    USUAL_WRT,
+    Options,
+)
 from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.source import read_source
 from tests.support import ROOT
@@ -44,7 +52,7 @@ def test_the_kernels_know_every_flag_that_changes_a_score():
 
 
 def test_gradients_has_a_field_for_each_inputs_gradient():
-    declared = {row.gradient for row in (*OPERANDS, *map(ROWS.get, "qkv"))} - {None}
+    declared = {ROWS[name].gradient for name in (*"qkv", *USUAL_WRT)} | {"dmod"}
     assert {field.name for field in dataclasses.fields(cuflash.Gradients)} == declared
 
 

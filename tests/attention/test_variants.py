@@ -44,6 +44,7 @@ MAIN = [
     ("float32", 64, 64, f"positions masks bias {SCORES}"),
     ("float64", 32, 32, f"positions bias {SCORES} table_mod chunks_mod"),
     ("float64", 32, 32, "masks strided_bias softcap kinked_mod"),
+    ("bfloat16", 64, 64, "positions learned_mod"),
 ]
 MORE = [
     ("float16", 128, 128, "positions"),
@@ -64,6 +65,9 @@ MORE = [
     ("bfloat16", 128, 128, f"positions bias {SCORES} table_mod prefix_mod"),
     ("float32", 128, 128, "positions masks deterministic"),
     ("float32", 32, 96, "softcap smooth_mod"),
+    ("bfloat16", 128, 128, "masks learned_mod deterministic"),
+    ("float16", 256, 256, f"bias {SCORES} relative_mod trained"),
+    ("float32", 64, 64, "smooth_mod trained"),
 ]
 # The longer profiles also run every set of features at another's dtype and head dims.
 SHIFTED = [

@@ -14,7 +14,7 @@ from cuflash import MaskMod, ScoreMod
 from cuflash._attention.arguments import _describe_again
 from cuflash._cuda.device import UnavailableError, nvrtc_version
 from cuflash._mods import split_mod
-from cuflash._mods.dual import _PARTIALS, Dual
+from cuflash._mods.dual import _PARTIALS, SCORE, Dual
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 2, 20, 2, 8))
 
@@ -174,17 +174,17 @@ def in_place(x):
 @np.errstate(all="ignore")  # as in the NumPy path
 def test_dual_numbers_match_differences(function):
     x, step = np.array([0.3, 0.8, 1.1, 1.9]), 1e-6
-    result = function(Dual(x.copy(), 1))
+    result = function(Dual(x.copy(), {SCORE: 1}))
     assert np.array_equal(result.value, function(x.copy()))
     assert np.allclose(
-        result.slope, (function(x + step) - function(x - step)) / (2 * step), 0, 1e-7
+        result.slopes[SCORE], (function(x + step) - function(x - step)) / (2 * step), 0, 1e-7
     )
 
 
 @pytest.mark.parametrize("twin", [np.arcsin, np.sum, np.asarray, np.add.reduce])
 def test_an_unknown_derivative_is_refused(twin):
     with pytest.raises(TypeError, match=r"derivative is not known.*tanh"):
-        twin(Dual(np.ones(2), 1))
+        twin(Dual(np.ones(2), {SCORE: 1}))
 
 
 def test_memory_stays_linear_with_every_kind_of_option():

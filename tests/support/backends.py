@@ -19,7 +19,7 @@ import cuflash
 from cuflash._attention import bounds
 from cuflash._attention.schema import ROWS
 from cuflash.testing import _tolerance as tolerance
-from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
+from cuflash.testing._calls import call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, arguments, unpaged
 from cuflash.testing._guards import guarded_memory
 from cuflash.testing._weights import weights_by
@@ -27,6 +27,10 @@ from tests.support import emulator, executors
 
 _HALVES = ("float16", "bfloat16")
 _FLOATS = (*_HALVES, "float32")
+
+
+def primal_of(result):
+    return result.replace("dmod.", "score_mod.") if "." in result else ROWS[result].name
 
 
 class Backend:
@@ -63,7 +67,7 @@ class Backend:
         arrays = case.arrays()
         results = self.run(arrays, return_lse=case.return_lse, **case.options)
         for name, result in results.items():
-            like = arrays.get(ROWS[name].name, arrays["q"])
+            like = arrays.get(primal_of(name), arrays["q"])
             assert result.dtype == ("float32" if name == "lse" else like.dtype), name
         arrays.pop("out", None)
         tolerance.assert_close(
@@ -174,7 +178,7 @@ class Jax(Backend):
 
     effort = 0.5
 
-    def run(self, arrays, *, return_lse=True, **options):
+    def run(self, arrays, *, return_lse=True, wrt=("bias", "sinks"), **options):
         jax = pytest.importorskip("jax")
         from cuflash.jax import attention
 
@@ -185,12 +189,14 @@ class Jax(Backend):
 
             if dout is None:
                 return forward({})
-            varied = {name: inputs[name] for name in DIFFERENTIABLE if name in inputs}
+            names = (*"qkv", *wrt, *(f"score_mod.{name}" for name in wrt))
+            varied = {name: inputs[name] for name in names if name in inputs}
             results, backward = jax.vjp(forward, varied)
             cotangents = {"out": dout}
             if return_lse:
                 cotangents["lse"] = jax.numpy.zeros_like(results["lse"]) if dlse is None else dlse
-            return results | {f"d{name}": found for name, found in backward(cotangents)[0].items()}
+            found = backward(cotangents)[0]
+            return results | {"d" + name.removeprefix("score_"): x for name, x in found.items()}
 
         inputs = {name: array.copy() for name, array in arrays.items() if name != "out"}
         dout, dlse = inputs.pop("dout", None), inputs.pop("dlse", None)

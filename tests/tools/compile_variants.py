@@ -50,6 +50,11 @@ FEATURES = {
         "mask_mod": mods.PREFIX(prefix=_LENGTHS),
     },
 }
+TRAINED = {
+    "table": lambda s, b, h, i, j, w: s + w[h, np.clip(j - i, -128, 128) + 128],
+    "temperature": lambda s, b, h, i, j, w: s * w[0, h],
+    "gate": lambda s, b, h, i, j, w: s + w[h, i] - w[h, j],
+}
 TRACED = {
     "traced window": {"window": np.zeros(2, np.int32)},
     "traced scale": {"scale": _PER_HEAD[:, None, None]},
@@ -57,15 +62,20 @@ TRACED = {
 }
 
 
-def differentiated(q, k, v, **options):
+def differentiated(q, k, v, wrt=None, **options):
     cuflash.attention(q, k, v, causal=True, **options)
     out, backward = cuflash.attention_vjp(q, k, v, causal=True, **options)
-    backward(out)
+    backward(out, wrt=wrt)
 
 
 def attention(dtype, dims, tokens=TOKENS, group=1, **options):
     q, v = (np.empty((2, tokens, HEADS, dim), dtype) for dim in dims)
     return partial(differentiated, q, q[:, :, ::group], v[:, :, ::group], **options)
+
+
+def trained(name, dim, **options):
+    mod = cuflash.ScoreMod(TRAINED[name], w=np.empty((HEADS, TOKENS), np.float32))
+    return attention(BFLOAT16, (dim, dim), score_mod=mod, wrt=["w"], **options)
 
 
 def two_batch_axes(dim, **options):
@@ -131,6 +141,9 @@ def hopper_calls():
         yield f"attention {np.dtype(dtype).name} short", attention(dtype, (64, 64), tokens=1024)
     for (name, options), dim in itertools.product(FEATURES.items(), (64, 128, 256)):
         yield f"attention {dim} {name}", attention(BFLOAT16, (dim, dim), **options)
+    for name in TRAINED:
+        yield f"attention 128 trained {name}", trained(name, 128)
+    yield "attention 64 trained deterministic", trained("gate", 64, deterministic=True)
     for name, arrays in TRACED.items():
         yield f"attention 128 {name}", with_operands(attention(BFLOAT16, (128, 128)), **arrays)
     for dim in (64, 128, 256):
@@ -171,6 +184,7 @@ def portable_calls():
         )
     for dim in (64, 128):
         yield f"attention {dim} axes", two_batch_axes(dim, backend="portable")
+    yield "attention trained", trained("table", 128, backend="portable")
     dropping = attention(BFLOAT16, (128, 128), backend="portable", **FEATURES["dropout"])
     yield "attention placed", placed(dropping)
     traced = TRACED["traced window"] | TRACED["traced scale"]

@@ -2,13 +2,21 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cuflash._attention.planning import groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
-from cuflash._attention.planning.sums import ADD_FLOATS, ADD_INTEGERS, FIND_PEAKS, Sums
+from cuflash._attention.planning.sums import (
+    ADD_FLOATS,
+    ADD_INTEGERS,
+    FIND_PEAKS,
+    Sums,
+    trained_sums,
+    trained_values,
+)
 from cuflash._attention.schema import ROWS
 from cuflash._core.plan import Constants, Kernel, Value, ceil_div, check_count
 from cuflash._core.view import Pointer
@@ -80,6 +88,7 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
         "gap": gap,
     }
     counters = builder.scratch(4 * len(passes))  # backward_prepare.cu clears them
+    trained = {name: trained_sums(call, name) for name in call.features.trained}
 
     def launch_by_slab(kernel: Kernel, **params: Value) -> None:
         params |= {"problem": call.problem_values(), "workspace": workspace}
@@ -96,27 +105,34 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
 
     if call.arithmetic.refines:  # its last pass is for dQ alone
         prepare()
-        _plan_pass(call, replace(passes[-1], gradients=""), workspace, counters)
+        _plan_pass(call, replace(passes[-1], gradients=""), workspace, counters, trained)
     prepare("dlse", refines=call.arithmetic.refines)
     for index, one in enumerate(passes):
         counter = Pointer(counters.buffer, counters.offset + 4 * index)
         may_split = one.key_rows and groups.can_split(call)
         split_group = may_split and groups.split_pays(call, one.rows)
-        _plan_pass(call, one, workspace, counter, split_group)
+        _plan_pass(call, one, workspace, counter, trained, split_group)
         if may_split:
-            call.add_spares(_plan_pass, one, workspace, counter, not split_group)
+            call.add_spares(_plan_pass, one, workspace, counter, trained, not split_group)
     if sums_dq:
         flags = {"kVectorSums": call.vector_sums, "kTransposedDq": passes[-1].transposes_dq}
         kernel = call.kernel("passes/backward_finish", _THREADS, 0, (), **flags)
         launch_by_slab(kernel, dq=call.tensor("dq"))
     if "dbias" in call.views:
         Sums(call.views["dbias_sums"], call.views.get("dbias_peaks")).finish(call, "dbias")
+    for name, sums in trained.items():
+        sums.finish(call, name)
     if "dsinks" in call.views:
         _finish_sinks(call, workspace["dsinks"], slabs)
 
 
 def _plan_pass(
-    call: Planning, one: Pass, workspace: Value, counter: Pointer, split_group: bool = False
+    call: Planning,
+    one: Pass,
+    workspace: Value,
+    counter: Pointer,
+    trained: Mapping[str, Sums],
+    split_group: bool = False,
 ) -> None:
     """If the pass splits its groups, sums in scratch stand in for dk and dv."""
     wanted = (name for name in ("dk", "dv") if split_group and ROWS[name].name in one.gradients)
@@ -125,13 +141,14 @@ def _plan_pass(
         call.builder.reasons.append(
             f"Each query head has works of its own, and atomics sum {' and '.join(sums)}."
         )
+    step = _sum_step(call, one)
     constants: Constants = {
         "kDq": "q" in one.gradients,
         "kDk": "k" in one.gradients,
         "kDv": "v" in one.gradients,
         "kTileQ": one.queries,
         "kTileK": one.rows if one.key_rows else one.columns,
-        "kBiasGradient": _bias_gradient_step(call, one),
+        "kBiasGradient": step if "dbias" in call.views else 0,
         "kSplitGroup": bool(sums),
         "kVectorSums": call.vector_sums,
     }
@@ -140,8 +157,12 @@ def _plan_pass(
         view = sums.get(name) if one.span == WHOLE else one.span.of(call.views[name])
         return call.tensor(name, view)
 
+    values: Any = call.map_tiles(one.rows, one.columns, key_rows=one.key_rows)
+    if step and call.features.reads:
+        constants |= {"kTraining": step, "kReads": len(call.features.reads)}
+        values = values | {"trained": trained_values(call, trained)}
     params = {
-        "problem": call.map_tiles(one.rows, one.columns, key_rows=one.key_rows),
+        "problem": values,
         "workspace": workspace,
         "score_gradient": target("dk" if one.key_rows else "dq"),
         "dv": target("dv"),
@@ -154,12 +175,12 @@ def _plan_pass(
         groups.finish(call, name, view)
 
 
-def _bias_gradient_step(call: Planning, one: Pass) -> int:
-    """The pass for dK sums dbias, unless it only prepares the later pass for dQ to do so.
+def _sum_step(call: Planning, one: Pass) -> int:
+    """The pass for dK sums the operands' gradients, or prepares the later pass for dQ to do so.
 
     Every span finds the same dS, so only the first counts.
     """
-    if "dbias" not in call.views or one.span.first:
+    if one.span.first:
         return 0
     if not call.problem.options.deterministic:
         return ADD_FLOATS if "k" in one.gradients else 0

@@ -60,7 +60,7 @@ class Planning:
         self.real_bytes = self.arithmetic.real.bytes
         self.examples = math.prod(problem.batch_shape)
         self.vector_sums = builder.device.arch >= 90  # whether one atomic adds four floats
-        apart = problem.gradients[3:]  # an operand's is written only by a last kernel of its own
+        apart = problem.operand_gradients  # each is written only by a last kernel of its own
         batched = [view for name, view in views.items() if name not in apart]
         self.batch_shape, self._batch_axes = merge_axes(problem.batch_shape, batched)
         self.features = Features(problem, views, self._batch_axes)

@@ -49,6 +49,16 @@ class Features:
         self.bodies, self._mod_arguments = mods.bind(
             problem.options, dict(problem.operands), _positions(problem)
         )
+        # The gradients that features/trained.cuh sums, and each read of their arrays.
+        others = (x for x in problem.operand_gradients if x not in problem.gradients)
+        self.trained = [name for name in others if name in views]
+        self.reads = [(x, read) for x in self.trained for read in problem.reads(x)]
+        self.bodies["plan/reads"] = mods.reads_body(
+            problem.options.score_mod,
+            dict(problem.operands),
+            _positions(problem),
+            [read for _, read in self.reads],
+        )
         self._mod_rank = max([1, *(argument.rank for argument in self._mod_arguments)])
         self._in_use = problem.in_use
         kinds = {row.kind for row in self._in_use}

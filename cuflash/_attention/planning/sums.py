@@ -6,26 +6,30 @@ from typing import NamedTuple, Self
 
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.problem import Problem
+from cuflash._core.arrays import Shape
 from cuflash._core.formats import FORMATS
-from cuflash._core.plan import PlanBuilder, ceil_div
+from cuflash._core.plan import PlanBuilder, Value, ceil_div, check_count
 from cuflash._core.view import View
 
 ADD_FLOATS, FIND_PEAKS, ADD_INTEGERS = 1, 2, 3  # the values of `enum SumStep`
 
 _THREADS = 128
+_MOST_COPIES, _COPIED_ELEMENTS = 64, 2**18  # of a small array's sums
+_MOST_TERMS = 2**34  # see unit_exponent
 
 
 class Sums(NamedTuple):
-    """Scratch arrays in the shape of a gradient."""
+    """Scratch arrays in the shape of a gradient, or of several copies of it."""
 
     sums: View
     peaks: View | None  # with deterministic=True
+    copies: int = 1
 
     @classmethod
-    def cleared(cls, builder: PlanBuilder, problem: Problem, gradient: View) -> Self:
+    def cleared(cls, builder: PlanBuilder, problem: Problem, shape: Shape) -> Self:
         def zeros(itemsize: int) -> View:
-            start = builder.zeros(math.prod(gradient.shape) * itemsize)
-            return View.contiguous(start, gradient.shape, itemsize)
+            start = builder.zeros(math.prod(shape) * itemsize)
+            return View.contiguous(start, shape, itemsize)
 
         if problem.options.deterministic:
             return cls(zeros(8), zeros(4))
@@ -47,6 +51,7 @@ class Sums(NamedTuple):
             peaks=self.peaks and self.peaks.start,
             gradient=call.views[name].start,
             size=size,
+            copies=self.copies,
         )
 
 
@@ -54,5 +59,33 @@ def bias_sums(builder: PlanBuilder, problem: Problem, views: Mapping[str, View])
     """Those of dbias, if it is wanted, as operands: they broadcast as the bias does."""
     if "dbias" not in views:
         return {}
-    found = Sums.cleared(builder, problem, views["dbias"])._asdict()
-    return {f"dbias_{name}": view for name, view in found.items() if view}
+    sums, peaks, _ = Sums.cleared(builder, problem, views["dbias"].shape)
+    return {"dbias_sums": sums} | ({"dbias_peaks": peaks} if peaks else {})
+
+
+def trained_sums(call: Planning, name: str) -> Sums:
+    """For one of `Features.trained`, as `struct Trained` lays them out."""
+    problem, total = call.problem, math.prod(call.views[name].shape)
+    check_count(total, f"elements of {name}")
+    calls = math.prod(problem.batch_shape[: problem.mapped_axes])
+    room = (
+        1 if problem.options.deterministic else min(_COPIED_ELEMENTS // max(total, 1), _MOST_COPIES)
+    )
+    copies = 2 ** (max(room, 1).bit_length() - 1)
+    sums = Sums.cleared(call.builder, problem, (copies, calls, total // calls))
+    return sums._replace(copies=copies)
+
+
+def trained_values(call: Planning, sums: Mapping[str, Sums]) -> list[Value]:
+    """Those of `Problem::trained`."""
+    problem, reads = call.problem, call.features.reads
+    terms = len(reads) * call.examples * problem.heads * problem.queries * problem.keys
+    return [
+        {
+            "sums": own.start,
+            "peaks": peaks and peaks.start,
+            **dict(zip(("copies", "calls", "size"), own.shape, strict=True)),
+            "headroom": max(1, terms / _MOST_TERMS),
+        }
+        for own, peaks, _ in (sums[name] for name, _ in reads)
+    ]

@@ -7,6 +7,7 @@
 #include "attention/common/softmax.cuh"
 #include "attention/common/workspace.cuh"
 #include "attention/features/bias_gradient.cuh"
+#include "attention/features/trained.cuh"
 
 // The statistics of a fragment's queries, which are its columns with kKeyRows, or else its rows.
 template <bool kKeyRows, int kValues>
@@ -32,6 +33,11 @@ struct FragmentStats {
   DEVICE Real shifted(Real score, int i) const {
     const Real difference = sub_rn(score, shift(i));
     return shift(i) != 0 && difference > 0 ? 0 : difference;
+  }
+
+  // P, from a score that has been shifted.
+  DEVICE Real weight(Real score, int i, const Problem& problem) const {
+    return exp2_approx(fma(score, problem.exponent_scale, -log_sum(i)));
   }
 
  private:
@@ -61,6 +67,24 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
     return !kDropout ? x : kept ? x * problem.keep_scale : 0;
   };
 
+  // A trained array needs P and the score as the mod got it, so each value is finished at once.
+  if constexpr (kTraining != kNoSums) {
+    const Visibility<kKeyRows, kValues> visible(problem, slab);
+    const BiasGradient dbias(problem, corner);
+    Training<kKeyRows, kValues> training(problem, corner);
+    return for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
+      if (kCrowded && i % 8 == 0) __syncwarp();
+      const Real score = stats.shifted(logit.value, i);
+      const Real weight = stats.weight(score, i, problem), p = visible[i] ? weight : 0;
+      const Real dlogit = p * (dropped_out(dp[i], keeps(i)) - stats.delta(i));
+      training.add(i, logit, dlogit, p != 0);
+      dp[i] = p != 0 ? dlogit * logit.mod_slope : 0;
+      dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], p != 0);
+      dp[i] *= logit.cap_slope;
+      s[i] = dropped_out(p, keeps(i));
+    });
+  }
+
   // No register is free to hold a logit's derivatives until P is known, so they go into dP at once.
   // Only dbias, which `cap_slope` does not reach, makes that one wait.
   constexpr bool kHasSlopes = kThroughFeatures && (kScales || kSoftcap || kScoreMod),
@@ -82,7 +106,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
     if (kCrowded && i % 8 == 0) __syncwarp();
     const bool visible = s[i] != minus_infinity(),
                kept = kHasSlopes ? kept_bits >> i & 1 : keeps(i);
-    const Real p = exp2_approx(fma(s[i], problem.exponent_scale, -stats.log_sum(i)));
+    const Real p = stats.weight(s[i], i, problem);
     dp[i] = p * (kHasSlopes ? dp[i] : dropped_out(dp[i], kept) - stats.delta(i));
     if (kScoreMod && p == 0) dp[i] = 0;  // a mod may be singular where nothing is visible
     dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible);

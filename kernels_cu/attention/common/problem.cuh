@@ -31,6 +31,9 @@ constexpr bool kScoreMod = PLANNED_OR(false);  // the user's expression changes 
 constexpr bool kMaskMod = PLANNED_OR(false);   // the user's expression hides scores
 constexpr int kModArguments = PLANNED_OR(1);   // of both together, and at least 1
 constexpr int kModRank = PLANNED_OR(1);        // the most axes of any, and at least 1
+// features/trained.cuh
+constexpr int kTraining = PLANNED_OR(0);  // this pass's SumStep for the arrays that it trains
+constexpr int kReads = PLANNED_OR(1);     // of those, and at least 1
 
 // An option's array, with up to three axes beside the batch. `data` is null if it is not given.
 struct Array {
@@ -44,6 +47,15 @@ struct ModArgument {
   i64 batch[kBatchAxes], strides[kModRank], sizes[kModRank];
   i64 integer;
   Real real;
+};
+
+// Where the gradient of a trained array is summed, as (copies, calls, size). Blocks take the copies
+// in turn, so that they do not all queue at a few addresses. jax.vmap makes several calls.
+struct Trained {
+  u8* sums;
+  u32* peaks;
+  u32 copies, calls, size;  // the first is a power of 2
+  float headroom;           // multiplies the peaks, where a sum could have over 2^34 terms
 };
 
 // Which tiles of the score matrix the visibility rules leave: see summarise.cu.
@@ -85,6 +97,8 @@ struct Problem {
   Real keep_scale;
   // features/mods.cuh
   ModArgument mod_arguments[kModArguments];
+  // features/trained.cuh
+  Trained trained[kReads];  // the array behind each read
 
   // The sum of an example's batch indices, each times its stride.
   template <class Stride>

@@ -100,6 +100,19 @@ class Visibility {
   u64 bits[2] = {~0ull, ~0ull};
 };
 
+// Calls `take(i, logit)` for each product in order, if features change them.
+template <bool kKeyRows, int kValues, class Take>
+DEVICE void for_each_logit(const Real (&products)[kValues],
+                           const Visibility<kKeyRows, kValues>& visible, const Problem& problem,
+                           const Slab& slab, Take take) {
+  const Logits logits[2] = {{problem, slab.corner<kKeyRows>(problem)},
+                            {problem, slab.corner<kKeyRows>(problem, 1)}};
+  UNROLL for (int i = 0; i < kValues; ++i) {
+    take(i, logits[corner_of(i)].at(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), products[i],
+                                    visible[i]));
+  }
+}
+
 // Turns products into scores, whose weights are exp2(score * exponent_scale). If features change
 // them, `observe(i, logit)` sees each one with its derivatives.
 template <bool kKeyRows, int kValues, class Observe>
@@ -107,14 +120,10 @@ DEVICE void make_scores(Real (&scores)[kValues], const Problem& problem, const S
                         Observe observe) {
   if constexpr (kChangesScores) {
     const Visibility<kKeyRows, kValues> visible(problem, slab);
-    const Logits logits[2] = {{problem, slab.corner<kKeyRows>(problem)},
-                              {problem, slab.corner<kKeyRows>(problem, 1)}};
-    UNROLL for (int i = 0; i < kValues; ++i) {
-      const Logit logit = logits[corner_of(i)].at(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i),
-                                                  scores[i], visible[i]);
+    for_each_logit(scores, visible, problem, slab, [&](int i, const Logit& logit) {
       scores[i] = logit.value;
       observe(i, logit);
-    }
+    });
     if (slab.visit.masked) visible.hide(scores);
   } else {
     if (problem.sign != 1) scale_rows(scores, problem.sign, problem.sign);

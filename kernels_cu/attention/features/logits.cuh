@@ -11,6 +11,8 @@ struct Logit {
   Real value;
   Real cap_slope;  // the derivative of the steps before the bias, over problem.scale
   Real mod_slope;
+  Real before_mod = 0;
+  Real head_slope = 0;  // its derivative by the head's own parameter, which is ALiBi's slope
 };
 
 // The hardware's tanh is good to 11 bits, which a cap of 30 would turn into errors of 1% in P.
@@ -68,13 +70,16 @@ class Logits {
     if constexpr (kScales) logit.cap_slope *= factor;
     if constexpr (kBias)
       logit.value += to_float(visible ? *bias.at<kBiasIsContiguous>(di, dj) : BiasElement());
-    if constexpr (kAlibi)
-      logit.value = fma(-alibi_slope, fabs(distance + Real(di - dj)), logit.value);
+    if constexpr (kAlibi) {
+      logit.head_slope = -fabs(distance + Real(di - dj));
+      logit.value = fma(alibi_slope, logit.head_slope, logit.value);
+    }
+    logit.before_mod = logit.value;
     if constexpr (kScoreMod) {
       const mods::Dual changed =
           mods::Scope(problem, corner.moved(di, dj)).score_mod({logit.value, 1});
       const bool hidden = kBias && logit.value == minus_infinity();  // no mod brings that key back
-      logit = {hidden ? logit.value : changed.value, logit.cap_slope, changed.slope};
+      logit.value = hidden ? logit.value : changed.value, logit.mod_slope = changed.slope;
     }
     return logit;
   }

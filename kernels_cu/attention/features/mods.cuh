@@ -53,18 +53,23 @@ DEVICE auto quotient(A a, B b) -> decltype(a / b) {
   return rough;
 }
 
-// An array argument with kAxis of its kRank indices applied. Each is clamped into its axis.
+// An array argument with kAxis of its kRank indices applied. Each is clamped into its axis. With a
+// T of void, it gives an element's place in row-major order instead of the element.
 template <class T, int kRank, int kAxis = 0>
 struct Indexable {
   const ModArgument& array;
   const u8* data;
+  u32 place = 0;
 
   template <class Index>
   DEVICE auto operator[](Index index) const {
-    const u8* chosen =
-        data + clamp<decltype(index + 0)>(index, 0, array.sizes[kAxis] - 1) * array.strides[kAxis];
+    const auto at = clamp<decltype(index + 0)>(index, 0, array.sizes[kAxis] - 1);
+    const u8* chosen = data + at * array.strides[kAxis];
+    const u32 chosen_place = place * u32(array.sizes[kAxis]) + u32(at);
     if constexpr (kAxis + 1 < kRank) {
-      return Indexable<T, kRank, kAxis + 1>{array, chosen};
+      return Indexable<T, kRank, kAxis + 1>{array, chosen, chosen_place};
+    } else if constexpr (kSameType<T, void>) {
+      return chosen_place;
     } else {
       return widen(*reinterpret_cast<const T*>(chosen));
     }
