@@ -10,7 +10,8 @@ import numpy as np
 
 from cuflash._core.arrays import Array, DType
 from cuflash._mods.dual import parts
-from cuflash._mods.syntax import ModError
+from cuflash._mods.syntax import POSITIONS, ModError
+from cuflash._mods.widths import INT, LONG, Range, range_of
 
 BOOL, INT64, UINT64, REAL = map(np.dtype, ("bool", "int64", "uint64", "float64"))  # REAL: any float
 
@@ -60,7 +61,7 @@ _CASTS = {
     "uint64": "(unsigned long long){}",
     "float64": "(Real){}",
 }
-_NEVER_NEGATIVE = ("example", "head", "kv_pos")
+_BOUNDED = {np.add: "+", np.subtract: "-", np.minimum: "min", np.maximum: "max", np.absolute: "abs"}
 _LONGEST, _DEEPEST = 100_000, 64  # a line's characters, and its brackets within brackets
 
 
@@ -110,9 +111,11 @@ def _within(index: Array, size: int) -> Array:
 @functools.lru_cache(maxsize=1024)
 def spell(formula: Formula) -> str:
     """The line of C. It repeats a value at each use, and the compiler finds the repeats."""
-    steps, texts = formula.steps, list[str]()
+    steps, texts, ranges = formula.steps, list[str](), list[Range]()
     for step in steps:
-        form, args = _form(step, steps), [texts[n] for n in step.args]
+        operands = [ranges[n] for n in step.args]
+        ranges.append(_range(step, operands))
+        form, args = _form(step, operands), [texts[n] for n in step.args]
         if form.startswith("({} ") and len(args) == 2 and steps[step.args[0]].op is step.op:
             args[0] = args[0][1:-1]  # a long chain of | or + need not nest
         texts.append(form.format(*args))
@@ -126,7 +129,7 @@ def spell(formula: Formula) -> str:
     return texts[-1]
 
 
-def _form(step: Step, steps: tuple[Step, ...]) -> str:
+def _form(step: Step, operands: list[Range]) -> str:
     match step.op:
         case "name":
             return step.text
@@ -139,8 +142,17 @@ def _form(step: Step, steps: tuple[Step, ...]) -> str:
         case "cast":
             return _CASTS[step.dtype.name]
         case "element":
-            indices = (steps[n] for n in step.args)
-            natural = (x.dtype.kind == "u" or x.text in _NEVER_NEGATIVE for x in indices)
-            return step.text + "".join("[{}]" if x else "[np::from_end({})]" for x in natural)
+            return step.text + "".join("[np::from_end({})]" if x[0] < 0 else "[{}]" for x in operands)
     spelling = SPELLINGS[step.op]
     return spelling if isinstance(spelling, str) else spelling[step.dtype == REAL]
+
+
+def _range(step: Step, operands: list[Range]) -> Range:
+    """Holds an integer's values in any call. It knows enough for a clipped index."""
+    whole = (0, 2**64 - 1) if step.dtype.kind == "u" else LONG
+    if step.op == "name" and step.text in POSITIONS:
+        return INT[0] * (step.text == "q_pos"), INT[1]
+    if step.op == "number" and step.dtype != REAL:
+        return int(step.text), int(step.text)
+    low, high = range_of(_BOUNDED[step.op], *operands) if step.op in _BOUNDED else whole
+    return (low, high) if whole[0] <= low and high <= whole[1] else whole

@@ -17,7 +17,7 @@ Range: TypeAlias = tuple[int, int]
 Values: TypeAlias = Range | Literal["unsigned"] | None
 
 INT: Range = (-(2**31), 2**31 - 1)
-_LONG: Range = (-(2**63), 2**63 - 1)
+LONG: Range = (-(2**63), 2**63 - 1)
 _TRUTH: Range = (0, 1)
 _NARROW: Range = (-(2**15), 2**16)
 _CASTS: dict[str, Values] = {  # the first that is found in the type's name counts
@@ -95,11 +95,11 @@ def _visit(node: Expr, args: list[Values]) -> Values:
     if op in COMPARISONS:
         return _TRUTH
 
-    ranges = [x if isinstance(x, tuple) else _LONG for x in args[shared.start :]]
-    values = (_total_range if node.name in _TOTAL else _range)(op, *ranges)
-    values = values if _LONG[0] <= values[0] and values[1] <= _LONG[1] else _LONG
+    ranges = [x if isinstance(x, tuple) else LONG for x in args[shared.start :]]
+    values = (_total_range if node.name in _TOTAL else range_of)(op, *ranges)
+    values = values if LONG[0] <= values[0] and values[1] <= LONG[1] else LONG
     far_shift = op == ">>" and ranges[1][1] >= 32
-    traps = op == "%" and _is_wide(_range("/", *ranges))  # the lowest int, by -1
+    traps = op == "%" and _is_wide(range_of("/", *ranges))  # the lowest int, by -1
     if wide or far_shift or traps or _is_wide(values):
         _cast("long long", *(x for x in operands if x not in wide))
         if node.op in ("/", "%") and node.args[1].op != "integer":  # only that kind is inlined
@@ -152,11 +152,11 @@ def _total_range(op: str, a: Range, *others: Range) -> Range:
     elif op == "%":
         ends = [*b]
     else:
-        ends = [*_range(op, a, b), max(a[0], -1) if op == ">>" else 0]
+        ends = [*range_of(op, a, b), max(a[0], -1) if op == ">>" else 0]
     return min([0, *ends]), max([0, *ends])
 
 
-def _range(op: str, a: Range, *others: Range) -> Range:
+def range_of(op: str, a: Range, *others: Range) -> Range:
     """Holds every result that is defined."""
     if not others:
         return {"+": a, "-": (-a[1], -a[0]), "~": (~a[1], ~a[0]), "abs": (0, _largest(a))}[op]

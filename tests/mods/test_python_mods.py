@@ -358,3 +358,20 @@ def test_cupy_arrays_go_by_keyword():
     early = MaskMod(lambda b, h, i, j, ends: j < ends[-1], ends=cupy.asarray([64, 20], np.uint32))
     blocks = cuflash.BlockMask.from_mask_mod(early, 16, 64, block_size=16).blocks
     assert blocks.get().ravel().tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("index", "may_be_negative"),
+    [
+        (lambda i, j: np.clip(j - i, -4, 4) + 4, False),
+        (lambda i, j: np.minimum(abs(j - i), 7), False),
+        (lambda i, j: np.clip(j - i, -4, 4) + 3, True),
+        (lambda i, j: i, True),
+        (lambda i, j: abs(i * 2**62), True),  # the lowest integer is its own magnitude
+        (lambda i, j: j + (2**63 - 1), True),
+        (lambda i, j: j.astype(np.int8).clip(0, 100) + np.int8(100), True),
+    ],
+)
+def test_only_an_index_that_may_be_negative_pays_for_that(index, may_be_negative):
+    mod = cuflash.ScoreMod(lambda s, b, h, i, j, w: s + w[index(i, j)], w=np.zeros(9, np.float32))
+    assert ("from_end" in repr(mod)) == may_be_negative

@@ -85,6 +85,9 @@ class Features:
         }
         if self._mod_arguments:
             found |= {"kModArguments": len(self._mod_arguments), "kModRank": self._mod_rank}
+            read = (self._views[x.operand] for x in self._mod_arguments if x.operand)
+            if any(abs(n) > INT[1] for view in read for n in (*view.shape, *view.strides)):
+                found["ModIndex"] = "i64"
         return found
 
     def rules_vary(self) -> tuple[bool, bool]:

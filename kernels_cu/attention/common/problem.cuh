@@ -31,6 +31,7 @@ constexpr bool kScoreMod = PLANNED_OR(false);  // the user's expression changes 
 constexpr bool kMaskMod = PLANNED_OR(false);   // the user's expression hides scores
 constexpr int kModArguments = PLANNED_OR(1);   // of both together, and at least 1
 constexpr int kModRank = PLANNED_OR(1);        // the most axes of any, and at least 1
+using ModIndex = PLANNED_OR(int);              // holds their sizes and strides
 // features/trained.cuh
 constexpr int kTraining = PLANNED_OR(0);  // this pass's SumStep for the arrays that it trains
 constexpr int kReads = PLANNED_OR(1);     // of those, and at least 1
@@ -44,7 +45,8 @@ struct Array {
 // A named argument of the user's mods: an array or a scalar.
 struct ModArgument {
   const u8* data;
-  i64 batch[kBatchAxes], strides[kModRank], sizes[kModRank];
+  i64 batch[kBatchAxes];
+  ModIndex strides[kModRank], sizes[kModRank];
   i64 integer;
   Real real;
 };

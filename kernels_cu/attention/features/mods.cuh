@@ -63,8 +63,8 @@ struct Indexable {
 
   template <class Index>
   DEVICE auto operator[](Index index) const {
-    const auto at = clamp<decltype(index + 0)>(index, 0, array.sizes[kAxis] - 1);
-    const u8* chosen = data + at * array.strides[kAxis];
+    const ModIndex at = clamp<decltype(index + ModIndex())>(index, 0, array.sizes[kAxis] - 1);
+    const u8* chosen = data + i64(at) * array.strides[kAxis];
     const u32 chosen_place = place * u32(array.sizes[kAxis]) + u32(at);
     if constexpr (kAxis + 1 < kRank) {
       return Indexable<T, kRank, kAxis + 1>{array, chosen, chosen_place};
@@ -77,8 +77,7 @@ struct Indexable {
 
   template <class Index>
   DEVICE auto operator[](np::FromEnd<Index> from) const {
-    const auto index = +from.index;
-    return (*this)[index >= 0 ? index : index + decltype(index)(array.sizes[kAxis])];
+    return (*this)[from.index + (from.index < 0 ? array.sizes[kAxis] : 0)];
   }
 };
 
