@@ -72,17 +72,18 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
     const Visibility<kKeyRows, kValues> visible(problem, slab);
     const BiasGradient dbias(problem, corner);
     Training<kKeyRows, kValues> training(problem, corner);
-    return for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
-      if (kCrowded && i % 8 == 0) __syncwarp();
+    for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
       const Real score = stats.shifted(logit.value, i);
       const Real weight = stats.weight(score, i, problem), p = visible[i] ? weight : 0;
-      const Real dlogit = p * (dropped_out(dp[i], keeps(i)) - stats.delta(i));
-      training.add(i, logit, dlogit, p != 0);
-      dp[i] = p != 0 ? dlogit * logit.mod_slope : 0;
-      dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], p != 0);
+      const Real difference = dropped_out(dp[i], keeps(i)) - stats.delta(i);
+      const Real dlogit = p == 0 ? 0 : p * difference;
+      training.for_each([&](auto& terms) { terms.set(i, logit, dlogit); });
+      dp[i] = through(logit.mod_slope, dlogit);
+      dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible[i]);
       dp[i] *= logit.cap_slope;
       s[i] = dropped_out(p, keeps(i));
     });
+    return training.for_each([](auto& terms) { terms.add_all(); });
   }
 
   // No register is free to hold a logit's derivatives until P is known, so they go into dP at once.

@@ -47,47 +47,67 @@ struct Reads : Scope {
 
 }  // namespace mods
 
-// One read's terms in a warp's fragment. They must be added in order, by every lane.
-template <mods::Varies kVaries, bool kKeyRows, int kValues>
+// `chain`, with no guard where the compiler can see that the slope is 1 or -1, as it mostly is.
+DEVICE Real through(Real slope, Real gradient) {
+  return fabs(slope) == 1 || gradient != 0 ? slope * gradient : 0;
+}
+
+// One read's terms in a warp's fragment.
+template <bool kKeyRows, int kValues, int kRead>
 class Terms {
   static_assert(kValues % 8 == 0);
+  using Read = decltype(static_cast<mods::Reads*>(nullptr)->read_<kRead>());
+  static constexpr mods::Varies kVaries = Read::kVaries;
 
  public:
-  DEVICE Terms(const Problem& problem, const Trained& array, u32 example)
-      : array(array),
-        first(((blockIdx.x & (array.copies - 1)) * array.calls +
-               (array.calls > 1 ? example / problem.examples_per_call : 0)) *
-              array.size) {}
+  DEVICE Terms(const Problem& problem, const Position& corner) : problem(problem), corner(corner) {}
 
-  // The two passes of a deterministic call group the terms differently, so a peak must be no
-  // smaller than any one term in its group.
-  DEVICE void add(int i, Real term, u32 place) {
-    terms[i] = kTraining == kFindPeaks ? fabs(term) * array.headroom : term, places[i] = place;
+  // `dlogit` is the gradient of value i's logit. Where that is 0, the mod may be singular.
+  DEVICE void set(int i, const Logit& logit, Real dlogit) {
+    logits[i] = logit;
+    terms[i] = through(read(i).logit.slope, dlogit);
+    // The two passes of a deterministic call group the terms differently, so a peak must be no
+    // smaller than any one term in its group.
+    if constexpr (kTraining == kFindPeaks) terms[i] = fabs(terms[i]) * array().headroom;
+  }
+
+  // Every lane must call it.
+  DEVICE void add_all() {
+    // The places are found again, for no register was free to keep them.
+    corner.i = opaque(corner.i), corner.j = opaque(corner.j);
+    const u32 call = array().calls > 1 ? u32(corner.example) / problem.examples_per_call : 0;
+    first = ((blockIdx.x & (array().copies - 1)) * array().calls + call) * array().size;
     if constexpr (kVaries == (kKeyRows ? mods::kKey : mods::kQuery)) {
-      add_to_row(i);
+      UNROLL for (int half = 0; half < 2; ++half) add_row(half);
     } else if constexpr (kVaries == (kKeyRows ? mods::kQuery : mods::kKey)) {
-      if (i % 8 == 7) add_columns(i - 7);
+      UNROLL for (int i = 0; i < kValues; i += 8) add_columns(i);
     } else {
-      add_to_run(i);
+      add_runs();
     }
   }
 
  private:
-  DEVICE void add_to_row(int i) {
-    held[half_of(i)] += terms[i];
-    if (i < kValues - 1) return;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      send(places[2 * half], quad_sum(held[half]), lane_index() % 4 == 0);
-    }
+  DEVICE const Trained& array() const { return problem.trained[kRead]; }
+  DEVICE u32 place_of(int i) const { return read(i).place; }
+
+  DEVICE Read read(int i) const {
+    const Position at = corner.moved(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
+    return mods::Reads(problem, at, logits[i]).read_<kRead>();
+  }
+
+  DEVICE void add_row(int half) const {
+    Real sum = 0;
+    UNROLL for (int i = 2 * half; i < kValues; i += 4) sum += terms[i] + terms[i + 1];
+    add(place_of(2 * half), quad_sum(sum), lane_index() % 4 == 0);
   }
 
   // Of the 16 x 16 square from value i on. Each trade halves the columns that a lane answers for.
-  DEVICE void add_columns(int i) {
+  DEVICE void add_columns(int i) const {
     Real sums[4];
     u32 at[4];
     UNROLL for (int n = 0; n < 4; ++n) {
       const int top = i + n / 2 * 4 + n % 2;
-      sums[n] = terms[top] + terms[top + 2], at[n] = places[top];
+      sums[n] = terms[top] + terms[top + 2], at[n] = place_of(top);
     }
     UNROLL for (int kept = 2; kept > 0; --kept) {
       const bool upper = lane_index() & 8 * kept;
@@ -96,68 +116,66 @@ class Terms {
         sums[n] = got + (upper ? sums[n + kept] : sums[n]), at[n] = upper ? at[n + kept] : at[n];
       }
     }
-    send(at[0], sums[0] + __shfl_xor_sync(kAllLanes, sums[0], 4), !(lane_index() & 4));
+    add(at[0], sums[0] + __shfl_xor_sync(kAllLanes, sums[0], 4), !(lane_index() & 4));
   }
 
-  // A lane holds its sum for as long as the place stays, as it does beyond a clipped table's ends.
-  DEVICE void add_to_run(int i) {
-    if constexpr (kVaries == mods::kDistance) {  // value i + 6 is 8 rows down and 8 columns on
-      if (!half_of(i) && i + 6 < kValues) return;
-      if (half_of(i) && i >= 6) terms[i] += terms[i - 6];
+  // A whole warp often has one place, as it does beyond the ends of a clipped table. If not, a lane
+  // holds its sum for as long as its place stays.
+  DEVICE void add_runs() const {
+    // Value i + 6 is 8 rows down and 8 columns on from a value i of the top row.
+    const auto joins = [](int i) { return kVaries == mods::kDistance && half_of(i) && i >= 6; };
+    const u32 common = warp_uniform(place_of(0));
+    u32 differences = 0;
+    Real sum = 0;
+    UNROLL for (int i = 0; i < kValues; ++i) {
+      sum += terms[i];
+      if (!joins(i)) differences |= place_of(i) ^ common;
     }
-    const bool moved = kVaries != mods::kNever && running && places[i] != held_place;
-    if (kVaries != mods::kNever && running) send(held_place, held[0], moved);
-    held[0] = moved ? terms[i] : held[0] + terms[i], held_place = places[i], running = true;
-    if (i < kValues - 1) return;
-    const bool alike = kVaries == mods::kNever ||
-                       __all_sync(kAllLanes, held_place == u32(warp_uniform(held_place)));
-    const Real sum = warp_sum(held[0]);
-    send(held_place, alike ? sum : held[0], !alike || lane_index() == 0);
+    if (kVaries == mods::kNever || !__any_sync(kAllLanes, differences))
+      return add(common, warp_sum(sum), lane_index() == 0);
+    u32 place = place_of(0);
+    sum = 0;
+    UNROLL for (int i = 0; i < kValues; ++i) {
+      if (joins(i)) continue;
+      add(place, sum, place_of(i) != place);
+      sum = (place_of(i) != place ? 0 : sum) + terms[i], place = place_of(i);
+      if (i + 6 < kValues && joins(i + 6)) sum += terms[i + 6];
+    }
+    add(place, sum, true);
   }
 
-  DEVICE void send(u32 place, Real sum, bool wanted) const {
+  DEVICE void add(u32 place, Real sum, bool wanted) const {
     const u64 at = first + place;
-    u8* const target = array.sums + at * (kTraining == kAddFloats ? sizeof(Real) : sizeof(i64));
-    add_term<kTraining>(target, array.peaks + at, sum, wanted && sum != 0);
+    u8* const target = array().sums + at * (kTraining == kAddFloats ? sizeof(Real) : sizeof(i64));
+    add_term<kTraining>(target, array().peaks + at, sum, wanted && sum != 0);
   }
-
-  const Trained& array;
-  const u32 first;
-  Real terms[kValues], held[2] = {};
-  u32 places[kValues], held_place = 0;
-  bool running = false;
-};
-
-// The terms of every read, from kRead on.
-template <bool kKeyRows, int kValues, int kRead = 0, bool kAny = (kRead < kReads)>
-class Training {
- public:
-  DEVICE Training(const Problem& problem, const Position& corner)
-      : problem(problem),
-        corner(corner),
-        terms(problem, problem.trained[kRead], corner.example),
-        others(problem, corner) {}
-
-  // `dlogit` is the gradient of value i's logit. Unless that is `live`, the mod may be singular.
-  DEVICE void add(int i, const Logit& logit, Real dlogit, bool live) {
-    const Position at = corner.moved(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
-    const Read read = mods::Reads(problem, at, logit).read_<kRead>();
-    terms.add(i, live ? dlogit * read.logit.slope : 0, read.place);
-    others.add(i, logit, dlogit, live);
-  }
-
- private:
-  using Read = decltype(static_cast<mods::Reads*>(nullptr)->read_<kRead>());
 
   const Problem& problem;
-  const Position corner;
-  Terms<Read::kVaries, kKeyRows, kValues> terms;
+  Position corner;
+  Logit logits[kValues];  // kept only as far as a place depends on the score
+  Real terms[kValues];
+  u32 first;  // of this block's and this call's sums
+};
+
+// The Terms of every read, from kRead on.
+template <bool kKeyRows, int kValues, int kRead = 0, bool kAny = (kRead < kReads)>
+struct Training {
+  Terms<kKeyRows, kValues, kRead> own;
   Training<kKeyRows, kValues, kRead + 1> others;
+
+  DEVICE Training(const Problem& problem, const Position& corner)
+      : own(problem, corner), others(problem, corner) {}
+
+  template <class Use>
+  DEVICE void for_each(Use use) {
+    use(own), others.for_each(use);
+  }
 };
 
 template <bool kKeyRows, int kValues, int kRead>
-class Training<kKeyRows, kValues, kRead, false> {
- public:
+struct Training<kKeyRows, kValues, kRead, false> {
   DEVICE Training(const Problem&, const Position&) {}
-  DEVICE void add(int, const Logit&, Real, bool) {}
+
+  template <class Use>
+  DEVICE void for_each(Use) {}
 };
