@@ -142,7 +142,9 @@ def _form(step: Step, operands: list[Range]) -> str:
         case "cast":
             return _CASTS[step.dtype.name]
         case "element":
-            return step.text + "".join("[np::from_end({})]" if x[0] < 0 else "[{}]" for x in operands)
+            return step.text + "".join(
+                "[np::from_end({})]" if x[0] < 0 else "[{}]" for x in operands
+            )
     spelling = SPELLINGS[step.op]
     return spelling if isinstance(spelling, str) else spelling[step.dtype == REAL]
 

@@ -7,11 +7,12 @@ a step and no device ever holds more than two shares of keys.
 # mypy: allow-untyped-calls
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
 from cuflash._attention.api import results_of
@@ -186,7 +187,7 @@ def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arra
         ring.deal({name: inputs[name] for name in names if name in inputs})
         for names in (("q", "q_segments"), ("k", "v", "kv_segments"))
     )
-    shared = {name: _untrained(x) for name, x in inputs.items() if name == "seed" or "." in name}
+    shared = {name: x for name, x in inputs.items() if name == "seed" or "." in name}
     queries = [piece | shared for piece in queries]
     pieces = []
     for out, lse in _attend_to_all(ring, queries, keys):
@@ -196,21 +197,6 @@ def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arra
         results = {"out": out.astype(ring.problem.dtype), "lse": lse}
         pieces.append({name: results[name] for name in wanted})
     return ring.collect(pieces)
-
-
-@jax.custom_jvp
-def _untrained(array: jax.Array) -> jax.Array:
-    """The ring's own rule would give it a gradient of 0."""
-    return array
-
-
-@_untrained.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
-    if not jnp.issubdtype(primals[0].dtype, jnp.floating):
-        return primals[0], tangents[0]
-    raise NotImplementedError(
-        "a mod's arrays have no gradient in ring_attention; wrap them in jax.lax.stop_gradient"
-    )
 
 
 def _widened(problem: Problem, inputs: Arrays) -> tuple[Problem, Arrays]:
@@ -235,9 +221,15 @@ def forward_step(
 
 
 def backward_step(
-    ring: Ring, queries: _Pieces, rows: _Pieces, keys: _Pieces, rank: Any, source: Any
+    ring: Ring,
+    queries: _Pieces,
+    rows: _Pieces,
+    keys: _Pieces,
+    rank: Any,
+    source: Any,
+    trained: Collection[str] = (),
 ) -> tuple[_Pieces, _Pieces]:
-    """What one step adds to the gradients of the queries and of the keys.
+    """What one step adds to the gradients of q and the `trained` arrays beside it, and of the keys.
 
     A part with the weight w = exp(its lse - lse) gets w dout as the gradient of its output, and
     w (dout . its output - delta) as that of its lse, where delta = dout . out - dlse.
@@ -248,10 +240,11 @@ def backward_step(
         along: jax.Array = (row["dout"] * part["out"]).sum(axis=-1) - row["delta"]
         return (weight(part["lse"], row["lse"]) * along).sum()
 
-    of_queries, of_keys = _zeros(queries, "q"), _zeros(keys, "kv")
+    of_queries, of_keys = _zeros(queries, ["q", *trained]), _zeros(keys, "kv")
     for i, j, place in ring.pairs(rank, source):
         problem, inputs = _widened(ring.problem, queries[i] | keys[j] | place)
-        found = jax.grad(pull)({name: inputs[name] for name in "qkv"}, problem, inputs, rows[i])
+        varied = {name: inputs[name] for name in (*"qkv", *trained)}
+        found = jax.grad(pull)(varied, problem, inputs, rows[i])
         for sums in (of_queries[i], of_keys[j]):
             sums.update({name: total + found[name] for name, total in sums.items()})
     return of_queries, of_keys
@@ -267,29 +260,40 @@ def _attend_to_all(ring: Ring, queries: _Pieces, keys: _Pieces) -> list[_Partial
 
 
 def _forward(ring: Ring, queries: _Pieces, keys: _Pieces) -> tuple[list[_Partial], Any]:
+    given: Any = queries[0]  # as keys, the names pass through JAX untraced
+    trained = {x: None for x in given if x.startswith("score_mod.") and given[x].perturbed}
+    queries, keys = custom_vjp_primal_tree_values((queries, keys))
     results = _attend_to_all(ring, queries, keys)
     # No part of an empty row reads its lse, and `jax.debug_infs` would stop at a saved -inf.
     saved = [(out, jnp.where(lse == -jnp.inf, 0, lse)) for out, lse in results]
-    return results, (queries, keys, saved)
+    return results, (queries, keys, saved, trained)
 
 
 def _backward(ring: Ring, saved: Any, cotangents: list[_Partial]) -> tuple[Any, ...]:
-    queries, keys, results = saved
+    queries, keys, results, trained = saved
+    cotangents = jax.tree.map(
+        lambda x, like: jnp.zeros_like(like) if isinstance(x, SymbolicZero) else x,
+        cotangents,
+        results,
+    )
     rows = [
         {"dout": dout, "lse": lse, "delta": (dout * out).sum(axis=-1) - dlse}
         for (out, lse), (dout, dlse) in zip(results, cotangents, strict=True)
     ]
 
-    def step(sums: tuple[_Pieces, _Pieces], *where: Any) -> Any:
+    def step(sums: tuple[_Pieces, _Pieces], keys: _Pieces, rank: Any, source: Any) -> Any:
         so_far = sums[0], ring.shift(sums[1], 1)  # the keys' gradients follow one step behind them
-        return jax.tree.map(jnp.add, so_far, backward_step(ring, queries, rows, *where))
+        return jax.tree.map(
+            jnp.add, so_far, backward_step(ring, queries, rows, keys, rank, source, trained)
+        )
 
-    of_queries, of_keys = ring.circulate(step, (_zeros(queries, "q"), _zeros(keys, "kv")), keys)
+    nothing = _zeros(queries, ["q", *trained]), _zeros(keys, "kv")
+    of_queries, of_keys = ring.circulate(step, nothing, keys)
     of_keys = ring.shift(of_keys, -ring.hops[-1])
     return _rounded(of_queries, queries), _rounded(of_keys, keys)
 
 
-def _zeros(pieces: _Pieces, names: str) -> _Pieces:
+def _zeros(pieces: _Pieces, names: Collection[str]) -> _Pieces:
     return [{n: jnp.zeros_like(piece[n], wide(piece[n].dtype)) for n in names} for piece in pieces]
 
 
@@ -299,4 +303,4 @@ def _rounded(sums: _Pieces, primals: _Pieces) -> list[dict[str, jax.Array | None
     return [{n: own[n].astype(x.dtype) if n in own else None for n, x in like} for own in sums]
 
 
-_attend_to_all.defvjp(_forward, _backward)
+_attend_to_all.defvjp(_forward, _backward, symbolic_zeros=True)

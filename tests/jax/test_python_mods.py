@@ -139,20 +139,6 @@ def test_they_may_vary_over_a_shard_map():
     np.testing.assert_allclose(jax.jit(split)(Q, HEAT), exact, 0, 1e-5)
 
 
-@pytest.mark.parametrize("argument", range(3))
-def test_a_gradient_for_a_mods_values_is_refused(argument):
-    def loss(heat, gain, table, use=lambda x: x):
-        def score(s, b, h, i, j, table):
-            return use(gain) * s * jnp.exp(use(heat))[h] + use(table)[h, j]
-
-        return attention(Q, K, V, score_mod=ScoreMod(score, table=use(table))).sum()
-
-    given = jnp.asarray(HEAT), jnp.float32(2), jnp.asarray(TABLE)
-    with pytest.raises(NotImplementedError, match=r"score_mod.* has no gradient"):
-        jax.grad(loss, argument)(*given)
-    assert not jax.grad(loss, argument)(*given, jax.lax.stop_gradient).any()
-
-
 def test_the_reference_takes_no_differences_in_float32():
     def dq(tanh):
         _, backward = cuflash.reference.attention_vjp(Q, K, V, score_mod=lambda s, *_: tanh(s))

@@ -62,21 +62,6 @@ def test_a_ring_gives_what_one_device_does(devices, arrays, options):
     assert_close(results, expect_of(arrays, options))
 
 
-def test_a_mods_arrays_get_no_gradient_of_zero():
-    def loss(heat, q):
-        mod = ScoreMod(lambda s, b, h, i, j, heat: s * heat[h], heat=heat)
-        return ring_attention(q, q, q, axis_name="ring", score_mod=mod).sum()
-
-    def gradient(function, argument):
-        on_ring = jax.vmap(jax.grad(function, argument), (None, 0), axis_name="ring")
-        return on_ring(jnp.ones(4), draw_ring(8)["q"])
-
-    assert gradient(loss, 1).any()
-    for function in (loss, jax.jit(loss)):
-        with pytest.raises(NotImplementedError, match="no gradient in ring_attention"):
-            gradient(function, 0)
-
-
 def test_high_precision_cannot_be_forced_on_to_hopper():
     step = ring_step(mesh_of(ring=2), {"precision": "high", "backend": "hopper"})
     with pytest.raises(ValueError, match="no float32 kernels"):

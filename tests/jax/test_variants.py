@@ -16,9 +16,7 @@ import jax.numpy as jnp
 
 import cuflash
 from cuflash.jax import attention, merge_attention
-from cuflash.testing import _mods as mods
 from cuflash.testing._calls import DIFFERENTIABLE
-from cuflash.testing._cases import arguments
 from cuflash.testing._tolerance import assert_close, expect
 from tests.support.jax_calls import calls_of, draw, summed
 from tests.support.jax_variants import EVERY_OPTION, both_passes, every_array, expect_of, stacked
@@ -94,23 +92,6 @@ def test_a_gradient_is_computed_only_when_asked_for(asked):
 
     _, backward = calls_of(step, arrays)
     assert set(backward["results"]) == {f"d{name}" for name in ("q", "k", "v", *asked)}
-
-
-@pytest.mark.parametrize(
-    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "remat"]
-)
-@pytest.mark.parametrize("name", ["alibi_slopes", "score_mod.gains"])
-def test_a_gradient_that_does_not_exist_is_refused(name, wrap):
-    arrays = {n: every_array(0)[n] for n in ("q", "k", "v", "alibi_slopes", "score_mod.gains")}
-
-    def loss(x, guard):
-        keywords = arguments(arrays | {name: guard(x)}, {"score_mod": mods.SMOOTH})
-        return attention(**keywords).astype(jnp.float32).sum()
-
-    with pytest.raises(NotImplementedError, match=f"{name} has no gradient.*stop_gradient"):
-        jax.grad(wrap(lambda x: loss(x, jnp.asarray)))(arrays[name])
-    guarded = jax.grad(wrap(lambda x: loss(x, jax.lax.stop_gradient)))
-    assert jax.eval_shape(guarded, arrays[name]).shape == (4,)
 
 
 def test_every_kind_of_seed():

@@ -8,17 +8,19 @@ import numpy as np
 import pytest
 
 import cuflash
+from cuflash._attention.operations import BACKWARD
 from cuflash._core.datasheets import named_device
+from cuflash._cuda import executor
 from cuflash._mods import split_mod
 from cuflash._mods.reads import reads_of
 from cuflash.testing import _mods as mods
 from cuflash.testing import assert_attention_close
 from cuflash.testing._cases import Case, Layout
-from cuflash.testing._tolerance import excess, expect
+from cuflash.testing._tolerance import assert_close, excess, expect
 from cuflash.testing._variants import Normal
 from tests.support.backends import EMULATED, HOPPER, NUMPY, PORTABLE, on
 from tests.support.checks import assert_same_bits
-from tests.support.executors import plans_of
+from tests.support.executors import executing, plans_of
 
 KERNELS = (HOPPER, PORTABLE, *EMULATED)
 LEARNED = Case(
@@ -225,3 +227,27 @@ def test_memory_is_linear():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2048**2
+
+
+@on(NUMPY, *KERNELS)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_alibis_slopes_have_the_gradient_that_a_mod_gives_them(backend, deterministic):
+    """Only cuflash.jax asks for it."""
+    arrays, slopes = Case(queries=70, keys=150, group=2).arrays(), np.float32([0.1, -0.01])
+    found = {}
+
+    def asking():
+        run = executor.run
+
+        def with_slopes(operation, problem, given, wanted, words):
+            more = ("dalibi_slopes",) if operation is BACKWARD else ()
+            found.update(results := run(operation, problem, given, wanted + more, words))
+            return results
+
+        return executing(with_slopes)
+
+    options = {"score_mod": lambda s, *_: 2 * s, "deterministic": deterministic}
+    backend.within(asking).run(arrays | {"alibi_slopes": slopes}, **options)
+    mod = cuflash.ScoreMod(lambda s, b, h, i, j, w: 2 * (s - w[h] * abs(i - j)), w=slopes)
+    right = expect(**arrays, score_mod=mod, wrt=["w"], deterministic=deterministic)
+    assert_close({"dmod.w": found["dalibi_slopes"]}, right)

@@ -1,0 +1,128 @@
+"""Gradients of what a score mod reads, and of ALiBi's slopes, against JAX's own of dense scores."""
+# ruff: noqa: E402
+
+import functools
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax")
+
+import jax.numpy as jnp
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from cuflash import ScoreMod
+from cuflash.jax import attention, ring_attention
+from tests.support.meshes import mesh_of, place, run
+
+RANDOM = np.random.default_rng(0)
+Q, K, V, DOUT = RANDOM.standard_normal((4, 2, 24, 4, 16), np.float32)
+DATA = {"q": Q, "k": K, "v": V, "dout": DOUT}
+SHAPES = {"gain": (), "heat": (4,), "table": (4, 9), "gate": (2, 4, 24), "slopes": (4,)}
+WEIGHTS = {x: jnp.asarray(RANDOM.standard_normal(SHAPES[x]) / 4, np.float32) for x in SHAPES}
+
+
+def score(w, s, b, h, i, j):
+    near = w["table"][h, jnp.clip(j - i, -4, 4) + 4]
+    return s * jnp.exp(w["heat"])[h] + w["gain"] * near + w["gate"][b, h, i] - w["gate"][b, h, j]
+
+
+def fused(w, data=DATA):
+    mod = functools.partial(score, w)
+    out = attention(*map(data.get, "qkv"), causal=True, alibi_slopes=w["slopes"], score_mod=mod)
+    return (out * data["dout"]).sum()
+
+
+def dense(w, data=DATA):
+    b, h, i, j = jnp.ogrid[:2, :4, :24, :24]
+    s = jnp.einsum("bthd,bshd->bhts", data["q"], data["k"], precision="highest") / 4
+    s = score(w, s - w["slopes"][h] * abs(i - j), b, h, i, j)
+    p = jax.nn.softmax(jnp.where(j <= i, s, -jnp.inf))
+    return (jnp.einsum("bhts,bshd->bthd", p, data["v"], precision="highest") * data["dout"]).sum()
+
+
+def assert_alike(found, exact):
+    for name, array in found.items():
+        assert array.dtype == exact[name].dtype, name
+        np.testing.assert_allclose(
+            array, exact[name], 0, 1e-4 * abs(exact[name]).max(), err_msg=name
+        )
+
+
+@functools.cache
+def exact():
+    return jax.jit(jax.grad(dense))(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "remat"]
+)
+def test_closed_over_values_have_gradients(wrap):
+    assert_alike(jax.grad(wrap(fused))(WEIGHTS), exact())
+
+
+@pytest.mark.parametrize("mapped", ["weights", "data"])
+def test_under_vmap_each_call_has_its_own_or_they_share_one(mapped):
+    def twice(tree):
+        return jax.tree.map(lambda x: jnp.stack([x, -x / 2]), tree)
+
+    axes, given = (
+        ((0, None), (twice(WEIGHTS), DATA))
+        if mapped == "weights"
+        else ((None, 0), (WEIGHTS, twice(DATA)))
+    )
+
+    def both_ways(loss):
+        inside = jax.vmap(jax.grad(loss), axes)(*given)
+        return inside, jax.grad(lambda *x: jax.vmap(loss, axes)(*x).sum())(*given)
+
+    for found, right in zip(
+        *(jax.jit(both_ways, static_argnums=0)(f) for f in (fused, dense)), strict=True
+    ):
+        assert_alike(found, right)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_devices_that_split_examples_and_heads_sum_their_shares(kind):
+    mesh = mesh_of(kind, data=2, model=2)
+    given = place(DATA | WEIGHTS, mesh, dict.fromkeys(DATA, P("data", None, "model")))
+    with jax.set_mesh(mesh):
+        found, _ = run(lambda x: jax.grad(fused)({name: x[name] for name in WEIGHTS}, x), given)
+    assert_alike(found, exact())
+
+
+@pytest.mark.parametrize("devices", [2, 3])
+def test_a_ring_trains_them(devices):
+    def share(w, data):
+        def mod(s, b, h, i, j):
+            return score(w, s - w["slopes"][h] * abs(i - j), b, h, i, j)
+
+        out = ring_attention(*map(data.get, "qkv"), axis_name="ring", causal=True, score_mod=mod)
+        return jax.lax.psum((out * data["dout"]).sum(), "ring")
+
+    loss = jax.shard_map(
+        share, mesh=mesh_of(ring=devices), in_specs=(P(), P(None, "ring")), out_specs=P()
+    )
+    assert_alike(jax.jit(jax.grad(loss))(WEIGHTS, DATA), exact())
+
+
+def test_a_mask_is_flat_in_its_arrays():
+    def loss(reach):
+        return attention(Q, K, V, mask_mod=lambda b, h, i, j: jnp.abs(i - j) < reach[h]).sum()
+
+    assert not jax.grad(loss)(jnp.float32([1.5, 2.5, 3.5, 4.5])).any()
+
+
+def test_only_what_is_differentiated_needs_a_known_derivative():
+    def loss(a, b):
+        def twin(score, head, a, b):
+            return score * a[head] * np.cbrt(b[head])
+
+        mod = ScoreMod("score * a[head] * cbrtf(b[head])", numpy=twin, a=a, b=b)
+        return (attention(Q, K, V, score_mod=mod) * DOUT).sum()
+
+    ones = jnp.ones(4)
+    assert jax.grad(loss)(ones, ones).all()
+    with pytest.raises(ValueError, match=r"b has no gradient.*cbrtf"):
+        jax.grad(loss, 1)(ones, ones)
