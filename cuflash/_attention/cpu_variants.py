@@ -128,8 +128,11 @@ class Sequence:
         )
         logits, cap_slope, mod_slope = self.problem.scale * factor * products, factor, 1
         if options.softcap:
-            capped = np.tanh(logits / options.softcap)
-            logits, cap_slope = options.softcap * capped, factor * (1 - capped * capped)
+            cap = options.softcap
+            if "softcap" in operands:
+                cap = cap * operands["softcap"][..., None, None].astype(wide)
+            capped = np.tanh(logits / cap)
+            logits, cap_slope = cap * capped, factor * (1 - capped * capped)
         if "bias" in operands:
             bias = tile_of(operands["bias"], rows, columns).astype(wide)
             logits, visible = logits + bias, visible & (bias != -np.inf)

@@ -109,6 +109,7 @@ OPERANDS = (
     # What JAX traces. They apply on top of the options of the same names. A side may be negative.
     Operand("window", "2", _INDEX, "band", None, flag="kDeviceWindow"),
     Operand("scale", _SCORES, _FLOATS, "logit", None, flag="kScales", field="scales"),
+    Operand("softcap", "1", _FLOATS, keyword=None, flag="kDeviceCap", field="cap"),
     # The first example, head, query and key, in a larger call that is split over devices. Dropout
     # counts from them. Mods add the key to both positions, for `q_offset` counts from that key.
     Operand("origin", "4", _INDEX, keyword=None, flag="kOrigin"),

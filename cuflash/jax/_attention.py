@@ -21,7 +21,7 @@ from cuflash._mods import Function, MaskMod, ScoreMod, twins_of
 from cuflash._mods.formula import Formula
 from cuflash.jax._arrays import Arrays, take_array, take_arrays
 from cuflash.jax._primitive import run
-from cuflash.jax._traced import Window, split_scale, split_window, with_traced
+from cuflash.jax._traced import Window, cap_operand, split_scale, split_window, with_traced
 
 _Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
 
@@ -42,7 +42,7 @@ def attention(
     segment_ids: Indices | tuple[Indices, Indices] | None = None,
     mask: ArrayLike | None = None,
     block_mask: BlockMask | None = None,
-    softcap: float | None = None,
+    softcap: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
@@ -58,10 +58,10 @@ def attention(
     """Exact attention, softmax(scale * q k^T) v, without ever forming the T x S matrix.
 
     The options are those of `cuflash.attention`. Every array may be traced, those in a `BlockMask`
-    or a mod too, and so may `scale` and the sides of `window`; the other options are Python values.
-    It works under `jit`, `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`, and on arrays that
-    are sharded by batch or heads. q, k, v, `scale`, `bias`, `alibi_slopes`, `sinks` and all
-    that a score mod reads have gradients. There is no forward mode and there are no second
+    or a mod too, and so may `scale`, `softcap` and the sides of `window`; the other options are
+    Python values. It works under `jit`, `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`, and
+    on arrays that are sharded by batch or heads. q, k, v, `scale`, `bias`, `alibi_slopes`, `sinks`
+    and all that a score mod reads have gradients. There is no forward mode and there are no second
     derivatives.
 
     Args:
@@ -100,8 +100,11 @@ def may_jit(problem: Problem) -> bool:
 
 def check(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays]:
     """The problem that `attention`'s arguments describe, and its arrays by name."""
-    seed = _as_words(arguments.get("seed"))
-    problem, inputs, host_seed = check_call({**arguments, "seed": seed}, take_array)
+    softcap, cap = split_scale(arguments.get("softcap"), "softcap")
+    given = {"seed": _as_words(arguments.get("seed")), "softcap": softcap if cap is None else 1.0}
+    problem, inputs, host_seed = check_call({**arguments, **given}, take_array)
+    if cap is not None:
+        inputs["softcap"] = cap_operand(cap, problem.dtype)
     return problem, inputs if host_seed is None else inputs | {"seed": seed_words(host_seed)}
 
 
@@ -158,6 +161,11 @@ def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[A
                 raise NotImplementedError(
                     "scale varies along both the queries and the keys, and such a scale has no "
                     "gradient in cuflash; wrap it in jax.lax.stop_gradient"
+                )
+            if name == "softcap":
+                raise NotImplementedError(
+                    "softcap has no gradient in cuflash; wrap it in jax.lax.stop_gradient or, to "
+                    "learn it, write it as a score mod"
                 )
             if gradient := problem.row(name).gradient:  # a mask is flat in its arrays
                 problem.reads(gradient)

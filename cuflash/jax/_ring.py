@@ -43,7 +43,7 @@ def ring_attention(
     causal: bool = False,
     window: Reach | None = None,
     segment_ids: Indices | tuple[Indices, Indices] | None = None,
-    softcap: float | None = None,
+    softcap: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: ArrayLike | None = None,
@@ -187,7 +187,7 @@ def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arra
         ring.deal({name: inputs[name] for name in names if name in inputs})
         for names in (("q", "q_segments"), ("k", "v", "kv_segments"))
     )
-    shared = {name: x for name, x in inputs.items() if name == "seed" or "." in name}
+    shared = {name: x for name, x in inputs.items() if name in ("seed", "softcap") or "." in name}
     queries = [piece | shared for piece in queries]
     pieces = []
     for out, lse in _attend_to_all(ring, queries, keys):
@@ -261,7 +261,7 @@ def _attend_to_all(ring: Ring, queries: _Pieces, keys: _Pieces) -> list[_Partial
 
 def _forward(ring: Ring, queries: _Pieces, keys: _Pieces) -> tuple[list[_Partial], Any]:
     given: Any = queries[0]  # as keys, the names pass through JAX untraced
-    trained = {x: None for x in given if x.startswith("score_mod.") and given[x].perturbed}
+    trained = {x: None for x in given if x != "q" and given[x].perturbed}
     queries, keys = custom_vjp_primal_tree_values((queries, keys))
     results = _attend_to_all(ring, queries, keys)
     # No part of an empty row reads its lse, and `jax.debug_infs` would stop at a saved -inf.

@@ -1,4 +1,4 @@
-"""A traced scale or window, as the operands that the kernels read in place of the options."""
+"""A traced scale, soft cap or window, as operands that the kernels read in place of options."""
 
 import math
 from collections.abc import Sequence
@@ -17,15 +17,22 @@ from cuflash.jax._arrays import Arrays, wide
 Window: TypeAlias = tuple[ArrayLike | None, ArrayLike | None]
 
 _FARTHEST = 2**31 - 128  # a side that nothing reaches, and that float32 holds exactly
+_LOOSEST_CAP = 2.0**64  # under which no score that matters changes, or underflows
 
 
-def split_scale(scale: Any) -> tuple[Any, jax.Array | None]:
+def split_scale(scale: Any, name: str = "scale") -> tuple[Any, jax.Array | None]:
     """The option and None or, for a traced scalar, None and that."""
     if not isinstance(scale, jax.Array):
         return scale, None
     if scale.ndim or not jnp.isdtype(scale.dtype, ("integral", "real floating")):
-        raise TypeError(f"scale is {jax.typeof(scale)}; it must be a real scalar")
+        raise TypeError(f"{name} is {jax.typeof(scale)}; it must be a real scalar")
     return (None, scale) if isinstance(scale, jax.core.Tracer) else (float(scale), None)
+
+
+def cap_operand(cap: jax.Array, dtype: Any) -> jax.Array:
+    """For a softcap option of 1. Infinity caps nothing, and a cap that is not positive is NaN."""
+    cap = cap.astype(wide(dtype))
+    return jnp.where(cap > 0, jnp.clip(cap, 1 / _LOOSEST_CAP, _LOOSEST_CAP), jnp.nan)[None]
 
 
 def split_window(window: Any) -> tuple[Any, jax.Array | None]:

@@ -1,4 +1,4 @@
-"""The "window" and "scale" operands: on each family of kernels, and through cuflash.jax."""
+"""The "window", "scale" and "softcap" operands: on each family, and through cuflash.jax."""
 
 import functools
 
@@ -141,3 +141,34 @@ def test_known_scalars_stay_options_and_other_tracers_are_refused(jax):
     ):
         with pytest.raises(TypeError, match=f"{name} is "):
             jax.eval_shape(functools.partial(attend, q, q, q), **{name: value})
+
+
+@on_arrays
+@pytest.mark.parametrize("cap", [1.5, 2.0**64])
+def test_a_soft_cap(backend, cap):
+    arrays = Case(queries=40, keys=90).arrays()
+    results = run_with(backend, arrays, {"softcap": np.float32([cap])}, softcap=1.0)
+    assert_close(results, expect(**arrays, softcap=cap))
+
+
+def test_jax_may_trace_and_map_a_soft_cap_but_not_differentiate_it():
+    jax = pytest.importorskip("jax")
+    from cuflash.jax import attention, attention_weights
+
+    arrays = Case("float32", queries=9, keys=12, given=("dout",)).arrays()
+    q, k, v, dout = (arrays[name].copy() for name in ("q", "k", "v", "dout"))
+
+    def both_passes(cap):
+        out, backward = jax.vjp(lambda q: attention(q, k, v, softcap=cap), q)
+        return {"out": out, "dq": backward(dout)[0]}, attention_weights(q, k, softcap=cap)
+
+    results, weights = jax.jit(jax.vmap(both_passes))(np.float32([0.5, np.inf, 0, -1]))
+    for n, cap in enumerate([0.5, None]):
+        assert_close({name: x[n] for name, x in results.items()}, expect(**arrays, softcap=cap))
+        exact = cuflash.reference.attention_weights(q, k, softcap=cap)
+        np.testing.assert_allclose(weights[n], exact, 1e-4)
+    assert np.isnan(results["out"][2:]).all()
+    with pytest.raises(NotImplementedError, match="softcap has no gradient"):
+        jax.grad(lambda cap: attention(q, k, v, softcap=cap).sum())(1.0)
+    with pytest.raises(ValueError, match=r"softcap is -1\.0"):
+        attention(q, k, v, softcap=jax.numpy.float32(-1))

@@ -235,8 +235,8 @@ def test_what_only_jax_can_pass_is_refused_by_name():
     q, k, v, _, _ = draw()
     with pytest.raises(TypeError, match="k is of type list"):
         attention(q, k.tolist(), v)
-    with pytest.raises(TypeError, match=r"softcap is .*on the host"):
-        jax.jit(lambda cap: attention(q, k, v, softcap=cap))(0.5)
+    with pytest.raises(TypeError, match=r"dropout is .*on the host"):
+        jax.jit(lambda share: attention(q, k, v, dropout=share, seed=0))(0.5)
     any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("t, 2, 64"), q.dtype)
     with pytest.raises(NotImplementedError, match="fixed shapes"):
         jax.export.export(jax.jit(attention))(any_length, any_length, any_length)

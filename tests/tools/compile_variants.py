@@ -190,6 +190,8 @@ def portable_calls():
     traced = TRACED["traced window"] | TRACED["traced scale"]
     plain = attention(BFLOAT16, (128, 128), backend="portable")
     yield "attention traced", with_operands(plain, **traced)
+    capped = forward(BFLOAT16, 128, 1, HEADS, softcap=1.0)
+    yield "decode traced cap", with_operands(capped, softcap=_PER_HEAD[:1])
     yield "decode traced", with_operands(forward(BFLOAT16, 128, 1, HEADS), **traced)
     yield "split", forward(BFLOAT16, 128, 128, backend="portable")
     yield "split float32", forward(np.float32, 256, 128)

@@ -15,6 +15,7 @@ constexpr bool kSparse = PLANNED_OR(false);  // a rule hides scores, so walks fo
 constexpr bool kScales = PLANNED_OR(false);            // the scale is an array
 constexpr bool kScalesVary = PLANNED_OR(false);        // within a head
 constexpr bool kSoftcap = PLANNED_OR(false);           // logits are capped by a tanh
+constexpr bool kDeviceCap = PLANNED_OR(false);         // the cap is on the device
 constexpr bool kBias = PLANNED_OR(false);              // an array is added to the logits
 constexpr bool kBiasIsContiguous = PLANNED_OR(false);  // along the keys
 using BiasElement = PLANNED_OR(float);                 // its type
@@ -89,7 +90,7 @@ struct Problem {
   TileMap tile_map;
   // features/logits.cuh and features/bias_gradient.cuh
   Real softcap, scale_over_softcap;
-  Array scales, bias, alibi_slopes, sinks, dbias_sums, dbias_peaks;
+  Array scales, cap, bias, alibi_slopes, sinks, dbias_sums, dbias_peaks;
   // work.cuh
   Array origin;
   // features/dropout.cuh

@@ -52,6 +52,10 @@ class Logits {
         corner(corner),
         bias(problem, problem.bias, corner),
         scales(problem, corner) {
+    if constexpr (kDeviceCap) {
+      const Real factor = problem.at<float>(problem.cap, corner.example, 0);
+      cap = mul_rn(cap, factor), scale_over_cap = mul_rn(scale_over_cap, reciprocal_approx(factor));
+    }
     if constexpr (kAlibi) {
       alibi_slope = problem.at<float>(problem.alibi_slopes, corner.example, corner.head);
       distance = corner.q_pos() - corner.j;
@@ -64,8 +68,8 @@ class Logits {
     if constexpr (kScales) product = mul_rn(product, factor);
     Logit logit = {mul_rn(product, problem.scale), 1, 1};
     if constexpr (kSoftcap) {
-      const Real capped = capping_tanh(mul_rn(product, problem.scale_over_softcap));
-      logit = {mul_rn(problem.softcap, capped), fma(-capped, capped, Real(1)), 1};
+      const Real capped = capping_tanh(mul_rn(product, scale_over_cap));
+      logit = {mul_rn(cap, capped), fma(-capped, capped, Real(1)), 1};
     }
     if constexpr (kScales) logit.cap_slope *= factor;
     if constexpr (kBias)
@@ -89,6 +93,7 @@ class Logits {
   const Position corner;
   const Neighbours<BiasElement> bias;
   const Scales<kScalesVary> scales;
+  Real cap = problem.softcap, scale_over_cap = problem.scale_over_softcap;
   Real alibi_slope, distance;
 };
 
