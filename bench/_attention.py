@@ -11,6 +11,7 @@ import numpy as np
 import cuflash
 from cuflash.bench._cases import Case, Run, Timer, normal, once
 from cuflash.bench._check import Array, Exact, Sample, WrongResultError, epsilon
+from cuflash.testing._calls import flattened
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward+backward"
 
@@ -129,13 +130,14 @@ def _direct(more: Mapping[str, Any], attention: Attention, direction: str) -> Ru
     arrays = {name: array[drop] for name, array in attention.arrays.items()}
     dout = arrays.pop("dout", None)
     arguments = {**arrays, **attention.shape.options, **more}
+    wrt = arguments.pop("wrt", None)
     saved = cuflash.attention_vjp(**arguments) if direction == BACKWARD else None
 
     def call(dout: Array = dout) -> dict[str, Array]:
         if direction == FORWARD:
             return {"out": cuflash.attention(**arguments)}
         out, backward = saved or cuflash.attention_vjp(**arguments)
-        return {"out": out, **vars(backward(dout))}
+        return flattened({"out": out, **vars(backward(dout, wrt=wrt))})
 
     def results() -> dict[str, Array]:
         if more.get("deterministic"):

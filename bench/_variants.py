@@ -29,6 +29,14 @@ def _same_document(b: Any, h: Any, i: Any, j: Any, ids: Any) -> Any:
     return ids[i] == ids[j]
 
 
+def _temperature(score: Any, b: Any, h: Any, i: Any, j: Any, heat: Any) -> Any:
+    return score * heat[h]
+
+
+def _gate(score: Any, b: Any, h: Any, i: Any, j: Any, total: Any) -> Any:
+    return score + (total[b, h, i] - total[b, h, j])
+
+
 def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
     def variant(
         label: str,
@@ -120,10 +128,28 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
     )
 
     table = random.standard_normal((heads, 2 * _REACH + 1), np.float32)
+    for label, wrt in (("T5 table", []), ("trained T5 table", ["table"])):
+        yield from variant(
+            label,
+            lambda b, h, i, j: {"score_mod": cuflash.ScoreMod(_t5, table=table[[h]])},
+            score_mod=cuflash.ScoreMod(_t5, table=xp.asarray(table)),
+            wrt=wrt,
+        )
+
+    heat = random.uniform(0.5, 1.5, heads).astype(np.float32)
     yield from variant(
-        "T5 table",
-        lambda b, h, i, j: {"score_mod": cuflash.ScoreMod(_t5, table=table[[h]])},
-        score_mod=cuflash.ScoreMod(_t5, table=xp.asarray(table)),
+        "trained temperature",
+        lambda b, h, i, j: {"score_mod": cuflash.ScoreMod(_temperature, heat=heat[[h]])},
+        score_mod=cuflash.ScoreMod(_temperature, heat=xp.asarray(heat)),
+        wrt=["heat"],
+    )
+
+    total = random.uniform(-0.1, 0, (batch, heads, length)).cumsum(-1).astype(np.float32)
+    yield from variant(
+        "trained gate",
+        lambda b, h, i, j: {"score_mod": cuflash.ScoreMod(_gate, total=total[None, None, b, h])},
+        score_mod=cuflash.ScoreMod(_gate, total=xp.asarray(total)),
+        wrt=["total"],
     )
 
     yield from variant("deterministic", deterministic=True)

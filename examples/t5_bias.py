@@ -1,52 +1,55 @@
-"""T5's relative position bias: a learned number for each head and bucket of distance.
+"""Learns T5's relative position bias with Optax: a number for each head and bucket of distance.
 
-A score mod reads the table in place, so no T x S array exists. To train the table, pass it as a
-bias instead, which has a gradient. It runs on CuPy arrays if there is a GPU, else on NumPy's.
+The score mod reads the table in place, and jax.grad reaches it, so no T x S array ever exists.
+The task is to copy, in head h, the value of the token h + 1 places back.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-import cuflash
+import cuflash.jax
 
-try:
-    import cupy as xp
-
-    xp.cuda.runtime.getDeviceCount()
-except (ImportError, RuntimeError):
-    xp = np
-
-tokens, heads, buckets, farthest = 256, 4, 32, 128
-random = np.random.default_rng(0)
-inputs = random.standard_normal((3, 2, tokens, heads, 64)).astype(np.float16)
-q, k, v = xp.asarray(inputs)
-weights = random.standard_normal((heads, buckets)).astype(np.float32)
+tokens, heads, buckets, farthest = 64, 4, 32, 128
+q, k, v = jax.random.normal(jax.random.key(0), (3, 2, tokens, heads, 64))
+target = jnp.stack([jnp.roll(v[:, :, h], h + 1, axis=1) for h in range(heads)], axis=2)
 
 
-def bucket_of(offset):
-    """Half the buckets for each direction: the near ones exact, the far ones logarithmic."""
-    distance, half, exact = abs(offset), buckets // 2, buckets // 4
+def bucket_of(distance):
+    """Half the buckets are for one distance each, and the rest grow logarithmically."""
+    exact = buckets // 2
     growth = np.log(np.maximum(distance, exact) / exact) / np.log(farthest / exact)
-    far = np.minimum(exact + (growth * (half - exact)).astype(int), half - 1)
-    return half * (offset > 0) + np.where(distance < exact, distance, far)
+    return np.where(distance < exact, distance, exact + (growth * (exact - 1)).astype(int))
 
 
-def t5(score, b, h, i, j, table):
-    return score + table[h, np.clip(j - i, -farthest, farthest) + farthest]
+def loss(weights):
+    table = weights[:, bucket_of(np.arange(farthest + 1))]
+
+    def t5(score, b, h, i, j):
+        return score + table[h, jnp.clip(i - j, 0, farthest)]
+
+    out = cuflash.jax.attention(q, k, v, causal=True, score_mod=t5)
+    return jnp.square(out - target)[:, heads:].mean()
 
 
-table = xp.asarray(weights[:, bucket_of(np.arange(-farthest, farthest + 1))])
-out = cuflash.attention(q, k, v, score_mod=cuflash.ScoreMod(t5, table=table))
+optimiser = optax.adam(0.3)
 
-# Training: one (H, T, S) bias serves the whole batch, and dbias is summed over it.
-bucket = bucket_of(np.arange(tokens) - np.arange(tokens)[:, None])
-bias = weights[:, bucket]
-trained_out, backward = cuflash.attention_vjp(q, k, v, bias=xp.asarray(bias))
-dbias = backward(trained_out).dbias  # of the loss sum(out**2) / 2
-dweights = xp.stack([dbias[:, xp.asarray(bucket == b)].sum(axis=1) for b in range(buckets)], axis=1)
 
-exact_out, exact_backward = cuflash.reference.attention_vjp(*inputs, bias=bias)
-exact_dweights = [np.bincount(bucket.ravel(), d.ravel()) for d in exact_backward(exact_out).dbias]
-for name, result, exact in (("out", out, exact_out), ("dweights", dweights, exact_dweights)):
-    error = np.linalg.norm((result if xp is np else result.get()) - exact) / np.linalg.norm(exact)
-    print(f"{xp.__name__}: {name} is within {error:.1e} of float64")
-    assert error < 2 * np.finfo(np.float16).eps
+@jax.jit
+def step(weights, state):
+    value, gradient = jax.value_and_grad(loss)(weights)
+    updates, state = optimiser.update(gradient, state)
+    return optax.apply_updates(weights, updates), state, value
+
+
+weights = jnp.zeros((heads, buckets))
+state = optimiser.init(weights)
+for number in range(41):
+    weights, state, value = step(weights, state)
+    if number % 10 == 0:
+        print(f"step {number}: loss {value:.4f}")
+
+print("each head looks back by", weights.argmax(axis=1))
+assert weights.argmax(axis=1).tolist() == [1, 2, 3, 4]
+assert value < 0.01

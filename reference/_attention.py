@@ -1,8 +1,9 @@
 """Attention and its gradients, straight from the definition, with the whole T x S matrix."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,7 +32,12 @@ class Gradients:
     dv: Floats
     dbias: Floats | None = None
     dsinks: Floats | None = None
-    dmod: dict[str, Floats] = field(default_factory=dict)
+    dmod: ClassVar[Mapping[str, Floats]] = MappingProxyType({})  # so `vars` gives only arrays
+
+
+@dataclass(frozen=True)
+class _WithMod(Gradients):
+    dmod: Mapping[str, Floats] = field(default_factory=dict)  # type: ignore[misc]
 
 
 def attention(
@@ -220,14 +226,15 @@ class Dense:
         dlogits, dsink = self.dlogits(dout, dlse)
         dbiased = dlogits * self.mod_slope(self.biased)
         dproducts = self.scale * dbiased * self.cap_slope()
-        return Gradients(
+        found = Gradients(
             dq=self.like_q(self._over_keys(dproducts, self.k)),
             dk=self.like_k(self._over_queries(dproducts, self.q)),
             dv=self.like_k(self._over_queries(self.weights * self.kept, dout)),
             dbias=None if bias is None else summed_to(np.shape(bias), dbiased),
             dsinks=None if sinks is None else summed_to(np.shape(sinks), dsink.sum(axis=(-2, -1))),
-            dmod={name: self._dmod(name, dlogits) for name in wrt or () if name in arrays},
         )
+        dmod = {name: self._dmod(name, dlogits) for name in wrt or () if name in arrays}
+        return _WithMod(**vars(found), dmod=dmod) if dmod else found
 
     def _dmod(self, name: str, dlogits: Floats) -> Floats:
         places = self.mod_places(name)

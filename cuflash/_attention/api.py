@@ -4,7 +4,8 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -46,7 +47,12 @@ class Gradients:
     dv: Array
     dbias: Array | None = None
     dsinks: Array | None = None
-    dmod: dict[str, Array] = field(default_factory=dict)
+    dmod: ClassVar[Mapping[str, Array]] = MappingProxyType({})  # so `vars` gives only arrays
+
+
+@dataclass(frozen=True)
+class _WithMod(Gradients):
+    dmod: Mapping[str, Array] = field(default_factory=dict)  # type: ignore[misc]
 
 
 def attention(
@@ -198,7 +204,8 @@ def attention_vjp(
                 as_loan(array)
         arrays = executor.run(BACKWARD, problem, arrays, names, words)
         dmod = {name.removeprefix("dmod."): arrays[name] for name in names if "." in name}
-        return Gradients(**{name: arrays[name] for name in names if "." not in name}, dmod=dmod)
+        found = {name: arrays[name] for name in names if "." not in name}
+        return _WithMod(**found, dmod=dmod) if dmod else Gradients(**found)
 
     return (saved["out"], lse) if return_lse else saved["out"], backward
 

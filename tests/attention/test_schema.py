@@ -52,7 +52,7 @@ def test_the_kernels_know_every_flag_that_changes_a_score():
 
 
 def test_gradients_has_a_field_for_each_inputs_gradient():
-    declared = {ROWS[name].gradient for name in (*"qkv", *USUAL_WRT)} | {"dmod"}
+    declared = {ROWS[name].gradient for name in (*"qkv", *USUAL_WRT)}
     assert {field.name for field in dataclasses.fields(cuflash.Gradients)} == declared
 
 

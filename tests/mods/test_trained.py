@@ -1,7 +1,7 @@
 """Gradients of a score mod's arrays."""
 
 import tracemalloc
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 
 import numpy as np
@@ -164,6 +164,7 @@ def test_wrt_chooses_the_gradients():
             (False, True, ["w"]),
             (True, False, ["bias"]),
         ]
+        assert len(vars(found[0])) == len(astuple(found[0])) == 5  # as in 0.1.0
 
 
 def test_assert_attention_close_takes_dmod():

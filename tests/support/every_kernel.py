@@ -15,7 +15,8 @@ from cuflash._core.datasheets import named_device
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash.testing import _mods as mods
 from cuflash.testing._calls import call, to_gpu
-from cuflash.testing._cases import Case, Layout, arguments, poisoned
+from cuflash.testing._cases import Case, Layout, poisoned
+from cuflash.testing._subjects import expected
 from cuflash.testing._tolerance import assert_close
 from cuflash.testing._variants import Normal, Pattern, Segments
 from cuflash.testing._weights import expect_weights, weights_by
@@ -52,7 +53,7 @@ def attention(family, case):
 
     def check(arrays, results):
         given = {name: x for name, x in arrays.items() if name != "out"}
-        testing.assert_attention_close(results, **arguments(given, case.options))
+        assert_close(results, expected(given, case.options))
 
     return Call(inputs, partial(call, cuflash, backend=family, **case.options), check)
 
@@ -157,6 +158,7 @@ _ATTENTION = {
             "deterministic": True,
             "score_mod": partial(mods.TABLE, gain=0.5, reach=4),
             "mask_mod": mods.PREFIX,
+            "wrt": ["bias", "table"],
         },
         operands={
             "bias": Normal((197,)),
