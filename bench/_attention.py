@@ -11,7 +11,7 @@ import numpy as np
 import cuflash
 from cuflash.bench._cases import Case, Run, Timer, normal, once
 from cuflash.bench._check import Array, Exact, Sample, WrongResultError, epsilon
-from cuflash.testing._calls import flattened
+from cuflash.testing._calls import by_name, flattened
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward+backward"
 
@@ -131,13 +131,14 @@ def _direct(more: Mapping[str, Any], attention: Attention, direction: str) -> Ru
     dout = arrays.pop("dout", None)
     arguments = {**arrays, **attention.shape.options, **more}
     wrt = arguments.pop("wrt", None)
+    named = functools.partial(by_name, return_lse=False, return_max="return_max" in more)
     saved = cuflash.attention_vjp(**arguments) if direction == BACKWARD else None
 
     def call(dout: Array = dout) -> dict[str, Array]:
         if direction == FORWARD:
-            return {"out": cuflash.attention(**arguments)}
-        out, backward = saved or cuflash.attention_vjp(**arguments)
-        return flattened({"out": out, **vars(backward(dout, wrt=wrt))})
+            return named(cuflash.attention(**arguments))
+        result, backward = saved or cuflash.attention_vjp(**arguments)
+        return flattened(named(result) | vars(backward(dout, wrt=wrt)))
 
     def results() -> dict[str, Array]:
         if more.get("deterministic"):

@@ -152,6 +152,7 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
         wrt=["total"],
     )
 
+    yield from variant("largest logits", return_max=True)
     yield from variant("deterministic", deterministic=True)
     yield from variant("high precision", precision="high")
 

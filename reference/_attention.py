@@ -46,7 +46,6 @@ def attention(
     v: ArrayLike,
     *,
     page_table: ArrayLike | None = None,
-    return_lse: bool = False,
     **options: Any,
 ) -> Any:
     """`cuflash.attention` in float64, whatever the inputs' dtype. Memory grows with T x S.
@@ -55,28 +54,29 @@ def attention(
     `backend` or `out`. A mod needs its NumPy twin.
     """
     if page_table is not None and options.get("cu_seqlens") is not None:
-        out, lse = _packed_and_paged(q, k, v, np.asarray(page_table), **options)
-        return (out, lse) if return_lse else out
+        return _packed_and_paged(q, k, v, np.asarray(page_table), **options)
     if page_table is not None:
         k, v = (gather_pages(pool, page_table, np.shape(q)[:-3]) for pool in (k, v))
-    return attention_vjp(q, k, v, return_lse=return_lse, **options)[0]
+    return attention_vjp(q, k, v, **options)[0]
 
 
 def _packed_and_paged(
     q: ArrayLike, k: ArrayLike, v: ArrayLike, table: Any, *, cu_seqlens: ArrayLike, **options: Any
-) -> tuple[Floats, Floats]:
+) -> Any:
     """Each sequence's rows come from a packed call in which it alone has keys."""
 
     def with_keys_for(number: int, ids: ArrayLike) -> Any:
         keys, values = (gather_pages(pool, ids, ()) for pool in (k, v))
         starts = np.shape(keys)[0] * (np.arange(len(table) + 1) > number)
         packing = (np.asarray(cu_seqlens), starts)
-        return attention(q, keys, values, cu_seqlens=packing, return_lse=True, **options)
+        found = attention(q, keys, values, cu_seqlens=packing, **options)
+        return found if isinstance(found, tuple) else (found,)
 
-    out, lse = with_keys_for(len(table), np.zeros(table.shape[-1]))
-    for number, rows in enumerate(Tokens((), len(out), cu_seqlens, None).spans):
-        out[rows], lse[rows] = (result[rows] for result in with_keys_for(number, table[number]))
-    return out, lse
+    results = with_keys_for(len(table), np.zeros(table.shape[-1]))
+    for number, rows in enumerate(Tokens((), len(results[0]), cu_seqlens, None).spans):
+        for whole, own in zip(results, with_keys_for(number, table[number]), strict=True):
+            whole[rows] = own[rows]
+    return results if results[1:] else results[0]
 
 
 def gather_pages(pool: ArrayLike, page_table: ArrayLike, batch: tuple[int, ...]) -> ArrayLike:
@@ -87,12 +87,19 @@ def gather_pages(pool: ArrayLike, page_table: ArrayLike, batch: tuple[int, ...])
 
 
 def attention_vjp(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool = False, **options: Any
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: bool = False,
+    return_max: bool = False,
+    **options: Any,
 ) -> tuple[Any, Callable[..., Gradients]]:
     """`cuflash.attention_vjp` in float64. It takes `attention`'s arguments, but no `page_table`."""
     dense = Dense(q, k, v, **options)
-    out, lse = dense.like_q(dense.out), dense.like_q(dense.lse)[..., 0]
-    return (out, lse) if return_lse else out, dense.backward
+    asked = [dense.lse] * bool(return_lse) + [dense.max] * bool(return_max)
+    out, more = dense.like_q(dense.out), [dense.like_q(x)[..., 0] for x in asked]
+    return (out, *more) if more else out, dense.backward
 
 
 class Dense:
@@ -147,7 +154,8 @@ class Dense:
         sinks = -np.inf if self.variant.sinks is None else self.variant.sinks
         sinks = np.asarray(sinks).astype(np.float64)[..., None, None]
         sink = self.sink = np.where(self.real, sinks, -np.inf)
-        peak = np.maximum(self.logits.max(axis=-1, keepdims=True, initial=-np.inf), sink)
+        self.max = self.logits.max(axis=-1, keepdims=True, initial=-np.inf)
+        peak = np.maximum(self.max, sink)
         empty = peak == -np.inf
         peak = np.where(empty, 0, peak)
         of_keys, of_sink = np.exp(self.logits - peak), np.exp(sink - peak)

@@ -83,6 +83,7 @@ def attention(
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,
+    return_max: bool = False,
     out: Array | None = None,
 ) -> Any:
     """Exact attention, softmax(scale * q k^T) v, without ever forming the T x S matrix.
@@ -128,23 +129,23 @@ def attention(
         deterministic: The same bits on every run, whatever else is in an example's batch.
         backend: "hopper" or "portable" forces a family of kernels.
         return_lse: Also return each row's natural log-sum-exp, (..., T, H) in float32.
+        return_max: Also return each row's largest visible logit, likewise. Sinks do not count.
         out: Where to write the result. It must not overlap an input.
 
     Returns:
-        The output, (..., T, H, Dv), or (output, lse). A row that sees no key gives 0, and an lse
-        of -inf or its sink.
+        The output, (..., T, H, Dv), or a tuple of it and whichever of lse and max are asked for. A
+        row that sees no key gives 0, an lse of -inf or its sink, and a max of -inf.
 
     Raises:
         ValueError, TypeError: For a wrong shape, dtype, device or option, before any launch.
     """
     problem, arrays, words = _prepare(locals())
-    wanted = results_of(return_lse)
+    wanted = results = results_of(return_lse, return_max)
     if out is not None:
         target = _take(problem, "out", out, arrays["q"])
         check_writable(target, arrays)
         arrays["out"], wanted = target, wanted[1:]
-    arrays = executor.run(FORWARD, problem, arrays, wanted, words)
-    return (arrays["out"], arrays["lse"]) if return_lse else arrays["out"]
+    return as_returned(executor.run(FORWARD, problem, arrays, wanted, words), results)
 
 
 def attention_vjp(
@@ -175,6 +176,7 @@ def attention_vjp(
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,
+    return_max: bool = False,
 ) -> tuple[Any, Callable[..., Gradients]]:
     """Attention and its backward pass. The arguments are those of `attention`.
 
@@ -187,9 +189,11 @@ def attention_vjp(
     """
     problem, inputs, words = _prepare(locals())
     refuse_paged_gradients(problem)
-    results = results_of(return_lse)
+    results = results_of(return_lse, return_max)
     saved = executor.run(FORWARD, problem, inputs, results + problem.saved, words)
-    lse = saved.pop("lse", None)
+    returned = as_returned(saved, results)
+    for name in results[1:]:
+        del saved[name]
     stream = stream_of(saved["q"])
 
     def backward(
@@ -207,7 +211,7 @@ def attention_vjp(
         found = {name: arrays[name] for name in names if "." not in name}
         return _WithMod(**found, dmod=dmod) if dmod else Gradients(**found)
 
-    return (saved["out"], lse) if return_lse else saved["out"], backward
+    return returned, backward
 
 
 def explain(
@@ -238,6 +242,7 @@ def explain(
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,
+    return_max: bool = False,
     device: str | None = None,
 ) -> Explanation:
     """What `attention` and `attention_vjp` would do with these arguments. Nothing is launched.
@@ -254,11 +259,18 @@ def explain(
         memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
     """
     problem, inputs, _ = check_arguments(locals() | {"v": k if v is None else v})
-    return explanation_of(problem, inputs, results_of(return_lse), device, weights=v is None)
+    return explanation_of(
+        problem, inputs, results_of(return_lse, return_max), device, weights=v is None
+    )
 
 
-def results_of(return_lse: bool) -> tuple[str, ...]:
-    return ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
+def results_of(return_lse: bool, return_max: bool) -> tuple[str, ...]:
+    names = ("out", "lse") if check_flag("return_lse", return_lse) else ("out",)
+    return (*names, "max") if check_flag("return_max", return_max) else names
+
+
+def as_returned(arrays: Mapping[str, Array], results: tuple[str, ...]) -> Any:
+    return tuple([arrays[name] for name in results]) if results[1:] else arrays["out"]
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> CheckedCall:

@@ -33,13 +33,13 @@ def check(problem: Problem) -> None:
 
 @np.errstate(all="ignore")  # like the kernels: infinities and NaN show in the results instead
 def forward(problem: Problem, arrays: Mapping[str, Array]) -> None:
-    """Writes out, and whichever of lse and `problem.saved` are in `arrays`.
+    """Writes out, and whichever of lse, max and `problem.saved` are in `arrays`.
 
     Reads q, k, v, `problem.operands` and, with dropout, "seed" or HOST_SEED.
     """
     views = _by_head(problem, arrays)
-    for name in views.keys() & {"out", "lse", *problem.saved}:  # what a padded row keeps
-        views[name][...] = -np.inf if name == "lse" else 0
+    for name in views.keys() & {"out", "lse", "max", *problem.saved}:  # what a padded row keeps
+        views[name][...] = -np.inf if name in ("lse", "max") else 0
     for sequence in sequences(problem, arrays):
         pools = ("k", "v") if problem.pool else ()  # the examples share these
         own = {
@@ -63,7 +63,10 @@ def _attend(sequence: Sequence, views: Mapping[str, Array], rows: slice) -> tupl
     for columns, visible in sequence.key_tiles(rows):
         k, v = (_load_cached(sequence, views[name], columns) for name in ("k", "v"))
         logits = sequence.scores(_times(q, k.mT), rows, columns, visible, slopes=False).logits
-        previous, peak = peak, np.maximum(peak, logits.max(axis=-1, keepdims=True))
+        highest = logits.max(axis=-1, keepdims=True)
+        if "max" in views:
+            views["max"][..., rows, :] = np.maximum(views["max"][..., rows, :], highest)
+        previous, peak = peak, np.maximum(peak, highest)
         shrink, weights = np.exp(previous - peak), np.exp(logits - peak)
         total = shrink * total + weights.sum(axis=-1, keepdims=True)
         out = shrink * out + _times(sequence.dropped(weights, rows, columns), v)

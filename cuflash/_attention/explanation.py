@@ -119,7 +119,7 @@ class Explanation:
 def explanation_of(
     problem: Problem, inputs: Arrays, results: tuple[str, ...], device: str | None, weights: bool
 ) -> Explanation:
-    gradients = (*problem.gradients, *(str(ROWS[name].gradient) for name in results))
+    gradients = (*problem.gradients, *filter(None, (ROWS[name].gradient for name in results)))
     passes = [
         _Pass("forward", FORWARD, (*inputs, *results)),
         _Pass("forward, saving for backward", FORWARD, (*inputs, *results, *problem.saved)),

@@ -24,7 +24,7 @@ _TILED = {  # what a pipeline reads, and writes, as rows of vectors
 
 
 def plan_forward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    """Reads q, k and v. Writes out, and whichever of lse and `problem.saved` are in `views`."""
+    """Reads q, k and v. Writes out, and any of lse, max and `problem.saved` that are in `views`."""
     if chosen := _choose(builder, problem, views):
         _plan(builder, chosen["forward"], problem, views)
 

@@ -72,6 +72,7 @@ TENSORS = (
     Operand("v", "..., S, Hkv, Dv", gradient="dv"),
     Operand("out", "..., T, H, Dv", gradient="dout"),
     Operand("lse", "..., T, H", ("float32",), gradient="dlse"),
+    Operand("max", "..., T, H", ("float32",)),
     Operand("weights", "..., H, T, S", ("float32",)),
     # Saved for the backward pass, in a form that is private to the backend: two numbers for each
     # softmax row, and a byte of what rounding to 16 bits took from each element of the output.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from cuflash._attention.api import results_of
+from cuflash._attention.api import as_returned, results_of
 from cuflash._attention.arguments import check_call
 from cuflash._attention.operations import BACKWARD
 from cuflash._attention.problem import Problem, refuse_paged_gradients, seed_words
@@ -54,6 +54,7 @@ def attention(
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,
+    return_max: bool = False,
 ) -> Any:
     """Exact attention, softmax(scale * q k^T) v, without ever forming the T x S matrix.
 
@@ -71,8 +72,8 @@ def attention(
         seed: For `dropout`: an integer or a PRNG key, either of which may be traced.
 
     Returns:
-        The output, (..., T, H, Dv), or (output, lse). Both have gradients. A row that sees no key
-        gives 0, and an lse of -inf or its sink.
+        The output, (..., T, H, Dv), or a tuple of it and whichever of lse and max are asked for.
+        The first two have gradients, and max is as if stopped by `jax.lax.stop_gradient`.
 
     Raises:
         ValueError, TypeError: For a wrong shape, dtype or option, while tracing or lowering.
@@ -89,8 +90,8 @@ def attend_with(
     """`attention`, with a scale that broadcasts to (..., H, T, S) and a "window" operand."""
     problem, inputs = with_traced(*check(arguments), scale, window)
     function = attend if may_jit(problem) else _attend
-    results = function(problem, results_of(arguments["return_lse"]), inputs)
-    return (results["out"], results["lse"]) if "lse" in results else results["out"]
+    wanted = results_of(arguments["return_lse"], arguments.get("return_max", False))
+    return as_returned(function(problem, wanted, inputs), wanted)
 
 
 def may_jit(problem: Problem) -> bool:
@@ -178,7 +179,7 @@ def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[A
 def _backward(problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangents: Arrays) -> Any:
     inputs, state, names = saved
     real = {name: x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
-    given = {str(ROWS[name].gradient): x for name, x in real.items()}
+    given = {str(ROWS[name].gradient): x for name, x in real.items() if name != "max"}
     if "dout" not in given:
         given["dout"] = jnp.zeros_like(state["out"])
     gradients = run("attention_backward", problem.options, inputs | state | given, tuple(names))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
-from cuflash._attention.api import results_of
+from cuflash._attention.api import as_returned, results_of
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS, Backend, Reach
 from cuflash._core.arrays import Indices
@@ -27,8 +27,9 @@ from cuflash.jax._merge import merge, weight
 
 _State = TypeVar("_State")
 _Pieces: TypeAlias = list[Arrays]  # the runs of consecutive tokens that a device holds
-_Partial: TypeAlias = tuple[jax.Array, jax.Array]  # an output, not yet rounded, and its lse
+_Partial: TypeAlias = tuple[jax.Array, ...]  # an output, not yet rounded, its lse and perhaps max
 
+_RESULTS = ("out", "lse", "max")
 _DROPOUT_ROWS = 16  # the kernels draw dropout's bits in blocks, which a piece must not cut
 _TOKEN_AXIS = {name: axis for name, row in ROWS.items() if (axis := row.axis("T", "S"))}
 
@@ -53,6 +54,7 @@ def ring_attention(
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,
+    return_max: bool = False,
 ) -> Any:
     """`attention` on a sequence that is split over the devices of a `shard_map`.
 
@@ -66,7 +68,7 @@ def ring_attention(
             a multiple of 16.
     """
     problem, inputs = check(locals())
-    wanted = results_of(return_lse)
+    wanted = results_of(return_lse, return_max)
     if problem.options.dropout and any(n % _DROPOUT_ROWS for n in (problem.queries, problem.keys)):
         raise ValueError(
             f"q and k have {problem.queries} and {problem.keys} tokens on each device; "
@@ -77,9 +79,8 @@ def ring_attention(
             "backend is 'hopper', which has no float32 kernels, and a ring needs those for "
             "precision='high'; pass backend='auto'"
         )
-    ring = Ring(problem, axis_name, jax.lax.axis_size(axis_name))
-    results = _ring_attention(ring, wanted, inputs)
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    ring = Ring(problem, axis_name, jax.lax.axis_size(axis_name), return_max)
+    return as_returned(_ring_attention(ring, wanted, inputs), wanted)
 
 
 class Ring(NamedTuple):
@@ -88,6 +89,7 @@ class Ring(NamedTuple):
     problem: Problem
     axis_name: Hashable
     size: int
+    finds_max: bool = False
 
     @property
     def hops(self) -> range:
@@ -190,11 +192,11 @@ def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arra
     shared = {name: x for name, x in inputs.items() if name in ("seed", "softcap") or "." in name}
     queries = [piece | shared for piece in queries]
     pieces = []
-    for out, lse in _attend_to_all(ring, queries, keys):
+    for out, lse, *largest in _attend_to_all(ring, queries, keys):
         if "sinks" in inputs:  # one more part, whose output is 0
             sinks = jnp.zeros_like(lse) + inputs["sinks"].astype(lse.dtype)
             out, lse = merge([out, jnp.zeros_like(out)], [lse, sinks])
-        results = {"out": out.astype(ring.problem.dtype), "lse": lse}
+        results = dict(zip(_RESULTS, (out.astype(ring.problem.dtype), lse, *largest), strict=False))
         pieces.append({name: results[name] for name in wanted})
     return ring.collect(pieces)
 
@@ -212,12 +214,14 @@ def forward_step(
     ring: Ring, queries: _Pieces, results: list[_Partial], keys: _Pieces, rank: Any, source: Any
 ) -> list[_Partial]:
     """The running results of device `rank`, once it has met the keys of device `source`."""
-    parts = [[result] for result in results]
+    parts, names = [[result] for result in results], _RESULTS[: 2 + ring.finds_max]
     for i, j, place in ring.pairs(rank, source):
         problem, inputs = _widened(ring.problem, queries[i] | keys[j] | place)
-        part = attend(problem, ("out", "lse"), inputs)
-        parts[i].append((part["out"], part["lse"]))
-    return [merge(*zip(*own, strict=True)) for own in parts]
+        parts[i].append(as_returned(attend(problem, names, inputs), names))
+    return [
+        (*merge(outs, lses), *(functools.reduce(jnp.maximum, x) for x in largest))
+        for outs, lses, *largest in (zip(*own, strict=True) for own in parts)
+    ]
 
 
 def backward_step(
@@ -254,7 +258,8 @@ def backward_step(
 def _attend_to_all(ring: Ring, queries: _Pieces, keys: _Pieces) -> list[_Partial]:
     q, v = queries[0]["q"], keys[0]["v"]
     rows = jnp.zeros_like(q[..., 0], jnp.float32)  # made from q, to be sharded like it
-    nothing = rows[..., None] + jnp.zeros(v.shape[-1], wide(q.dtype)), rows - jnp.inf
+    out = rows[..., None] + jnp.zeros(v.shape[-1], wide(q.dtype))
+    nothing = out, *[rows - jnp.inf] * (1 + ring.finds_max)
     step = functools.partial(forward_step, ring, queries)
     return ring.circulate(step, [nothing] * len(queries), keys)
 
@@ -265,7 +270,7 @@ def _forward(ring: Ring, queries: _Pieces, keys: _Pieces) -> tuple[list[_Partial
     queries, keys = custom_vjp_primal_tree_values((queries, keys))
     results = _attend_to_all(ring, queries, keys)
     # No part of an empty row reads its lse, and `jax.debug_infs` would stop at a saved -inf.
-    saved = [(out, jnp.where(lse == -jnp.inf, 0, lse)) for out, lse in results]
+    saved = [(out, jnp.where(lse == -jnp.inf, 0, lse)) for out, lse, *_ in results]
     return results, (queries, keys, saved, trained)
 
 
@@ -273,7 +278,7 @@ def _backward(ring: Ring, saved: Any, cotangents: list[_Partial]) -> tuple[Any, 
     queries, keys, results, trained = saved
     cotangents = jax.tree.map(
         lambda x, like: jnp.zeros_like(like) if isinstance(x, SymbolicZero) else x,
-        cotangents,
+        [each[:2] for each in cotangents],
         results,
     )
     rows = [

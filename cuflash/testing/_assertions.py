@@ -29,8 +29,8 @@ def assert_attention_close(
     Arrays may be NumPy's, CuPy's or JAX's. Time and memory grow with T x S.
 
     Args:
-        results: Any of "out" and "lse" and, with `dout`, "dq", "dk", "dv", "dbias", "dsinks" and
-            "dmod", which maps names to arrays as `Gradients.dmod` does.
+        results: Any of "out", "lse" and "max" and, with `dout`, "dq", "dk", "dv", "dbias",
+            "dsinks" and "dmod", which maps names to arrays as `Gradients.dmod` does.
         q, k, v: The inputs, in the dtype that the function under test was given.
         dout, dlse: The gradients that its backward pass was given.
         precision: "fast" also allows TF32, and gradients taken from the rounded output.
@@ -44,6 +44,7 @@ def assert_attention_close(
     if not isinstance(results, Mapping) or not results:
         raise TypeError('results must map at least one name to an array, as in {"out": out}')
     given = {"q": q, "k": k, "v": v, "dout": dout, "dlse": dlse, **options}
+    given["return_max"] = "max" in results
     if "dmod" in results:
         given["wrt"] = [
             *results["dmod"],

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cuflash._attention.api import results_of
 from cuflash._core.arrays import Array
 from cuflash._cuda.device import import_cupy
 from cuflash.testing._cases import arguments
@@ -29,7 +30,12 @@ def call(
         gradients = flattened({name: x for name, x in vars(found).items() if x is not None})
     else:
         result = module.attention(**inputs, return_lse=return_lse)
-    return ({"out": result[0], "lse": result[1]} if return_lse else {"out": result}) | gradients
+    return by_name(result, return_lse, options.get("return_max", False)) | gradients
+
+
+def by_name(result: Any, return_lse: bool, return_max: bool) -> dict[str, Array]:
+    names = results_of(return_lse, return_max)
+    return dict(zip(names, result if names[1:] else [result], strict=True))
 
 
 def flattened(results: Mapping[str, Any]) -> dict[str, Array]:

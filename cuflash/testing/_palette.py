@@ -30,6 +30,7 @@ _FEATURES = (
     ("dropout",),
     ("table_mod", "smooth_mod", "kinked_mod", "hashed_mod", "relative_mod", "learned_mod"),
     ("deterministic",),
+    ("maxima",),
 )
 _FEATURE_COUNTS = (0, 1, 1, 2, 2, 3, 4, 7)
 _KINDS = ("tiles", "paged", "tiles", "decode", "tiles", "split", "tiles", "axes")  # in turn

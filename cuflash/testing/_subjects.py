@@ -14,7 +14,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import cuflash
-from cuflash._attention.api import check_arguments
+from cuflash._attention.api import check_arguments, results_of
 from cuflash._attention.arguments import check_wrt
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._core.arrays import Array
@@ -84,7 +84,7 @@ class Backend:
         given = case.arguments() | {"backend": self.name}
         problem, inputs, _ = check_arguments(given)
         inputs |= {name: given[name] for name in case.given}
-        passes = {FORWARD: ["out", *["lse"] * case.return_lse]}
+        passes = {FORWARD: [*results_of(case.return_lse, "return_max" in given)]}
         if "dout" in inputs:
             passes[FORWARD] += problem.saved
             passes[BACKWARD] = ["out", *problem.saved, *check_wrt(problem, given.get("wrt"))]

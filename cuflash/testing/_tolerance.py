@@ -138,6 +138,10 @@ class _Errors:
         keys = dense.k.shape[-2]
         self.dropped = dense.weights * dense.kept
         logits = np.where(dense.visible, self._of_logits(), 0)
+        # Only a logit that its error can lift to the largest can take its place.
+        above = np.where(dense.visible, dense.logits + logits - np.nan_to_num(dense.max), 0)
+        self.max = above.max(axis=-1, keepdims=True, initial=0)
+        self.max += (self.step + _FLOAT32) * _size(dense.max) + _TINY
 
         # An absolute error in a logit, or in the row's log-sum-exp, is a relative one in a weight.
         lse_size = _size(dense.lse) + np.log1p(keys)
@@ -216,6 +220,7 @@ def expect(
     precision: str = "default",
     deterministic: bool = False,
     wrt: Collection[str] | None = None,
+    return_max: bool = False,
     **options: Any,
 ) -> dict[str, Expected]:
     """What attention must give: "out" and "lse" and, with `dout`, the gradients of `wrt`."""
@@ -227,6 +232,8 @@ def expect(
         "out": rounding.finish(dense.like_q(dense.out), dense.like_q(out_error)),
         "lse": Expected(dense.like_q(dense.lse)[..., 0], dense.like_q(errors.lse)[..., 0]),
     }
+    if return_max:
+        expected["max"] = Expected(*(dense.like_q(x)[..., 0] for x in (dense.max, errors.max)))
     if dout is not None:
         expected |= _expect_gradients(dense, rounding, errors, dout, dlse, deterministic, wrt)
     return expected

@@ -331,6 +331,9 @@ class _Recipe:
     def deterministic(self) -> None:
         self.options["deterministic"] = True
 
+    def maxima(self) -> None:
+        self.options["return_max"] = True
+
     def table_mod(self) -> None:
         reach = self._pick(20, 0, 200)
         self.options["score_mod"] = partial(mods.TABLE, gain=self._pick(0.5, -2.0), reach=reach)

@@ -18,7 +18,7 @@ from cuflash.testing._tolerance import Arithmetic, Expected, _Errors
 
 def _of_weights(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of attention's arguments that bear on its weights."""
-    others = ("v", "out", "dout", "dlse")
+    others = ("v", "out", "dout", "dlse", "wrt")
     return {n: x for n, x in given.items() if n not in others and not n.startswith("return_")}
 
 

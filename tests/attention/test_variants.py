@@ -44,7 +44,7 @@ MAIN = [
     ("float32", 64, 64, f"positions masks bias {SCORES}"),
     ("float64", 32, 32, f"positions bias {SCORES} table_mod chunks_mod"),
     ("float64", 32, 32, "masks strided_bias softcap kinked_mod"),
-    ("bfloat16", 64, 64, "positions learned_mod"),
+    ("bfloat16", 64, 64, "positions learned_mod maxima"),
 ]
 MORE = [
     ("float16", 128, 128, "positions"),
@@ -53,7 +53,7 @@ MORE = [
     ("bfloat16", 96, 96, "alibi"),
     ("float16", 128, 128, "bias"),
     ("bfloat16", 128, 128, "dropout"),
-    ("float16", 64, 64, "sinks"),
+    ("float16", 64, 64, "sinks maxima"),
     ("bfloat16", 64, 64, "deterministic"),
     ("bfloat16", 64, 64, "smooth_mod"),
     ("bfloat16", 64, 64, "chunks_mod"),
@@ -118,7 +118,7 @@ def test_matches_the_reference(backend, dtype, head_dim, value_dim, features):
 
 
 # These leave the exact result as it is. Tests of their own show that each has its effect.
-NOT_IN_THE_RESULT = {"backend", "deterministic", "out", "precision", "return_lse"}
+NOT_IN_THE_RESULT = {"backend", "deterministic", "out", "precision", "return_lse", "return_max"}
 OPTIONS = inspect.signature(cuflash.attention).parameters.keys() - {*"qkv", *NOT_IN_THE_RESULT}
 
 

@@ -19,7 +19,7 @@ import cuflash
 from cuflash._attention import bounds
 from cuflash._attention.schema import ROWS
 from cuflash.testing import _tolerance as tolerance
-from cuflash.testing._calls import call, copy_back, memory_of, to_gpu
+from cuflash.testing._calls import by_name, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, arguments, unpaged
 from cuflash.testing._guards import guarded_memory
 from cuflash.testing._weights import weights_by
@@ -68,7 +68,7 @@ class Backend:
         results = self.run(arrays, return_lse=case.return_lse, **case.options)
         for name, result in results.items():
             like = arrays.get(primal_of(name), arrays["q"])
-            assert result.dtype == ("float32" if name == "lse" else like.dtype), name
+            assert result.dtype == ("float32" if name in ("lse", "max") else like.dtype), name
         arrays.pop("out", None)
         tolerance.assert_close(
             results, tolerance.expect(**unpaged(arguments(arrays, case.options)))
@@ -185,16 +185,16 @@ class Jax(Backend):
         def both(inputs, dout, dlse):
             def forward(varied):
                 result = attention(**arguments(inputs | varied, options), return_lse=return_lse)
-                return {"out": result[0], "lse": result[1]} if return_lse else {"out": result}
+                return by_name(result, return_lse, options.get("return_max", False))
 
             if dout is None:
                 return forward({})
             names = (*"qkv", *wrt, *(f"score_mod.{name}" for name in wrt))
             varied = {name: inputs[name] for name in names if name in inputs}
             results, backward = jax.vjp(forward, varied)
-            cotangents = {"out": dout}
-            if return_lse:
-                cotangents["lse"] = jax.numpy.zeros_like(results["lse"]) if dlse is None else dlse
+            cotangents = jax.tree.map(jax.numpy.zeros_like, results) | {"out": dout}
+            if dlse is not None:
+                cotangents["lse"] = dlse
             found = backward(cotangents)[0]
             return results | {"d" + name.removeprefix("score_"): x for name, x in found.items()}
 

@@ -64,8 +64,8 @@ TRACED = {
 
 def differentiated(q, k, v, wrt=None, **options):
     cuflash.attention(q, k, v, causal=True, **options)
-    out, backward = cuflash.attention_vjp(q, k, v, causal=True, **options)
-    backward(out, wrt=wrt)
+    _, backward = cuflash.attention_vjp(q, k, v, causal=True, **options)
+    backward(np.empty((*q.shape[:-1], v.shape[-1]), q.dtype), wrt=wrt)
 
 
 def attention(dtype, dims, tokens=TOKENS, group=1, **options):
@@ -143,6 +143,7 @@ def hopper_calls():
         yield f"attention {dim} {name}", attention(BFLOAT16, (dim, dim), **options)
     for name in TRAINED:
         yield f"attention 128 trained {name}", trained(name, 128)
+    yield "attention 128 max", attention(BFLOAT16, (128, 128), return_max=True)
     yield "attention 64 trained deterministic", trained("gate", 64, deterministic=True)
     for name, arrays in TRACED.items():
         yield f"attention 128 {name}", with_operands(attention(BFLOAT16, (128, 128)), **arrays)
@@ -202,7 +203,7 @@ def portable_calls():
     yield "decode paged float32", forward(np.float32, 256, 1, HEADS, page_size=16)
     yield "decode packed pages", packed_pages
     scores = FEATURES["alibi and sinks"] | FEATURES["dropout"] | FEATURES["mods"]
-    yield "decode features", forward(BFLOAT16, 128, 16, HEADS, **scores)
+    yield "decode features", forward(BFLOAT16, 128, 16, HEADS, return_max=True, **scores)
     for dtype in (BFLOAT16, np.float32):
         name = np.dtype(dtype).name
         yield f"merge {name}", merge(dtype)

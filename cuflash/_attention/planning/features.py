@@ -77,6 +77,7 @@ class Features:
         found: Constants = {
             **{row.flag: True for row in self._in_use if row.flag},
             **{alias: FORMATS[problem.spec(name).dtype].cuda for alias, name in typed},
+            **({"kReturnsMax": True} if "max" in self._views else {}),
             "kRagged": self.ragged,
             "kSparse": self.sparse,
             "kPackedPages": problem.packed and problem.pool is not None,

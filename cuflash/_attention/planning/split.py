@@ -161,7 +161,7 @@ def _balanced(call: Planning, units: _Units, most: int, target: int) -> Split:
 
 
 def _results(call: Planning, units: _Units, slots: int) -> dict[str, Value]:
-    results = call.tensors("out", "lse", "stats", "residual")
+    results = call.tensors("out", "lse", "max", "stats", "residual")
     if rows := slots * units.heads * units.rows:
         scratch = call.builder.scratch
         results["partials"] = {

@@ -6,7 +6,7 @@
 // `slab_offset` is always the slab's first row, relative to the work's. With kSplitKeys, a slab is
 // left as it is in `partials` instead.
 struct Results {
-  Tensor out, lse, stats, residual;
+  Tensor out, lse, max, stats, residual;
   Partials partials;
 
   // Writes what is known once the last scores are in, which is before the last product ends.
@@ -31,6 +31,9 @@ struct Results {
         if (lse.data)
           *lse.at<float>(problem, work.example, work.head + own.head, work.row_start + row) =
               done.lse;
+        if constexpr (kReturnsMax)
+          *max.at<float>(problem, work.example, work.head + own.head, work.row_start + row) =
+              done.largest;
         if (stats.data)
           *stats.at<RowStats>(problem, work.example, work.head + own.head, work.row_start + row) =
               done.stats;

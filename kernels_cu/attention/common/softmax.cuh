@@ -107,12 +107,17 @@ class OnlineSoftmax {
     Real output_scale;  // normalises the output
     Real lse;
     RowStats stats;
+    Real largest;  // logit. `fmax` passes over a NaN, but the total does not
   };
 
   // `sink` is one more logit for the denominator, if the call has sinks.
   DEVICE Row finish(int half, const Problem& problem, Real sink) const {
     const Real total = quad_sum(sum[half]), offset = mul_rn(maximum[half], problem.exponent_scale);
-    Row row = {total == 0, reciprocal_approx(total), 0, {0, log2_approx(total)}};
+    Row row = {total == 0,
+               reciprocal_approx(total),
+               0,
+               {0, log2_approx(total)},
+               total == total ? maximum[half] * problem.logit_scale : total};
     if (!is_extreme(offset)) {
       row.stats.log_sum += offset;
     } else if (!row.empty) {
