@@ -135,6 +135,8 @@ class BlockMask(Blocks):
         return type(self)(blocks, self.block_size)
 
     def __repr__(self) -> str:
+        if not hasattr(self.blocks, "sum"):  # a pytree's leaf may be anything
+            return f"<BlockMask of {self.blocks!r}, each {self.block_size}>"
         try:
             live = f", {self.density:.1%} live"
         except TypeError:  # a JAX tracer has no values

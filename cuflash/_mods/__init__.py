@@ -3,6 +3,7 @@
 A Python function is traced into a formula, which gives both the line and the twin.
 """
 
+import copy
 import functools
 import inspect
 import re
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias, TypeVar,
 import ml_dtypes
 import numpy as np
 
-from cuflash._core.arrays import Array
+from cuflash._core.arrays import Array, Shape
 from cuflash._mods.check import MATH, Fact, Kind, check
 from cuflash._mods.dual import Dual
 from cuflash._mods.formula import Formula, spell
@@ -22,6 +23,7 @@ from cuflash._mods.syntax import POSITIONS, ModError
 from cuflash._mods.trace import TraceError, trace
 
 Function: TypeAlias = Callable[..., Any]
+Forms: TypeAlias = tuple[tuple[Shape, str], ...]
 _Options = TypeVar("_Options")
 _AnyMod = TypeVar("_AnyMod", bound="_Mod")
 
@@ -60,6 +62,7 @@ sys.modules["cuflash._problem"] = sys.modules[__name__]  # where 0.1.0's pickles
 class _Mod:
     _VARIABLES: ClassVar[tuple[str, ...]]
     _function: Function | None = None  # the reference calls it, and not its formula
+    _forms: Forms | None = None  # of the arrays that it was made for, if JAX has replaced them
 
     def __init__(
         self, expression: Function | str, /, *, numpy: Function | None = None, **arguments: Any
@@ -126,11 +129,15 @@ class _Mod:
             raise ValueError(f"{kind}'s expression {line!r} {error}") from None
         return line
 
+    @property
+    def _closes_over(self) -> bool:
+        return any(name[0] == "_" for name in self._arrays)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A pickle is a call of the public constructor. A subclass's may take anything."""
-        if type(self) not in MODS.values():
+        if type(self) not in MODS.values() or (self._closes_over and not self._function):
             return super().__reduce_ex__(protocol)
-        added = dict(vars(self))
+        added = {name: x for name, x in vars(self).items() if name != "_forms"}
         spec, function = added.pop("_spec"), added.pop("_function", None)
         twin = None if function else spec.twin
         arrays = {name: x for name, x in added.pop("_arrays").items() if name[0] != "_"}
@@ -139,7 +146,10 @@ class _Mod:
 
     def __repr__(self) -> str:
         scalars = (f"{name}={value}" for name, value in self._spec.scalars)
-        arrays = (f"{name}=<{x.dtype} {x.shape}>" for name, x in self._arrays.items())
+        arrays = (
+            f"{name}=<{x.dtype} {x.shape}>" if hasattr(x, "dtype") else f"{name}={x!r}"
+            for name, x in self._arrays.items()
+        )
         return (
             f"{type(self).__name__}({', '.join([repr(self._spec.expression), *scalars, *arrays])})"
         )
@@ -195,13 +205,28 @@ def as_mod(keyword: str, value: object) -> Any:
     """A call's `score_mod` or `mask_mod`. A bare function is traced anew, so is never stale."""
     kind = MODS[keyword]
     if isinstance(value, kind):
-        return value
+        if value._forms is None or value._forms == forms_of(value._arrays):
+            return value
+        if value._closes_over:
+            raise ValueError(
+                f"{keyword} was traced on arrays of {value._forms}, and now holds arrays of "
+                f"{forms_of(value._arrays)}; make the mod anew, or pass the function its arrays "
+                "by keyword"
+            )
+        return copy.copy(value)  # which traces it again
     if not callable(value):
         raise TypeError(
             f"{keyword} is of type {type(value).__name__}; "
             f"it must be a cuflash.{kind.__name__} or a function"
         )
     return kind(value)
+
+
+def forms_of(arrays: Mapping[str, Array]) -> Forms:
+    """All that tracing can learn of them."""
+    return tuple(
+        (x.shape, x.dtype.name if x.dtype.kind in "biu" else "float") for x in arrays.values()
+    )
 
 
 def split_mod(mod: _Mod) -> tuple[ModSpec, dict[str, Array]]:

@@ -1,8 +1,10 @@
 """cuflash for JAX: the CUDA kernels on GPU devices, and the NumPy algorithm on CPU devices.
 
-Importing this module registers its custom call with XLA, which an exported program needs too.
+Importing this module registers its custom call with XLA, which an exported program needs too. It
+also makes `BlockMask` and the mods pytrees.
 """
 
+from cuflash.jax import _pytrees
 from cuflash.jax._attention import attention
 from cuflash.jax._drop_in import dot_product_attention, flax_attention
 from cuflash.jax._matmul import matmul
@@ -19,3 +21,5 @@ __all__ = [
     "merge_attention",
     "ring_attention",
 ]
+
+_pytrees.register()
