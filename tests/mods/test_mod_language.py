@@ -12,7 +12,7 @@ from cuflash import MaskMod, ScoreMod
 from cuflash._cuda.compile import inspect
 from cuflash._cuda.device import UnavailableError, nvrtc_version
 from cuflash._mods.syntax import COMPARISONS
-from cuflash._mods.widths import INT, _range, widen
+from cuflash._mods.widths import INT, range_of, widen
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import variants
 from tests.support.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE, check_drawn, on
@@ -174,7 +174,7 @@ def test_a_range_holds_every_result(op):
     ranges = [(low, high) for low in range(-5, 6) for high in range(low, 6)]
     for a in ranges:
         for b in ranges:
-            low, high = _range(op, a, b)
+            low, high = range_of(op, a, b)
             for y in range(b[0], b[1] + 1):
                 if not ((y == 0 and op in "/%") or (y < 0 and op in ("<<", ">>"))):
                     assert all(low <= MEANINGS[op](x, y) <= high for x in range(a[0], a[1] + 1))
