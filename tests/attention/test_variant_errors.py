@@ -141,10 +141,12 @@ def test_a_good_call_does_not_vouch_for_an_equal_bad_one(good, bad):
 
 def test_the_three_signatures_agree():
     def options(function, own):
-        return [p for p in inspect.signature(function).parameters.values() if p.name != own]
+        return [p for p in inspect.signature(function).parameters.values() if p.name not in own]
 
-    shared = options(cuflash.attention_vjp, None)
-    assert options(cuflash.attention, "out") == options(cuflash.explain, "device") == shared
+    shared = options(cuflash.attention_vjp, [])
+    assert options(cuflash.attention, ["out"]) == shared
+    # Without v, it explains `attention_weights`.
+    assert options(cuflash.explain, ["v", "device"]) == options(cuflash.attention_vjp, ["v"])
     assert all(f"  {each.name}: " in cuflash.attention.__doc__ for each in shared)
 
 

@@ -188,7 +188,7 @@ def test_every_option_of_the_variants_is_tested_and_its_visible_pairs_are_counte
             seen |= set(calls[-1])
             options = {n: x for n, x in calls[-1].items() if n in {*"qkv", *OPTIONS, "seed"}}
             assert Dense(**options).visible.sum() * 4 * SMALL.head_dim == case.flops
-    assert seen == {*"qkv", *OPTIONS, "seed", "backend", "deterministic", "precision"}
+    assert seen == {*"qkv", *OPTIONS, "seed", "backend", "deterministic", "precision", "return_max"}
 
 
 @pytest.mark.parametrize("option", ["causal", "kv_lengths"])

@@ -51,6 +51,9 @@ struct FragmentStats {
   }
 };
 
+// dS, from P and dP - delta.
+DEVICE Real score_gradient_of(Real p, Real difference) { return p * difference; }
+
 // Turns the products S into the P that multiplies dO, and dP into dS, in place. kCrowded keeps
 // each slab's statistics from being loaded ahead, into registers that are not there. Without
 // kThroughFeatures, dS is the gradient of the final logits.
@@ -76,7 +79,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
       const Real score = stats.shifted(logit.value, i);
       const Real weight = stats.weight(score, i, problem), p = visible[i] ? weight : 0;
       const Real difference = dropped_out(dp[i], keeps(i)) - stats.delta(i);
-      const Real dlogit = p == 0 ? 0 : p * difference;
+      const Real dlogit = p == 0 ? 0 : score_gradient_of(p, difference);
       training.for_each([&](auto& terms) { terms.set(i, logit, dlogit); });
       dp[i] = through(logit.mod_slope, dlogit);
       dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible[i]);
@@ -108,7 +111,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
     const bool visible = s[i] != minus_infinity(),
                kept = kHasSlopes ? kept_bits >> i & 1 : keeps(i);
     const Real p = stats.weight(s[i], i, problem);
-    dp[i] = p * (kHasSlopes ? dp[i] : dropped_out(dp[i], kept) - stats.delta(i));
+    dp[i] = score_gradient_of(p, kHasSlopes ? dp[i] : dropped_out(dp[i], kept) - stats.delta(i));
     if (kScoreMod && p == 0) dp[i] = 0;  // a mod may be singular where nothing is visible
     dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible);
     if constexpr (kCapWaits) dp[i] *= cap_slopes[i];
