@@ -7,13 +7,18 @@ examples on every run), "long" or "soak" (many more, and new ones each time).
 import os
 import shutil
 import sys
+from importlib import metadata
 
 # Both are read when their library loads. Parallel workers share the GPU and the cores.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for sharding and rings
 if not shutil.which("nvidia-smi"):  # on a CPU, XLA's optimiser is a third of the JAX tests' time
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    flags = "--xla_backend_optimization_level=0"
+    # Its older code generator saves a third of the rest. A version without this flag aborts on it.
+    if any(x.version in ("0.10.0", "0.10.2") for x in metadata.distributions(name="jaxlib")):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 import pytest
 from hypothesis import HealthCheck, settings
