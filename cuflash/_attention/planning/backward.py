@@ -13,7 +13,9 @@ from cuflash._attention.planning.sums import (
     ADD_FLOATS,
     ADD_INTEGERS,
     FIND_PEAKS,
+    STORE_TERMS,
     Sums,
+    stores_dbias,
     trained_sums,
     trained_values,
 )
@@ -118,7 +120,7 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
         flags = {"kVectorSums": call.vector_sums, "kTransposedDq": passes[-1].transposes_dq}
         kernel = call.kernel("passes/backward_finish", _THREADS, 0, (), **flags)
         launch_by_slab(kernel, dq=call.tensor("dq"))
-    if "dbias" in call.views:
+    if "dbias" in call.views and not stores_dbias(problem):
         Sums(call.views["dbias_sums"], call.views.get("dbias_peaks")).finish(call, "dbias")
     for name, sums in trained.items():
         sums.finish(call, name)
@@ -148,7 +150,7 @@ def _plan_pass(
         "kDv": "v" in one.gradients,
         "kTileQ": one.queries,
         "kTileK": one.rows if one.key_rows else one.columns,
-        "kBiasGradient": step if "dbias" in call.views else 0,
+        "kBiasGradient": _bias_step(call, step),
         "kSplitGroup": bool(sums),
         "kVectorSums": call.vector_sums,
     }
@@ -185,6 +187,12 @@ def _sum_step(call: Planning, one: Pass) -> int:
     if not call.problem.options.deterministic:
         return ADD_FLOATS if "k" in one.gradients else 0
     return FIND_PEAKS if "k" in one.gradients else ADD_INTEGERS if one.gradients == "q" else 0
+
+
+def _bias_step(call: Planning, step: int) -> int:
+    if "dbias" not in call.views:
+        return 0
+    return STORE_TERMS * (step in (ADD_FLOATS, FIND_PEAKS)) if stores_dbias(call.problem) else step
 
 
 def _finish_sinks(call: Planning, shares: Value, slabs: int) -> None:

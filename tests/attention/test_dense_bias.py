@@ -1,0 +1,52 @@
+"""A bias with an element for each query and key."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import cuflash
+from cuflash._core.datasheets import named_device
+from cuflash.testing._cases import Case
+from cuflash.testing._variants import Normal, Segments
+from tests.support.backends import EMULATED, HOPPER, PORTABLE, on
+from tests.support.executors import plans_of
+
+SHAPE = Case(batch=(2,), queries=150, keys=200, group=2)
+
+
+def with_bias(shape, dtype="bfloat16", case=SHAPE, visible="noise", **options):
+    bias = Normal((*shape, case.queries, case.keys), dtype, visible=visible)
+    return replace(case, options=options, operands={**case.operands, "bias": bias})
+
+
+def plans(bias, dim=128, **options):
+    q = np.empty((8, 2048, 16, dim), "bfloat16")
+
+    def both_passes():
+        cuflash.attention_vjp(q, q, q, bias=bias, **options)[1](q)
+
+    return plans_of(both_passes, named_device("H100"))
+
+
+@on(HOPPER, PORTABLE, *EMULATED)
+def test_every_element_of_an_unshared_dbias_is_written(backend):
+    for options in ({}, {"causal": True}, {"window": (3, 70)}):
+        backend.check(with_bias((2, 2), **options))
+    backend.check(with_bias((2, 2), case=replace(SHAPE, keys=0)))
+    backend.check(with_bias((), case=replace(SHAPE, batch=(), group=1, keys=1)))
+
+
+@on(HOPPER, PORTABLE, *EMULATED)
+def test_also_where_the_device_says_what_is_hidden(backend):
+    case = replace(SHAPE, operands={"segment_ids": Segments((2, 200), 90, True)}, queries=200)
+    options = {"kv_lengths": [200, 77], "softcap": 5.0, "deterministic": True}
+    backend.check(with_bias((2, 2), case=case, **options))
+    packed = replace(case, batch=(), operands={"cu_seqlens": np.int32([0, 9, 150, 190])})
+    backend.check(with_bias((2,), "float32", packed))
+
+
+def test_an_unshared_dbias_takes_no_scratch():
+    assert (
+        plans(np.empty((8, 16, 2048, 2048), "bfloat16"))[1].scratch_bytes
+        <= plans(None)[1].scratch_bytes
+    )
