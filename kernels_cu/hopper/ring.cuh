@@ -13,6 +13,14 @@
 #include "ptx/sm90.cuh"
 #include "tile/fragment.cuh"
 
+// Like T[kCount], but kCount may be zero.
+template <class T, int kCount>
+struct Stages {
+  alignas(kCount ? alignof(T) : 1) u8 bytes[kCount ? kCount * sizeof(T) : 1];
+
+  DEVICE T& operator[](int stage) { return reinterpret_cast<T*>(bytes)[stage]; }
+};
+
 template <int kStages>
 struct Cursor {
   u32 sequence = 0;  // modulo two laps

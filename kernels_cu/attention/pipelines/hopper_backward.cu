@@ -51,14 +51,6 @@ constexpr bool kCrowded = kTransposedDq;  // its fragments leave a thread only 3
 constexpr int kWorkStages = 2, kDsStages = 2;
 static_assert(!kFusedDq || (kDk && kDv && kMathGroups == 2 && kRowStages > 1), "see FusedDq");
 
-// Like T[kCount], but kCount may be zero.
-template <class T, int kCount>
-struct Stages {
-  alignas(kCount ? alignof(T) : 1) u8 bytes[kCount ? kCount * sizeof(T) : 1];
-
-  DEVICE T& operator[](int stage) { return reinterpret_cast<T*>(bytes)[stage]; }
-};
-
 // Where a step's dS K belongs.
 struct alignas(8) Destination {
   static constexpr u32 kNowhere = ~0u;
