@@ -4,6 +4,7 @@
 // panel the 16-byte pieces of each row are swizzled (XORed with the row number), so that reading
 // along either axis meets no bank conflicts.
 #pragma once
+#include "ptx/sm80.cuh"
 #include "ptx/sm90.cuh"
 #include "tile/fragment.cuh"
 
@@ -66,6 +67,23 @@ struct alignas(1024) SharedTile {
       const u32 step = offset(0, column);
       store_matrices(bytes + (swizzled ^ step % kRowBytes) + step / kRowBytes * kRowBytes,
                      pairs + column / 4);
+    }
+  }
+
+  // A warp reads the 16 rows from `first` on as a packed fragment or, with kTransposed, the 16
+  // columns.
+  template <bool kTransposed, int kPairs>
+  DEVICE void load(int first, u32 (&pairs)[kPairs]) const {
+    const u32 lane = lane_index();
+    const u32 linear = kTransposed ? offset(lane % 8 + lane / 16 * 8, first + (lane & 8))
+                                   : offset(first + lane % 16, lane / 16 * 8);
+    const u32 swizzled = linear ^ (linear >> 3 & (kRowBytes - 16));
+    UNROLL for (int along = 0; along < 4 * kPairs; along += 16) {
+      const u32 step = kTransposed ? offset(along, 0) : offset(0, along);
+      u32 square[4];
+      load_matrices<kTransposed>(
+          square, bytes + (swizzled ^ step % kRowBytes) + step / kRowBytes * kRowBytes);
+      UNROLL for (int i = 0; i < 4; ++i) pairs[along / 4 + i] = square[i];
     }
   }
 };

@@ -50,3 +50,26 @@ def test_an_unshared_dbias_takes_no_scratch():
         plans(np.empty((8, 16, 2048, 2048), "bfloat16"))[1].scratch_bytes
         <= plans(None)[1].scratch_bytes
     )
+
+
+def tiled(plan):
+    return [dict(x.constants)["kScoreTiles"] for x in plan.kernels if "hopper" in x.file]
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128])
+def test_hopper_moves_aligned_rows_of_16_bits_by_tiles(dim):
+    wide = np.empty((16, 2048, 2056), "float16")
+    for bias in (wide[..., :2048], wide[0, :, 8:], wide[::-1, :, :2048]):
+        assert all(all(tiled(plan)) for plan in plans(bias, dim))
+    for bias in (wide[..., 1:2049], wide[:, :1, 8:], wide[..., 8:].mT, np.empty((2048,) * 2, "f4")):
+        assert not any(any(tiled(plan)) for plan in plans(bias, dim))
+
+
+@on(HOPPER, EMULATED[0])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_tiles_of_any_planes_with_ragged_edges_and_nan_in_the_padding(backend, deterministic):
+    options = {"kv_lengths": [197, 3], "q_offset": [-140, 0], "deterministic": deterministic}
+    view = Layout(swap=(-4, -3), steps=((-3, -1),), padding=((-1, 3),))
+    case = replace(SHAPE, keys=197, layouts={"bias": view})
+    for shape in ((2, 2), (1, 2), (2, 1)):
+        backend.check(with_bias(shape, "float16", case, causal=True, **options))

@@ -2,9 +2,10 @@
 
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.problem import Problem
+from cuflash._core import staging
 from cuflash._core.formats import HALVES
 from cuflash._core.layout import MAX_PLANES, Planes
-from cuflash._core.plan import Device, Refusal, Value
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Device, Refusal, TensorMap, Value
 from cuflash._core.view import View
 
 GROUP_ROWS = 64
@@ -56,6 +57,30 @@ def tma_tensor(call: Planning, name: str, tile_rows: int, tile_columns: int) -> 
             strides=(*tensor.strides, row_stride, _WRAP_BYTES - row_stride),
             box=(*tensor.box, 1, 1),
         )
+    return _tma_values(call, name, tensor, planes)
+
+
+def score_tile_bytes(call: Planning, queries: int, keys: int, stages: int, others: int) -> int:
+    """Of sources/score_tiles.cuh. It is 0 unless the bias suits that, and fits beside `others`."""
+    bias, size = call.views.get("bias"), 2 * queries * keys * stages
+    if bias is None or call.problem.packed or keys % 32 or others + size > HOPPER_SHARED_BYTES:
+        return 0
+    suits = bias.itemsize == 2 and staging.has_aligned_rows(bias) and bias.strides[-2] > 0
+    return size if suits and _score_planes(bias).total <= MAX_PLANES else 0
+
+
+def score_tensor(call: Planning, queries: int, keys: int) -> Value:
+    bias = call.views["bias"]
+    planes = _score_planes(bias)
+    tensor = planes.tensor_map(bias, -2, queries, 32 if keys % 64 else 64)
+    return _tma_values(call, "bias", tensor, planes)
+
+
+def _score_planes(view: View) -> Planes:
+    return Planes.of(view, range(len(view.shape) - 2))
+
+
+def _tma_values(call: Planning, name: str, tensor: TensorMap, planes: Planes) -> Value:
     batch, head, _ = call.strides(name)
     return {
         "map": tensor,

@@ -24,6 +24,14 @@ class BackwardPass(Pass):
         return self.fuses_dq and self.columns % GROUP_ROWS != 0
 
     def shared_bytes(self, call: Planning) -> int:
+        return self._usual_bytes(call) + self.score_bytes(call)
+
+    def score_bytes(self, call: Planning) -> int:
+        gap = 1024 * (not self.fuses_dq)  # which aligns them, after the stages of dS that are none
+        sizes = self.queries, self.keys, self.score_stages, self._usual_bytes(call) + gap
+        return (size := hopper.score_tile_bytes(call, *sizes)) and size + gap
+
+    def _usual_bytes(self, call: Planning) -> int:
         head_dim, value_dim = call.head_dim, call.value_dim
         values = self.rows * (self.row_stages * head_dim + (self.gradients != "v") * value_dim)
         values += self.columns * (self.score_stages * head_dim + self.value_stages * value_dim)
@@ -35,6 +43,7 @@ class BackwardPass(Pass):
     def launch(
         self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
     ) -> None:
+        tiled = self.score_bytes(call) > 0
         kernel = call.kernel(
             "pipelines/hopper_backward",
             hopper.threads(self.rows),
@@ -45,6 +54,7 @@ class BackwardPass(Pass):
             kRowStages=self.row_stages,
             kScoreStages=self.score_stages,
             kValueStages=self.value_stages,
+            kScoreTiles=tiled,
         )
         names, head_dim, value_dim = self.operands, call.head_dim, call.value_dim
         call.builder.launch(
@@ -56,6 +66,7 @@ class BackwardPass(Pass):
             value_columns=hopper.tma_tensor(call, names["value_columns"], self.columns, value_dim),
             **params,
             schedule=schedule._asdict(),
+            scores=hopper.score_tensor(call, self.queries, self.keys) if tiled else None,
         )
 
 
@@ -97,12 +108,13 @@ def _widest(call: Planning, gradients: str) -> BackwardPass | None:
 
 
 def rings(call: Planning, gradients: str, columns: int) -> Iterator[BackwardPass]:
-    for stages in ((2, 3, 3), (2, 2, 2), (1, 2, 2), *[(1, 2, 1)] * (columns <= 64)):
-        one = BackwardPass(gradients, 128, columns, *stages)
-        # A fused dQ must hold its keys into the next work.
-        holds_keys = one.row_stages > 1 or not one.fuses_dq
-        if holds_keys and one.shared_bytes(call) <= HOPPER_SHARED_BYTES:
-            yield one
+    """The pass with each depth of rings that fits: with score tiles first, then deepest first."""
+    depths = ((2, 3, 3), (2, 2, 2), (1, 2, 2), *[(1, 2, 1)] * (columns <= 64))
+    each = (BackwardPass(gradients, 128, columns, *stages) for stages in depths)
+    # A fused dQ must hold its keys into the next work.
+    holding = (one for one in each if one.row_stages > 1 or not one.fuses_dq)
+    fitting = (one for one in holding if one.shared_bytes(call) <= HOPPER_SHARED_BYTES)
+    yield from sorted(fitting, key=lambda one: not one.score_bytes(call))
 
 
 def sum_registers(call: Planning, gradients: str) -> int:

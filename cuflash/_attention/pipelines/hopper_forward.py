@@ -22,6 +22,13 @@ class ForwardTiles(NamedTuple):
         return tile_table.covered(problem, self.rows, self.columns, key_rows=False)
 
     def shared_bytes(self, call: Planning) -> int:
+        return self._usual_bytes(call) + self.score_bytes(call)
+
+    def score_bytes(self, call: Planning) -> int:
+        sizes = self.rows, self.columns, self.kv_stages, self._usual_bytes(call)
+        return hopper.score_tile_bytes(call, *sizes)
+
+    def _usual_bytes(self, call: Planning) -> int:
         head_dim, value_dim = call.head_dim, call.value_dim
         values = self.q_stages * self.rows * head_dim
         values += self.kv_stages * self.columns * (head_dim + value_dim)
@@ -49,15 +56,15 @@ def by_rule(call: Planning) -> ForwardTiles | None:
 
 
 def rings(call: Planning, rows: int, columns: int, take_turns: bool) -> Iterator[ForwardTiles]:
-    """The tile with each depth of rings that fits, deepest first."""
-    for stages in ((2, 3), (2, 2), (1, 2)):
-        tiles = ForwardTiles(rows, columns, *stages, take_turns)
-        if tiles.shared_bytes(call) <= HOPPER_SHARED_BYTES:
-            yield tiles
+    """The tile with each depth of rings that fits: with score tiles first, then deepest first."""
+    each = (ForwardTiles(rows, columns, *x, take_turns) for x in ((2, 3), (2, 2), (1, 2)))
+    fitting = (tiles for tiles in each if tiles.shared_bytes(call) <= HOPPER_SHARED_BYTES)
+    yield from sorted(fitting, key=lambda tiles: not tiles.score_bytes(call))
 
 
 def plan(call: Planning, tiles: ForwardTiles) -> None:
     pieces = split.for_prefill(call, split.prefill_pieces(call, tiles.rows))
+    tiled = tiles.score_bytes(call) > 0
     kernel = call.kernel(
         "pipelines/hopper_forward",
         hopper.threads(tiles.rows),
@@ -69,6 +76,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         kQStages=tiles.q_stages,
         kKvStages=tiles.kv_stages,
         kTakeTurns=tiles.take_turns,
+        kScoreTiles=tiled,
     )
     problem = call.map_tiles(tiles.rows, tiles.columns, key_rows=False)
     schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)
@@ -83,5 +91,6 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         problem=problem,
         schedule=schedule._replace(counter=counter)._asdict(),
         results=pieces.results,
+        scores=hopper.score_tensor(call, tiles.rows, tiles.columns) if tiled else None,
     )
     split.combine(call, pieces)

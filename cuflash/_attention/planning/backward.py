@@ -57,6 +57,10 @@ class Pass(ABC):
         return self.columns if self.key_rows else self.rows
 
     @property
+    def keys(self) -> int:
+        return self.rows if self.key_rows else self.columns
+
+    @property
     def operands(self) -> dict[str, str]:
         """The array behind each operand of the kernel."""
         keys, queries = ("k", "v"), ("q", "dout")
@@ -149,7 +153,7 @@ def _plan_pass(
         "kDk": "k" in one.gradients,
         "kDv": "v" in one.gradients,
         "kTileQ": one.queries,
-        "kTileK": one.rows if one.key_rows else one.columns,
+        "kTileK": one.keys,
         "kBiasGradient": _bias_step(call, step),
         "kSplitGroup": bool(sums),
         "kVectorSums": call.vector_sums,

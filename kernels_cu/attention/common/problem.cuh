@@ -18,6 +18,7 @@ constexpr bool kSoftcap = PLANNED_OR(false);           // logits are capped by a
 constexpr bool kDeviceCap = PLANNED_OR(false);         // the cap is on the device
 constexpr bool kBias = PLANNED_OR(false);              // an array is added to the logits
 constexpr bool kBiasIsContiguous = PLANNED_OR(false);  // along the keys
+constexpr bool kScoreTiles = PLANNED_OR(false);        // the pipeline brings it: see Slab::tiled
 using BiasElement = PLANNED_OR(float);                 // its type
 constexpr int kBiasGradient = PLANNED_OR(0);           // this pass's SumStep for dbias
 constexpr bool kAlibi = PLANNED_OR(false);             // logits fall with distance

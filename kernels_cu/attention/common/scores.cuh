@@ -9,7 +9,8 @@
 struct Slab {
   const Work& work;
   Visit visit;
-  int row;  // relative to the work's first
+  int row;                     // relative to the work's first
+  const u32* tiled = nullptr;  // with kScoreTiles, an operand's values, packed like the scores
 
   DEVICE HeadAndRow own_row(const Problem& problem, int half) const {
     return unpack_row(problem, work.row + row + slab_row(half));
@@ -108,8 +109,9 @@ DEVICE void for_each_logit(const Real (&products)[kValues],
   const Logits logits[2] = {{problem, slab.corner<kKeyRows>(problem)},
                             {problem, slab.corner<kKeyRows>(problem, 1)}};
   UNROLL for (int i = 0; i < kValues; ++i) {
+    const u16 tiled = kScoreTiles ? slab.tiled[i / 2] >> i % 2 * 16 : 0;
     take(i, logits[corner_of(i)].at(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), products[i],
-                                    visible[i]));
+                                    visible[i], tiled));
   }
 }
 

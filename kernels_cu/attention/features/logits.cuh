@@ -62,8 +62,9 @@ class Logits {
     }
   }
 
-  // Unless `visible`, the position may lie outside the arrays, and the result means nothing.
-  DEVICE Logit at(int di, int dj, Real product, bool visible) const {
+  // Unless `visible`, the position may lie outside the arrays, and the result means nothing. With
+  // kScoreTiles, `tiled` is the bits of its bias.
+  DEVICE Logit at(int di, int dj, Real product, bool visible, u16 tiled) const {
     const Real factor = scales.at(di, dj, visible);
     if constexpr (kScales) product = mul_rn(product, factor);
     Logit logit = {mul_rn(product, problem.scale), 1, 1};
@@ -72,8 +73,11 @@ class Logits {
       logit = {mul_rn(cap, capped), fma(-capped, capped, Real(1)), 1};
     }
     if constexpr (kScales) logit.cap_slope *= factor;
-    if constexpr (kBias)
+    if constexpr (kScoreTiles) {
+      logit.value += kSameType<BiasElement, f16> ? to_float(f16{tiled}) : to_float(bf16{tiled});
+    } else if constexpr (kBias) {
       logit.value += to_float(visible ? *bias.at<kBiasIsContiguous>(di, dj) : BiasElement());
+    }
     if constexpr (kAlibi) {
       logit.head_slope = -fabs(distance + Real(di - dj));
       logit.value = fma(alibi_slope, logit.head_slope, logit.value);

@@ -20,6 +20,7 @@
 //   score_rows      K (Q and its stats)         after the work's last product
 //   value_rows      V (dO)                      after the work's last dP
 //   score_columns   Q and its stats (K), Visit  after dK (dQ)
+//                   and any ScoreTiles
 //   value_columns   dO (V)                      after dV, or else after dP
 //   ds              dS^T, from the math warps   after dS K, in the next step
 //
@@ -30,6 +31,7 @@
 // Planner. cuflash/_attention/pipelines/hopper_backward.py.
 #include "attention/common/pass.cuh"
 #include "attention/common/schedule.cuh"
+#include "attention/sources/score_tiles.cuh"
 #include "attention/sources/tma_tensor.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
@@ -44,6 +46,7 @@ struct Params {
   Schedule schedule;
   Workspace workspace;
   Tensor score_gradient, dv;  // the first is dK, or dQ in a pass for dQ alone
+  TmaTensor scores;
 };
 
 constexpr int kMathGroups = kRows / kGroupRows, kMathWarps = kMathGroups * kGroupWarps;
@@ -65,6 +68,7 @@ struct Shared {
   SharedTile<Element, kColumns, kValueDim> value_columns[kValueStages];
   Stages<SharedTile<Element, kRows, kValueDim>, kNeedsDs> value_rows;
   Stages<SharedTile<Element, kRows, (kColumns + 31) / 32 * 32>, kFusedDq * kDsStages> ds;
+  ScoreTiles<kKeyRows, kTileQ, kTileK, kScoreStages> scores;
   SlabStats stats[kKeyRows ? kScoreStages : kRowStages][kTileQ / kSlabRows];  // travel with Q
   Visit visits[kScoreStages];
   Destination destinations[kScoreStages], ds_destinations[kDsStages];
@@ -139,9 +143,11 @@ class Producer {
       shared.destinations[stage] = {slab(work, head, visit.column), shared.walk.remaining == 0};
     auto& scores = shared.score_columns[stage];
     Mbarrier& full = shared.score_column_ring.publish(
-        at.score_column, sizeof(scores) + kKeyRows * sizeof(shared.stats[0]));
+        at.score_column,
+        sizeof(scores) + kKeyRows * sizeof(shared.stats[0]) + shared.scores.kBytes);
     columns_of(params.score_columns, work, head).load(scores, visit.column, full);
     if constexpr (kKeyRows) load_stats(stage, work, head, visit.column, full);
+    shared.scores.load(stage, params.scores, params.problem, work, visit, full);
 
     auto& values = shared.value_columns[shared.value_column_ring.claim(at.value_column)];
     columns_of(params.value_columns, work, head)
@@ -314,8 +320,10 @@ class MathGroup {
     const SlabStats* stats = kKeyRows
                                  ? shared.stats[stage]
                                  : shared.stats[at.score_row.stage()] + slab_offset() / kSlabRows;
+    decltype(shared.scores)::Fragment tiled;
+    shared.scores.read(stage, slab_offset(), tiled);
     softmax_gradient<kKeyRows, !kRefinesDelta, kCrowded>(
-        s, dp, stats, params.problem, Slab{work(), shared.visits[stage], slab_offset()});
+        s, dp, stats, params.problem, Slab{work(), shared.visits[stage], slab_offset(), tiled});
     if constexpr (kRefinesDelta) {
       delta_errors.add(dp);
       return shared.score_column_ring.release(at.score_column);

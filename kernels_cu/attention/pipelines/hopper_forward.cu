@@ -19,7 +19,8 @@
 //   ring   holds                      released
 //   work   the work, and its length   after its results are stored
 //   q      the queries                after the work's last Q K^T
-//   k      a key tile and its Visit   after its Q K^T
+//   k      a key tile, its Visit and  after its Q K^T
+//          any ScoreTiles
 //   v      a value tile               after its P V, one step later
 //
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
@@ -31,6 +32,7 @@
 // Planner. cuflash/_attention/pipelines/hopper_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"
+#include "attention/sources/score_tiles.cuh"
 #include "attention/sources/tma_tensor.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
@@ -45,6 +47,7 @@ struct Params {
   Problem problem;
   Schedule schedule;
   Results results;
+  TmaTensor scores;
 };
 
 constexpr int kMathGroups = kTileQ / kGroupRows;
@@ -54,6 +57,7 @@ struct Shared {
   SharedTile<Element, kTileQ, kHeadDim> q[kQStages];
   SharedTile<Element, kTileK, kHeadDim> k[kKvStages];
   SharedTile<Element, kTileK, kValueDim> v[kKvStages];
+  ScoreTiles<false, kTileQ, kTileK, kKvStages> scores;
   Visit visits[kKvStages];
   Work works[kWorkStages];
   int steps[kWorkStages];  // of each work; 0 for the closing one, which also takes one
@@ -94,8 +98,9 @@ DEVICE void produce(const Params& params, Shared& shared) {
       if (walk.remaining == 0) ticket = params.schedule.draw_ticket();
       const int stage = shared.k_ring.claim(k_at);
       shared.visits[stage] = visit;
-      source.load_keys(shared.k[stage], visit.column,
-                       shared.k_ring.publish(k_at, sizeof(shared.k[0])));
+      Mbarrier& full = shared.k_ring.publish(k_at, sizeof(shared.k[0]) + shared.scores.kBytes);
+      source.load_keys(shared.k[stage], visit.column, full);
+      shared.scores.load(stage, params.scores, problem, work, visit, full);
       if (first) {
         auto& q = shared.q[shared.q_ring.claim(q_at)];
         queries.load(q, work.row, shared.q_ring.publish(q_at, sizeof(q)));
@@ -161,11 +166,13 @@ class MathGroup {
     start_accumulating(o, p, shared.v[v_at.stage()].columns(), restart);
     turns.pass();
 
+    decltype(shared.scores)::Fragment tiled;
+    shared.scores.read(stage, slab_offset(), tiled);
     finish_products<1>(s);
     shared.k_ring.release(k_at);
     if (ends_work) shared.q_ring.release(q_at);
     const Rescale rescale = softmax.update(
-        s, params.problem, Slab{shared.works[work_at.stage()], visit, slab_offset()});
+        s, params.problem, Slab{shared.works[work_at.stage()], visit, slab_offset(), tiled});
 
     finish_products<0>(o, p);
     shared.v_ring.release(v_at);

@@ -14,6 +14,10 @@
 struct TmaTensor {
   TensorMap map;
   int origin, batch[kBatchAxes], head;  // in planes
+
+  DEVICE int plane(const Problem& problem, int example, int head_index) const {
+    return origin + problem.batch_offset(example, batch) + head_index * head;
+  }
 };
 
 // The real rows of one head of one sequence.
@@ -22,7 +26,7 @@ class TmaRows {
   DEVICE TmaRows(const TmaTensor& tensor, const Problem& problem, int example, int head, int start,
                  int length)
       : map(tensor.map),
-        plane(tensor.origin + problem.batch_offset(example, tensor.batch) + head * tensor.head),
+        plane(tensor.plane(problem, example, head)),
         end(start + length),
         length(length) {}
 
