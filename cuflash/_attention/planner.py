@@ -4,10 +4,9 @@ import math
 from collections.abc import Mapping
 
 from cuflash._attention.pipelines import FAMILIES, PIPELINES, Pipeline
-from cuflash._attention.planning import spans
+from cuflash._attention.planning import dbias, spans
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.features import broadcast_operands
-from cuflash._attention.planning.sums import bias_sums
 from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import FORMATS, gpu_format
@@ -32,7 +31,7 @@ def plan_forward(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
 def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q, k, v, out, `problem.saved`, dout and, if it is there, dlse. Writes the gradients."""
     if chosen := _choose(builder, problem, views):
-        views = {**views, **bias_sums(builder, problem, views)}
+        views = {**views, **dbias.targets(builder, problem, views)}
         return _plan(builder, chosen["backward"], problem, views)
     for name in sorted(views.keys() & {*problem.gradients, *problem.operand_gradients}):
         staging.fill(builder, views[name] if views[name].shape else views[name].with_new_axis(0))

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 import cuflash
 from cuflash._core.datasheets import named_device
-from cuflash.testing._cases import Case
+from cuflash.testing._cases import Case, Layout
 from cuflash.testing._variants import Normal, Segments
-from tests.support.backends import EMULATED, HOPPER, PORTABLE, on
+from tests.support import emulator
+from tests.support.backends import EMULATED, HOPPER, PORTABLE, Emulated, on
 from tests.support.executors import plans_of
 
 SHAPE = Case(batch=(2,), queries=150, keys=200, group=2)
@@ -73,3 +75,9 @@ def test_tiles_of_any_planes_with_ragged_edges_and_nan_in_the_padding(backend, d
     case = replace(SHAPE, keys=197, layouts={"bias": view})
     for shape in ((2, 2), (1, 2), (2, 1)):
         backend.check(with_bias(shape, "float16", case, causal=True, **options))
+
+
+@on(HOPPER, PORTABLE, EMULATED[0], Emulated("portable", device=emulator.HOPPER))
+def test_a_shared_dbias_with_tiles_that_overhang_it(backend):
+    for shape, queries, keys in [((2,), 150, 200), ((2, 1), 17, 136), ((), 129, 16)]:
+        backend.check(with_bias(shape, case=replace(SHAPE, queries=queries, keys=keys)))

@@ -152,6 +152,7 @@ _ATTENTION = {
             "sinks": Normal((2,)),
         },
     ),
+    "bias tiles": replace(_PLAIN, keys=200, operands={"bias": Normal((2, 2, 131, 200), "float16")}),
     "deterministic mods": replace(
         _PLAIN,
         options={

@@ -141,6 +141,9 @@ def hopper_calls():
         yield f"attention {np.dtype(dtype).name} short", attention(dtype, (64, 64), tokens=1024)
     for (name, options), dim in itertools.product(FEATURES.items(), (64, 128, 256)):
         yield f"attention {dim} {name}", attention(BFLOAT16, (dim, dim), **options)
+    for dim, shape in ((128, (HEADS,)), (128, (2, HEADS)), (64, (2, HEADS))):
+        dense = np.empty((*shape, TOKENS, TOKENS), BFLOAT16)
+        yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
     for name in TRAINED:
         yield f"attention 128 trained {name}", trained(name, 128)
     yield "attention 128 max", attention(BFLOAT16, (128, 128), return_max=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
+from cuflash._attention.planning import dbias
 from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
@@ -102,7 +103,8 @@ def _widest(call: Planning, gradients: str) -> BackwardPass | None:
     if call.features.needs_registers:
         widths = tuple(width for width in widths if width <= 64)
         has_mod = len(gradients) == 1 and call.problem.options.score_mod is not None
-        budget -= 16 * (_sums_dbias(call, gradients) or has_mod or call.features.scales_vary)
+        scatters = _sums_dbias(call, gradients) and not dbias.own_step(call.builder, call.problem)
+        budget -= 16 * (scatters or has_mod or call.features.scales_vary)
     fitting = (width for width in widths if column_registers(call, gradients) * width <= budget)
     return next((one for width in fitting for one in rings(call, gradients, width)), None)
 

@@ -6,16 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cuflash._attention.planning import groups
+from cuflash._attention.planning import dbias, groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.planning.spans import WHOLE, Span
 from cuflash._attention.planning.sums import (
     ADD_FLOATS,
     ADD_INTEGERS,
     FIND_PEAKS,
-    STORE_TERMS,
     Sums,
-    stores_dbias,
     trained_sums,
     trained_values,
 )
@@ -124,8 +122,8 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
         flags = {"kVectorSums": call.vector_sums, "kTransposedDq": passes[-1].transposes_dq}
         kernel = call.kernel("passes/backward_finish", _THREADS, 0, (), **flags)
         launch_by_slab(kernel, dq=call.tensor("dq"))
-    if "dbias" in call.views and not stores_dbias(problem):
-        Sums(call.views["dbias_sums"], call.views.get("dbias_peaks")).finish(call, "dbias")
+    if "dbias" in call.views:
+        dbias.finish(call)
     for name, sums in trained.items():
         sums.finish(call, name)
     if "dsinks" in call.views:
@@ -154,7 +152,7 @@ def _plan_pass(
         "kDv": "v" in one.gradients,
         "kTileQ": one.queries,
         "kTileK": one.keys,
-        "kBiasGradient": _bias_step(call, step),
+        "kBiasGradient": dbias.step(call, step),
         "kSplitGroup": bool(sums),
         "kVectorSums": call.vector_sums,
     }
@@ -191,12 +189,6 @@ def _sum_step(call: Planning, one: Pass) -> int:
     if not call.problem.options.deterministic:
         return ADD_FLOATS if "k" in one.gradients else 0
     return FIND_PEAKS if "k" in one.gradients else ADD_INTEGERS if one.gradients == "q" else 0
-
-
-def _bias_step(call: Planning, step: int) -> int:
-    if "dbias" not in call.views:
-        return 0
-    return STORE_TERMS * (step in (ADD_FLOATS, FIND_PEAKS)) if stores_dbias(call.problem) else step
 
 
 def _finish_sinks(call: Planning, shares: Value, slabs: int) -> None:

@@ -6,13 +6,14 @@ from typing import NamedTuple, Self
 
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.problem import Problem
-from cuflash._core import staging
 from cuflash._core.arrays import Shape
 from cuflash._core.formats import FORMATS
 from cuflash._core.plan import PlanBuilder, Value, ceil_div, check_count
 from cuflash._core.view import View
 
-ADD_FLOATS, FIND_PEAKS, ADD_INTEGERS, STORE_TERMS = 1, 2, 3, 4  # the values of `enum SumStep`
+ADD_FLOATS, FIND_PEAKS, ADD_INTEGERS, STORE_TERMS, ADD_SQUARES = range(
+    1, 6
+)  # the values of `enum SumStep`
 
 _THREADS = 128
 _MOST_COPIES, _COPIED_ELEMENTS = 64, 2**18  # of a small array's sums
@@ -54,25 +55,6 @@ class Sums(NamedTuple):
             size=size,
             copies=self.copies,
         )
-
-
-def stores_dbias(problem: Problem) -> bool:
-    """Whether each pair has its own element, so that dbias stands in for its sums."""
-    scores = (*problem.batch_shape, problem.heads, problem.queries, problem.keys)
-    return math.prod(problem.spec("bias").shape) == math.prod(scores) > 1
-
-
-def bias_sums(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> dict[str, View]:
-    """Those of dbias, if it is wanted, as operands: they broadcast as the bias does."""
-    if "dbias" not in views:
-        return {}
-    if stores_dbias(problem):
-        hides = any(row.kind in ("band", "rule") for row in problem.in_use)
-        if hides or problem.reach != (None, None):
-            staging.fill(builder, views["dbias"])
-        return {"dbias_sums": views["dbias"]}
-    sums, peaks, _ = Sums.cleared(builder, problem, views["dbias"].shape)
-    return {"dbias_sums": sums} | ({"dbias_peaks": peaks} if peaks else {})
 
 
 def trained_sums(call: Planning, name: str) -> Sums:

@@ -73,7 +73,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
   // A trained array needs P and the score as the mod got it, so each value is finished at once.
   if constexpr (kTraining != kNoSums) {
     const Visibility<kKeyRows, kValues> visible(problem, slab);
-    const BiasGradient dbias(problem, corner);
+    BiasGradient dbias(problem, corner);
     Training<kKeyRows, kValues> training(problem, corner);
     for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
       const Real score = stats.shifted(logit.value, i);
@@ -105,7 +105,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
   if (stats.any_shifted()) {
     UNROLL for (int i = 0; i < kValues; ++i) s[i] = stats.shifted(s[i], i);
   }
-  const BiasGradient dbias(problem, corner);
+  BiasGradient dbias(problem, corner);
   UNROLL for (int i = 0; i < kValues; ++i) {
     if (kCrowded && i % 8 == 0) __syncwarp();
     const bool visible = s[i] != minus_infinity(),

@@ -7,8 +7,8 @@
 #pragma once
 #include "tile/numbers.cuh"
 
-// What a pass does for the sums. The last is for those of one term each.
-enum SumStep { kNoSums, kAddFloats, kFindPeaks, kAddIntegers, kStoreTerms };
+// What a pass does for the sums. The last two are for dbias alone.
+enum SumStep { kNoSums, kAddFloats, kFindPeaks, kAddIntegers, kStoreTerms, kAddSquares };
 
 // The biased exponent of a sum's unit: 2^-28 of its largest term, so that 2^34 terms fit.
 DEVICE int unit_exponent(u32 peak) { return max(int(peak >> 23) - 27, 1); }
