@@ -79,5 +79,13 @@ def test_tiles_of_any_planes_with_ragged_edges_and_nan_in_the_padding(backend, d
 
 @on(HOPPER, PORTABLE, EMULATED[0], Emulated("portable", device=emulator.HOPPER))
 def test_a_shared_dbias_with_tiles_that_overhang_it(backend):
+    backend.check(with_bias((4,), case=replace(SHAPE, batch=(3,), kv_heads=2, queries=40)))
     for shape, queries, keys in [((2,), 150, 200), ((2, 1), 17, 136), ((), 129, 16)]:
         backend.check(with_bias(shape, case=replace(SHAPE, queries=queries, keys=keys)))
+
+
+def test_examples_that_share_a_bias_run_side_by_side():
+    for shape, inner in [((16,), 8), ((8, 16), 16), ((), 16)]:
+        steps = [x for plan in plans(np.empty((*shape, 2048, 2048), "float16")) for x in plan.steps]
+        found = [x.params["schedule"] for x in steps if "schedule" in getattr(x, "params", ())]
+        assert [each["inner"] for each in found] == [inner] * 2

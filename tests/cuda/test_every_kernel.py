@@ -35,7 +35,8 @@ def test_the_calls_reach_every_kernel_file(name):
     kernels = [
         kernel for plan in plans(calls_for(device).values(), device) for kernel in plan.kernels
     ]
-    wanted = {file for file in FILES if name == "H100" or "hopper" not in file}
+    from_sm90 = {x for x in FILES if "hopper" in x or "squares" in x}
+    wanted = FILES if name == "H100" else FILES - from_sm90
     assert {kernel.file for kernel in kernels} == wanted
     if name == "H100":
         clustered = {kernel.file for kernel in kernels if kernel.cluster > 1}

@@ -32,7 +32,7 @@ class Schedule(NamedTuple):
 
     works: int
     tiles: int
-    heads: int
+    inner: int
     planes: int
     cohort: int
     last_cohort: int
@@ -168,4 +168,5 @@ class Planning:
         cohort = min(planes, fitting * sharing)
         # The blocks end together only if the last cohort has a few works for each of them.
         last = min(planes, max(cohort, ceil_div(2 * self.device.multiprocessors, max(tiles, 1))))
-        return Schedule(tiles * planes, tiles, heads, planes, cohort, last)
+        inner = self.examples if self.features.heads_outside else heads
+        return Schedule(tiles * planes, tiles, inner, planes, cohort, last)

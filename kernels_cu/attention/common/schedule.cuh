@@ -4,11 +4,14 @@
 
 // Tickets number the works. Heads go in cohorts whose streamed arrays fit in L2 together, and
 // within a cohort the tiles that see most go first, so that the last blocks end together.
+//
+// Planes go through an example's heads or, with kHeadsOutside, through a head's examples, which
+// then find the T x S operand that they share in L2.
 struct Schedule {
   int* counter;  // zero at launch; null if there are no more works than blocks
   int works;
   int tiles;          // for each head
-  int heads, planes;  // for each example, and in all
+  int inner, planes;  // for each example (or head), and in all
   int cohort, last_cohort;
   int pieces;  // with kSplitKeys, how many of `tiles` stand for each tile of rows
 
@@ -25,12 +28,13 @@ struct Schedule {
               within = rest - first * tiles;
     const int rank = within / size;
     const u32 plane = first + within % size;
+    const u32 example = kHeadsOutside ? plane % inner : plane / inner;
+    const u32 head = kHeadsOutside ? plane / inner : plane % inner;
     if constexpr (kSplitKeys) {
-      Work work = Work::of<false, kRows>(problem, plane / heads, plane % heads, u32(rank) / pieces);
+      Work work = Work::of<false, kRows>(problem, example, head, u32(rank) / pieces);
       work.set_piece(u32(rank) % pieces, pieces);
       return work;
     }
-    return Work::of<kKeyRows, kRows>(problem, plane / heads, plane % heads,
-                                     kKeyRows ? tiles - 1 - rank : rank);
+    return Work::of<kKeyRows, kRows>(problem, example, head, kKeyRows ? tiles - 1 - rank : rank);
   }
 };
