@@ -1,7 +1,7 @@
 # Each target first installs what it needs into .venv.
 #   make demo [ARGS=FILE.npz]   make test [ARGS="-k causal"]   make bench [ARGS=core]
 #   make lint    make format    make variants    make sanitize    make tune    make clean
-#   make test-all    make oldest    make newest    make same [ARGS=REVISION]
+#   make test-all    make test-slow    make oldest    make newest    make same [ARGS=REVISION]
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -20,7 +20,7 @@ BASE := $(VENV)/installed-base$(CUDA)
 CPP_SOURCES = $(shell find kernels_cu tests/support/emulator -name '*.cu*' -o -name '*.h' -o -name '*.cpp')
 DEV := $(VENV)/installed-dev$(CUDA)
 
-.PHONY: demo test test-all bench lint format variants same sanitize tune oldest newest clean
+.PHONY: demo test test-all test-slow bench lint format variants same sanitize tune oldest newest clean
 
 demo: $(BASE)
 	$(RUN) cuflash demo $(ARGS)
@@ -30,6 +30,9 @@ test: $(DEV)
 
 test-all: $(DEV)
 	$(RUN) pytest -n auto $(ARGS)
+
+test-slow: $(DEV)
+	$(RUN) pytest -n auto -m slow $(ARGS)
 
 bench: $(DEV)
 	$(RUN) cuflash bench $(ARGS)
