@@ -54,7 +54,7 @@ _RULE_OF = {
 }
 # Both sides of && and ?: are computed here, so an operation must be defined for all operands.
 _GUARDS = {
-    **dict.fromkeys(("/", "%"), "_b == 0"),
+    **dict.fromkeys(("/", "%", "quotient", "wide_quotient", "wide_remainder"), "_b == 0"),
     **dict.fromkeys(("<<", ">>"), "(unsigned long long)_b >= 8 * sizeof(+_a)"),
 }
 _BITS = re.compile(r"(?<=mods::wide_)(quotient|remainder)<\d+>")  # as widths.py writes them

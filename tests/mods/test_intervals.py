@@ -197,6 +197,7 @@ TRAPS = [
     "q_pos / 2u",
     "(q_pos - kv_pos) % 3",
     "q_pos ? 100 / q_pos : 0",
+    "head ? 100ll / head + kv_pos * big * 4 % head : 0",
     "kv_pos / (q_pos + 0.5f)",
     "(unsigned)kv_pos * 2654435761u >> 28",
     "(signed char)kv_pos",
