@@ -18,6 +18,7 @@ import numpy as np
 from cuflash._core.arrays import Array, Shape
 from cuflash._mods.check import MATH, Fact, Kind, check
 from cuflash._mods.dual import Dual
+from cuflash._mods.fingerprint import fingerprint
 from cuflash._mods.formula import Formula, spell
 from cuflash._mods.syntax import POSITIONS, ModError
 from cuflash._mods.trace import TraceError, trace
@@ -43,6 +44,7 @@ _TAKEN = {
 }
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _NOT_IN_AN_EXPRESSION = re.compile(r"//|/\*|[;{}#\\]|[^\t -~]")
+_TRACED: dict[object, tuple[str, Formula]] = {}
 _KINDS: dict[str, Kind] = {"b": "truth", "i": "flag", "u": "flag", "f": "real"}
 
 
@@ -93,6 +95,21 @@ class _Mod:
         )
 
     def _traced(self, function: Function, arguments: dict[str, Any]) -> tuple[str, Formula]:
+        if (same := fingerprint(function)) is None:
+            return self._traced_anew(function, arguments)
+        seen = [
+            (x.shape, x.dtype) if name in self._arrays else type(x) for name, x in arguments.items()
+        ]
+        key = same, self._VARIABLES, *arguments, *seen
+        if (found := _TRACED.get(key)) is None:
+            found = self._traced_anew(function, arguments)
+            if len(_TRACED) >= 1024:
+                _TRACED.clear()
+            if not self._closes_over:
+                _TRACED[key] = found
+        return found
+
+    def _traced_anew(self, function: Function, arguments: dict[str, Any]) -> tuple[str, Formula]:
         try:
             formula = self._formula(function, arguments)
         except TypeError as error:
@@ -202,7 +219,7 @@ ScoreMod.__module__ = MaskMod.__module__ = "cuflash"  # as pickles name them
 
 
 def as_mod(keyword: str, value: object) -> Any:
-    """A call's `score_mod` or `mask_mod`. A bare function is traced anew, so is never stale."""
+    """A call's `score_mod` or `mask_mod`. A bare function makes a new mod, so is never stale."""
     kind = MODS[keyword]
     if isinstance(value, kind):
         if value._forms is None or value._forms == forms_of(value._arrays):
@@ -342,6 +359,7 @@ def _check_expression(kind: str, expression: object) -> str:
     return line
 
 
+@functools.lru_cache(maxsize=1024)
 def _check_name(kind: str, name: str) -> None:
     if not _NAME.fullmatch(name):
         raise ValueError(
