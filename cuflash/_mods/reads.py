@@ -45,7 +45,7 @@ def _sloped(tree: Expr, array: str) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
     """Each read whose slope reaches the result, with the casts that it passes on the way."""
     paths: list[tuple[Expr, tuple[Expr, ...], str]] = [(tree, (), "")]
     for node, casts, obstacle in paths:
-        name, args = re.sub("^(mods)?::", "", node.name) or node.op, node.args
+        name, args = node.name.removeprefix("mods::") or node.op, node.args
         if node.op == "[]":
             if _root(node).form == array:
                 if obstacle:
@@ -55,7 +55,7 @@ def _sloped(tree: Expr, array: str) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
             paths += [(args[0], (*casts, node), obstacle)] * bool(_FLOAT.search(name))
         elif SMOOTH.fullmatch(name) or name == "np::remainderf":
             paths += [(x, casts, obstacle) for x in args[node.op == "?:" :]]
-        elif node.op in ("call", "member") and not _FLAT.fullmatch(name.removeprefix("np::")):
+        elif node.op in ("call", "member") and not _FLAT.fullmatch(name.rpartition("::")[2]):
             paths += [(x, casts, node.name or ".value") for x in args]
 
 
@@ -74,7 +74,7 @@ def _read(tree: Expr, array: str, text: str) -> Read:
     for node, casts in found:
         node.form = f"mods::trained({node.form})"
         for cast in casts:
-            cast.form = "{}"
+            cast.form = "({})"
     return Read(array, str(tree), place, varies)
 
 

@@ -91,7 +91,7 @@ def test_every_kind_of_read_beside_every_option(backend, deterministic):
 
 @on(NUMPY, PORTABLE, EMULATED[1])
 def test_a_line_of_c_in_doubles_with_huge_logits(backend):
-    line = "score * float(w[head][0]) + (w[0][kv_pos] > 0 ? expf((w)[1][q_pos]) : 0.5)"
+    line = "score * -(float)-w[head][0] + (w[0][kv_pos] > 0 ? expf((w)[1][q_pos]) : 0.5)"
 
     def twin(score, head, q_pos, kv_pos, w):
         return score * w[head, 0] + np.where(w[0, kv_pos] > 0, np.exp(w[1, q_pos]), 0.5)
@@ -199,6 +199,7 @@ def test_a_wrong_name_is_refused(wrt, error, message):
     ("line", "message"),
     [
         ("score + erff(w[0][head])", "passes it to erff"),
+        ("score + ::expf(w[0][head])", "passes it to ::expf"),
         ("score + __expf(2 * w[0][head])", "passes it to __expf"),
         ("Dual((score * w[0][0]).value, 1)", "passes it to .value"),
         ("score.slope * w[0][0]", "reads the slope"),
