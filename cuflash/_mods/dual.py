@@ -18,10 +18,6 @@ _PARTIALS: dict[Any, tuple[Callable[..., Array], ...]] = {
     np.multiply: (lambda y, a, b: b, lambda y, a, b: a),
     np.divide: (lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
     np.power: (lambda y, a, b: _times(a ** (b - 1), b), lambda y, a, b: _times(np.log(a), y)),
-    **dict.fromkeys(
-        (np.minimum, np.maximum, np.fmin, np.fmax),
-        (lambda y, a, b: y == a, lambda y, a, b: y != a),
-    ),
     np.remainder: (lambda y, a, b: 1, lambda y, a, b: -(a // b)),
     np.logaddexp: (lambda y, a, b: np.exp(a - y), lambda y, a, b: np.exp(b - y)),
     np.positive: (lambda y, a: 1,),
@@ -44,6 +40,7 @@ _PARTIALS: dict[Any, tuple[Callable[..., Array], ...]] = {
     np.sinh: (lambda y, a: np.cosh(a),),
     np.cosh: (lambda y, a: np.sinh(a),),
 }
+_CHOOSERS = (np.minimum, np.maximum, np.fmin, np.fmax)
 _FLAT: set[Any] = {np.sign, np.floor, np.ceil, np.rint, np.trunc, np.floor_divide}
 _FLAT |= {np.zeros_like, np.ones_like, np.full_like}
 
@@ -94,6 +91,8 @@ class Dual(NDArrayOperatorsMixin):
             raise _unknown(f"{ufunc.__name__}.{method} with keywords {list(keywords)}")
         values = [parts(each)[0] for each in inputs]
         result = ufunc(*values)
+        if ufunc in _CHOOSERS:
+            return Dual(result, _slopes_where(result == values[0], *inputs))
         if ufunc in _PARTIALS:
             slopes: dict[Source, Array] = {}
             for partial, operand in zip(_PARTIALS[ufunc], inputs, strict=True):
@@ -106,9 +105,8 @@ class Dual(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         if function is np.where:
-            (condition, _), (a, da), (b, db) = map(parts, args)
-            slopes = {x: np.where(condition, da.get(x, 0), db.get(x, 0)) for x in {**da, **db}}
-            return Dual(np.where(condition, a, b), slopes)
+            values = [parts(each)[0] for each in args]
+            return Dual(np.where(*values), _slopes_where(values[0], *args[1:]))
         if function is np.clip:
             return Dual.clip(*args, **keywords)
         if function in _FLAT:
@@ -135,13 +133,19 @@ def parts(number: Any) -> tuple[Array, Mapping[Source, Array]]:
     return (number.value, number.slopes) if isinstance(number, Dual) else (number, {})
 
 
+def _slopes_where(condition: Array, a: Any, b: Any) -> dict[Source, Array]:
+    """Those of a or of b. The other's are dropped, even if they are infinite."""
+    da, db = parts(a)[1], parts(b)[1]
+    return {x: np.where(condition, da.get(x, 0), db.get(x, 0)) for x in {**da, **db}}
+
+
 def _times(partial: Array, slope: Array) -> Array:
     """A product that is 0 where `slope` is, so that sqrt(max(score, 0)) has no NaN in its slope."""
     return np.where(slope == 0, 0, partial * slope)
 
 
 def _unknown(name: str) -> TypeError:
-    known = ", ".join(["where", "clip", *(function.__name__ for function in _PARTIALS)])
+    known = ", ".join(["where", "clip", *(each.__name__ for each in (*_CHOOSERS, *_PARTIALS))])
     return TypeError(
         f"score_mod's twin passes the score or a trained array to numpy.{name}, whose derivative "
         f"is not known here; it may use comparisons, {known}"

@@ -14,7 +14,7 @@ from cuflash import MaskMod, ScoreMod
 from cuflash._attention.arguments import _describe_again
 from cuflash._cuda.device import UnavailableError, nvrtc_version
 from cuflash._mods import split_mod
-from cuflash._mods.dual import _PARTIALS, SCORE, Dual
+from cuflash._mods.dual import _CHOOSERS, _PARTIALS, SCORE, Dual
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 2, 20, 2, 8))
 
@@ -163,11 +163,16 @@ def in_place(x):
     "function",
     [
         *(f for f in _PARTIALS if f.nin == 1),
-        *(lambda x, f=f: f(x, 1.2) + f(0.7, x) + f(x, x * x) for f in _PARTIALS if f.nin == 2),
+        *(
+            lambda x, f=f: f(x, 1.2) + f(0.7, x) + f(x, x * x)
+            for f in (*_PARTIALS, *_CHOOSERS)
+            if f.nin == 2
+        ),
         lambda x: abs(1 - x) + (-x) ** 2,
         lambda x: np.where(x > 1, 2, x * x),
         lambda x: np.clip(x, 0.5, 1.5) + x.clip(None, 1) + np.floor(x) + np.zeros_like(x),
         lambda x: np.sqrt(np.maximum(x - 1, 0)),
+        lambda x: np.minimum(x / np.arange(4), 3),
         in_place,
     ],
 )

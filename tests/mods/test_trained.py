@@ -57,6 +57,7 @@ def dmod(module, mod, **options):
         lambda s, b, h, i, j, w: s + w[h, (s > 0) * 1] + w[0, j] % 0.7,
         lambda s, b, h, i, j, w: np.where(j > i, -np.inf, s + w[h, j] * np.log(i - j + 1)),
         lambda s, b, h, i, j, w: np.logaddexp(w[0, j], w[1, i]),
+        lambda s, b, h, i, j, w: s + np.clip(w[h, j] / abs(i - j), -3, 3),
         lambda s, b, h, i, j, w: s,
     ],
 )
