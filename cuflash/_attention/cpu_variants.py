@@ -16,6 +16,7 @@ from cuflash._attention.schema import MAX_Q_OFFSET, TENSORS
 from cuflash._core.arrays import Array
 from cuflash._mods import bind_twin
 from cuflash._mods.dual import SCORE, Dual, parts
+from cuflash._mods.formula import Formula
 
 TILE = 128
 
@@ -183,7 +184,9 @@ class Sequence:
             spec = getattr(self.problem.options, option)
             arrays = {name: self.operands[f"{option}.{name}"] for name, _ in spec.arrays}
             trained = [x for x in arrays if option == "score_mod" and f"dmod.{x}" in self.operands]
-            real = np.float64 if self.problem.arithmetic.widens else np.float32
+            arithmetic = self.problem.arithmetic  # a twin by hand may rely on getting float32
+            traced = isinstance(spec.twin, Formula)
+            real = arithmetic.real.dtype.type if traced or arithmetic.widens else np.float32
             self._twins[option] = bind_twin(spec, arrays, real, trained)
         return self._twins[option]
 

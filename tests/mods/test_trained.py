@@ -254,3 +254,10 @@ def test_alibis_slopes_have_the_gradient_that_a_mod_gives_them(backend, determin
     mod = cuflash.ScoreMod(lambda s, b, h, i, j, w: 2 * (s - w[h] * abs(i - j)), w=slopes)
     right = expect(**arrays, score_mod=mod, wrt=["w"], deterministic=deterministic)
     assert_close({"dmod.w": found["dalibi_slopes"]}, right)
+
+
+def test_a_call_in_float64_reads_narrower_arrays_in_float64():
+    mod = cuflash.ScoreMod(lambda s, b, h, i, j, w: s * np.exp(w[h, j]), w=np.float32(W))
+    out, backward = cuflash.attention_vjp(Q, K, V, score_mod=mod)
+    results = {"out": out, "dmod": backward(DOUT, wrt=["w"]).dmod}
+    assert_attention_close(results, Q, K, V, dout=DOUT, score_mod=mod)
