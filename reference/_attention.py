@@ -197,7 +197,7 @@ class Dense:
         for number, own in enumerate(places):
             at = own[self.visible]
             size = abs(self.mod_floats[name].ravel()[at].astype(np.float64))
-            step = _STEP * np.maximum(1, np.sqrt(size))
+            step = _STEP * np.maximum(1, np.sqrt(np.nan_to_num(size, posinf=0)))
             above, below = (self.modified(scores, Watch(name, at, x)) for x in (step, -step))
             slopes[number][self.visible] = (above - below)[self.visible] / (2 * step)
             slopes[number] *= (own != places[:number]).all(axis=0)

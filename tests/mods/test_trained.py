@@ -261,3 +261,11 @@ def test_a_call_in_float64_reads_narrower_arrays_in_float64():
     out, backward = cuflash.attention_vjp(Q, K, V, score_mod=mod)
     results = {"out": out, "dmod": backward(DOUT, wrt=["w"]).dmod}
     assert_attention_close(results, Q, K, V, dout=DOUT, score_mod=mod)
+
+
+@pytest.mark.parametrize("module", [cuflash, cuflash.reference])
+def test_an_element_of_minus_infinity_that_hides_nothing_has_a_gradient_of_0(module):
+    w = np.where(np.arange(9) == 4, -np.inf, W)
+    found = dmod(module, cuflash.ScoreMod(lambda s, b, h, i, j, w: s * np.exp(w[h, j]), w=w))
+    assert np.isfinite(found).all()
+    assert np.array_equal(found == 0, np.isinf(w))
