@@ -64,6 +64,7 @@ def _derivative(problem: Problem, primals: tuple[Arrays], tangents: tuple[Arrays
         name: tangent
         for name, tangent in moved.items()
         if name != "v"
+        and problem.row(name).kind != "rule"  # a mask is flat in its arrays
         and not isinstance(tangent, SymbolicZero)
         and tangent.dtype != jax.dtypes.float0
     }

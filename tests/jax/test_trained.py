@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from cuflash import ScoreMod
-from cuflash.jax import attention, ring_attention
+from cuflash.jax import attention, attention_weights, ring_attention
 from tests.support.meshes import mesh_of, place, run
 
 RANDOM = np.random.default_rng(0)
@@ -109,7 +109,8 @@ def test_a_ring_trains_them(devices):
 
 def test_a_mask_is_flat_in_its_arrays():
     def loss(reach):
-        return attention(Q, K, V, mask_mod=lambda b, h, i, j: jnp.abs(i - j) < reach[h]).sum()
+        near = {"mask_mod": lambda b, h, i, j: jnp.abs(i - j) < reach[h]}
+        return attention(Q, K, V, **near).sum() + attention_weights(Q, K, **near).std()
 
     assert not jax.grad(loss)(jnp.float32([1.5, 2.5, 3.5, 4.5])).any()
 
