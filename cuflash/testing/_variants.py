@@ -299,9 +299,7 @@ class _Recipe:
             layout = layout._replace(swap=(-1, -1)) if -1 in layout.swap else layout
         else:
             steps[-1] = self._pick(2, -1, 0)
-        curved = {"smooth_mod", "kinked_mod", "learned_mod"} & set(
-            self.features
-        )  # they would turn -inf to NaN
+        curved = {"smooth_mod", "kinked_mod"} & set(self.features)  # they would turn -inf to NaN
         visible = "all" if curved else self._pick("all", "patches", "noise", "triangle")
         self.operands["bias"] = Normal(shape, dtype or self.case.dtype, self._pick(1, 6), visible)
         self.layouts["bias"] = layout._replace(steps=tuple(steps.items()))

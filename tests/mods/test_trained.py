@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import cuflash
 from cuflash._attention.operations import BACKWARD
@@ -17,8 +18,8 @@ from cuflash.testing import _mods as mods
 from cuflash.testing import assert_attention_close
 from cuflash.testing._cases import Case, Layout
 from cuflash.testing._tolerance import assert_close, excess, expect
-from cuflash.testing._variants import Normal
-from tests.support.backends import EMULATED, HOPPER, NUMPY, PORTABLE, on
+from cuflash.testing._variants import Normal, variants
+from tests.support.backends import EMULATED, HOPPER, NUMPY, PORTABLE, check_drawn, on
 from tests.support.checks import assert_same_bits
 from tests.support.executors import executing, plans_of
 
@@ -269,3 +270,9 @@ def test_an_element_of_minus_infinity_that_hides_nothing_has_a_gradient_of_0(mod
     found = dmod(module, cuflash.ScoreMod(lambda s, b, h, i, j, w: s * np.exp(w[h, j]), w=w))
     assert np.isfinite(found).all()
     assert np.array_equal(found == 0, np.isinf(w))
+
+
+@on(NUMPY)
+def test_the_fuzzers_trained_mod_beside_a_bias_that_hides_keys(backend):
+    plain = st.just(Case("float16", (2,), 30, 70, 1, 2, 64, 64))
+    check_drawn(backend, variants(plain, ["bias", "learned_mod"]), "hidden")
