@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 from cuflash import ScoreMod
 from cuflash.jax import attention, attention_weights, ring_attention
+from cuflash.jax._call import OPERATIONS
+from tests.support import emulator
 from tests.support.meshes import mesh_of, place, run
 
 RANDOM = np.random.default_rng(0)
@@ -81,6 +83,23 @@ def test_under_vmap_each_call_has_its_own_or_they_share_one(mapped):
         *(jax.jit(both_ways, static_argnums=0)(f) for f in (fused, dense)), strict=True
     ):
         assert_alike(found, right)
+
+
+@pytest.mark.emulated
+def test_under_nested_vmap_the_kernels_keep_each_calls_sums_apart(monkeypatch):
+    def in_the_emulator(operation, problem, arrays):
+        emulator.run(operation.plan(problem, emulator.views(arrays), emulator.CONSUMER, ()), arrays)
+
+    for name, operation in OPERATIONS.items():
+        on_cpu = functools.partial(in_the_emulator, operation)
+        monkeypatch.setitem(OPERATIONS, name, operation._replace(on_cpu=on_cpu))
+    given = jax.tree.map(lambda x: np.stack([x, -x / 2]), (WEIGHTS, DATA))
+
+    def gradients(loss):
+        mapped = jax.vmap(jax.vmap(jax.grad(loss), (None, 0)), (0, None))
+        return jax.device_get(jax.jit(mapped)(*given))
+
+    assert_alike(gradients(fused), gradients(dense))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
