@@ -87,3 +87,13 @@ def test_any_leaves_will_do():
     assert jax.tree.structure(labels) == jax.tree.structure(options(1))
     assert "frozen" in repr(labels["score_mod"])
     assert "BlockMask" in repr(labels["block_mask"])
+
+
+def test_a_module_of_nnx_holds_them_as_data():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.options = nnx.data(options(1))
+
+    assert_right(nnx.jit(lambda layer: attention(Q, K, V, **layer.options))(Layer()), **options(1))
