@@ -7,7 +7,8 @@ from typing import NamedTuple
 from cuflash._attention.pipelines.portable import register_budget, resident_blocks, within_budget
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
-from cuflash._core.plan import WARP_THREADS, Refusal, Value, ceil_div, round_up
+from cuflash._attention.planning.pages import cache, page_table
+from cuflash._core.plan import WARP_THREADS, Refusal, ceil_div, round_up
 
 _MOST_QUERIES = 16
 _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
@@ -130,15 +131,3 @@ def plan(call: Planning, tiles: Tiles) -> None:
         results=pieces.results,
     )
     split.combine(call, pieces)
-
-
-def cache(call: Planning, name: str) -> Value:
-    page = call.views[name].strides[-2] if call.problem.pool else 0
-    return {"rows": call.tensor(name), "page": page}
-
-
-def page_table(call: Planning) -> Value:
-    if call.problem.pool is None:
-        return None
-    pages, page_size = call.problem.pool
-    return {"ids": call.features.array("page_table"), "page_size": page_size, "pool_pages": pages}

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from cuflash._attention.pipelines.decode import cache, page_table
 from cuflash._attention.pipelines.portable import SMALL_SHAPES, choose, register_budget
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._attention.planning.pages import cache, page_table
 from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Refusal
 

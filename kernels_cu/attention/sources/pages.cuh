@@ -1,21 +1,7 @@
-// The source (plane.cuh) for a cache, by cp.async. A key's row lies straight in its example's
-// array, or with kPaged in the page of a pool that the page table names. Page ids are clamped here,
-// so none leads outside the pool.
+// The source (plane.cuh) for a cache, paged or not, by cp.async.
 #pragma once
-#include "attention/common/work.cuh"
+#include "attention/sources/page_table.cuh"
 #include "portable/tile.cuh"
-
-constexpr bool kPaged = PLANNED_OR(false);  // whether there is a page table
-
-struct PageTable {
-  Array ids;  // (pages), or with kPackedPages (sequence, pages)
-  int page_size, pool_pages;
-};
-
-struct Cache {
-  Tensor rows;
-  i64 page;  // the stride between the pool's pages, in bytes
-};
 
 // Reads the keys in `seen` of one key head of one sequence, kKeys at a time. No other row is read,
 // nor its page id.
@@ -29,8 +15,7 @@ class CacheSource {
         seen(seen),
         keys(k, problem, work),
         values(v, problem, work),
-        ids(pages.ids.data + problem.batch_offset(work.example, pages.ids.batch) +
-            (kPackedPages ? work.sequence * pages.ids.strides[0] : 0)) {}
+        ids(pages.line(problem, work)) {}
 
   // Each warp fetches the page ids of the keys from `first` on, a key to a lane, for the next
   // loads. Called a step early, it keeps the copies from waiting for the table.
@@ -38,8 +23,7 @@ class CacheSource {
     if constexpr (kPaged) {
       UNROLL for (int i = 0; i < kPlaces; ++i) {
         const u32 key = nearest_seen(first + 32 * i + lane_index());
-        const u8* id = ids + key / pages.page_size * pages.ids.strides[kPackedPages];
-        places[i] = {*reinterpret_cast<const int*>(id), key % pages.page_size};
+        places[i] = {pages.id(ids, key), key % pages.page_size};
       }
     }
   }
@@ -69,8 +53,7 @@ class CacheSource {
     const u8* start;
 
     DEVICE Head(const Cache& cache, const Problem& problem, const Work& work)
-        : cache(cache),
-          start(cache.rows.at<u8>(problem, work.example, u32(work.head) / problem.group, 0)) {}
+        : cache(cache), start(cache.start(problem, work)) {}
 
     DEVICE const Element* at(Place place) const {
       return reinterpret_cast<const Element*>(start + place.page * cache.page +
@@ -91,7 +74,7 @@ class CacheSource {
   DEVICE Place place(int first, u32 offset) const {
     if constexpr (!kPaged) return {0, nearest_seen(first + offset)};
     const Place held = offset < 32 ? places[0] : places[kPlaces - 1];
-    return {clamp(__shfl_sync(kAllLanes, held.page, offset % 32), 0, pages.pool_pages - 1),
+    return {pages.clamped(__shfl_sync(kAllLanes, held.page, offset % 32)),
             __shfl_sync(kAllLanes, held.row, offset % 32)};
   }
 
