@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from typing import TypeAlias
 
 from cuflash._attention.pipelines import FAMILIES, PIPELINES, Pipeline
-from cuflash._attention.planning import dbias, spans
+from cuflash._attention.planning import dbias, shares, spans
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.features import broadcast_operands
 from cuflash._attention.problem import Problem
@@ -12,6 +13,8 @@ from cuflash._core import staging
 from cuflash._core.formats import FORMATS, gpu_format
 from cuflash._core.plan import PlanBuilder, Refusal
 from cuflash._core.view import View
+
+_Chosen: TypeAlias = list[tuple[Pipeline, Problem]]  # for each share of the sequences
 
 _MAX_LENGTH = 2**30 - 1  # so that sums of two positions fit an int
 _MAX_ROWS = 2**31 - 1
@@ -45,8 +48,8 @@ def plan_weights(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
 
 def _choose(
     builder: PlanBuilder, problem: Problem, views: Mapping[str, View]
-) -> dict[str, Pipeline]:
-    """Sets the family, and gives its pipeline for each direction. Without queries there is none."""
+) -> dict[str, _Chosen]:
+    """Sets the family, and gives its pipelines for each direction, or none without queries."""
     _check_limits(problem)
     backend = problem.options.backend
     for family in FAMILIES if backend == "auto" else [backend]:
@@ -65,23 +68,29 @@ def _choose(
 
 def _pipelines(
     family: str, builder: PlanBuilder, problem: Problem, views: Mapping[str, View]
-) -> dict[str, Pipeline] | Refusal:
+) -> dict[str, _Chosen] | Refusal:
     """The two passes of a call that saves state ask alike, so that they get one family."""
     if 0 in (*problem.batch_shape, problem.queries):
         return {}
     primals = {name: view for name, view in views.items() if problem.row(name).name == name}
-    call, chosen = Planning(builder, problem, broadcast_operands(problem, primals)), {}
+    primals, chosen = broadcast_operands(problem, primals), dict[str, _Chosen]()
     passes = ("forward", "backward")[: 1 + ("stats" in views)]
     for direction in ["weights"] if "weights" in views else passes:
-        refusals = []
-        for each in (x for x in PIPELINES if x.direction == direction and family in x.families):
-            if not isinstance(found := each.planner.configs(_parts(each, call)[0]), Refusal):
-                chosen[direction] = each
-                break
-            refusals.append(found)
-        else:
-            return ", and ".join(refusals)
+        for share in shares.of(builder, problem) if direction == "forward" else [problem]:
+            found = _first(family, direction, Planning(builder, share, primals))
+            if isinstance(found, Refusal):
+                return found
+            chosen.setdefault(direction, []).append((found, share))
     return chosen
+
+
+def _first(family: str, direction: str, call: Planning) -> Pipeline | Refusal:
+    refusals = []
+    for each in (x for x in PIPELINES if x.direction == direction and family in x.families):
+        if not isinstance(found := each.planner.configs(_parts(each, call)[0]), Refusal):
+            return each
+        refusals.append(found)
+    return ", and ".join(refusals)
 
 
 def _parts(pipeline: Pipeline, call: Planning) -> list[Planning]:
@@ -106,15 +115,17 @@ def _check_limits(problem: Problem) -> None:
 
 
 def _plan(
-    builder: PlanBuilder, pipeline: Pipeline, problem: Problem, views: Mapping[str, View]
+    builder: PlanBuilder, chosen: _Chosen, problem: Problem, views: Mapping[str, View]
 ) -> None:
-    inputs, outputs = _TILED[pipeline.direction]
+    inputs, outputs = _TILED[chosen[0][0].direction]
     # A tensor map cannot be empty. The kernels give this row no weight.
     if problem.keys == 0 and not problem.pool:
         views = {**views, **{name: _one_row(builder, views[name]) for name in ("k", "v")}}
     ready = dict(views)
     for name in inputs:
-        if not (staging.has_vector_rows(views[name]) and pipeline.can_load(views[name])):
+        is_pool = problem.pool and name != "q"  # which is gathered row by row
+        loads = is_pool or all(pipeline.can_load(views[name]) for pipeline, _ in chosen)
+        if not (loads and staging.has_vector_rows(views[name])):
             ready[name] = staging.stage(builder, views[name], len(views[name].shape) - 3)
     for name in outputs:
         if not staging.has_vector_rows(views[name]):
@@ -126,15 +137,20 @@ def _plan(
         )
     if problem.arithmetic.widens:
         builder.reasons.append("Products and softmax are in float64, as precision='high' asks.")
-    for call in _parts(pipeline, Planning(builder, problem, broadcast_operands(problem, ready))):
-        if isinstance(configs := pipeline.planner.configs(call), Refusal):
-            raise ValueError(f"this call cannot run on the {builder.device.name}: {configs}")
-        pipeline.planner.plan(call, configs[0])
-        for other in configs[1:]:
-            call.add_spares(pipeline.planner.plan, other)
+    for pipeline, share in chosen:
+        _launch(pipeline, Planning(builder, share, broadcast_operands(problem, ready)))
     for name in outputs:
         if name in copied:
             staging.copy(builder, ready[name], views[name])
+
+
+def _launch(pipeline: Pipeline, whole: Planning) -> None:
+    for call in _parts(pipeline, whole):
+        if isinstance(configs := pipeline.planner.configs(call), Refusal):
+            raise ValueError(f"this call cannot run on the {call.device.name}: {configs}")
+        pipeline.planner.plan(call, configs[0])
+        for other in configs[1:]:
+            call.add_spares(pipeline.planner.plan, other)
 
 
 def _one_row(builder: PlanBuilder, view: View) -> View:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     operands: tuple[tuple[str, ArraySpec], ...] = ()
     mapped_axes: int = 0  # leading batch axes that jax.vmap added; they do not number examples
     pool: tuple[int, int] | None = None  # with a page table: how many pages k has, and their size
+    share: Literal["all", "long", "short"] = "all"  # the sequences that one kernel takes of those
 
     @property
     def scale(self) -> float:

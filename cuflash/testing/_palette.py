@@ -33,9 +33,20 @@ _FEATURES = (
     ("maxima",),
 )
 _FEATURE_COUNTS = (0, 1, 1, 2, 2, 3, 4, 7)
-_KINDS = ("tiles", "paged", "tiles", "decode", "tiles", "split", "tiles", "axes")  # in turn
+_KINDS = (
+    "tiles",
+    "paged",
+    "tiles",
+    "decode",
+    "tiles",
+    "split",
+    "tiles",
+    "axes",
+    "prefill",
+)  # in turn
 
 _MOST_DECODED_QUERIES = 16
+_FEWEST_PREFILLED_QUERIES = 64
 _FEWEST_DECODED_KEYS = 513
 _FEWEST_SPLIT_KEYS = 2048
 _DECODED_ROWS = (range(1, 17), range(17, 33), range(33, 81))  # each has a tile of its own
@@ -58,6 +69,7 @@ class KernelVariant(NamedTuple):
     split    few queries against so many keys that the family's kernel splits them
     decode   the decoding kernel, with `rows` queries to a key head
     paged    the same with a page table
+    prefill  the family's kernel with a page table
     """
 
     kind: str
@@ -85,7 +97,7 @@ def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVaria
     features = [dice.choice(group) for group in _FEATURES if group in groups]
     if {"table_mod", "smooth_mod", "relative_mod"} & {*features} and dice.random() < 1 / 2:
         features.append("trained")
-    if kind == "paged":
+    if kind in ("paged", "prefill"):
         features = ["pages", *(name for name in features if name != "positions")]
     elif kind == "split":
         features = [name for name in features if name != "deterministic"]
@@ -116,6 +128,10 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
             kv_heads=1,
             group=1,
         )
+    elif variant.kind == "prefill":
+        case = draw(cases(*dims, longest))
+        queries = max(case.queries, _FEWEST_PREFILLED_QUERIES)
+        case = replace(case, queries=queries, given=("out",) if "out" in case.given else ())
     else:
         case = draw(_decoding(variant, longest))
 
@@ -131,7 +147,7 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
 @st.composite
 def _decoding(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
     paged, rows = variant.kind == "paged", variant.rows
-    most = rows.stop if paged else _MOST_DECODED_QUERIES
+    most = _FEWEST_PREFILLED_QUERIES - 1 if paged else _MOST_DECODED_QUERIES
     batch, kv_heads, group = draw(
         among(*(shape for shape in _DECODED_SHAPES if shape[2] * most >= rows.start))
     )

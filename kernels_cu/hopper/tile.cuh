@@ -12,6 +12,8 @@ constexpr int kGroupThreads = 128;  // a warpgroup
 constexpr int kGroupWarps = 4;
 constexpr int kGroupRows = 64;  // the M of every wgmma
 
+constexpr int kNoRow = -2147483647 - 1;  // see SharedTile::gather
+
 // One side of a product, over kDepth of the shared axis. That axis runs along the tile's rows in
 // memory, or down its columns if kIsTransposed.
 template <class Tile, bool kIsTransposed>
@@ -61,30 +63,63 @@ struct alignas(1024) SharedTile {
   template <int kPairs>
   DEVICE void store(int first, const u32 (&pairs)[kPairs]) {
     static_assert(4 * kPairs <= kColumns);
-    const u32 linear = offset(first + lane_index() % 16, lane_index() / 16 * 8);
-    const u32 swizzled = linear ^ (linear >> 3 & (kRowBytes - 16));
+    const u32 start = swizzle(offset(first + lane_index() % 16, lane_index() / 16 * 8));
     UNROLL for (int column = 0; column < 4 * kPairs; column += 16) {
-      const u32 step = offset(0, column);
-      store_matrices(bytes + (swizzled ^ step % kRowBytes) + step / kRowBytes * kRowBytes,
-                     pairs + column / 4);
+      store_matrices(moved(start, offset(0, column)), pairs + column / 4);
+    }
+  }
+
+  // A warp starts copying the whole tile by cp.async. Lane l says how many `unit` bytes from
+  // `origin` row l of each 32 lies, or kNoRow for zeros. The columns from `column_count` on are
+  // zeros too, and lie in the last 32.
+  DEVICE void gather(const u8* origin, int unit, const int (&places)[(kRows + 31) / 32],
+                     int column_count) {
+    constexpr int kLanes = kRowBytes / 16, kRowsAtOnce = 32 / kLanes;
+    const u32 lane = opaque(lane_index());  // or each target would keep a register for good
+    const int own_row = lane / kLanes, own_column = lane % kLanes * 8;
+    const u32 start = swizzle(offset(own_row, own_column));
+    origin += own_column * sizeof(T);
+    UNROLL for (int top = 0; top < kRows; top += 16) {
+      int own[16 / kRowsAtOnce];  // all are fetched before the first copy waits for one
+      UNROLL for (int row = 0; row < 16; row += kRowsAtOnce) {
+        own[row / kRowsAtOnce] = __shfl_sync(kAllLanes, places[top / 32], top % 32 + row + own_row);
+      }
+      UNROLL for (int row = 0; row < 16; row += kRowsAtOnce) {
+        const int place = own[row / kRowsAtOnce];
+        UNROLL for (int column = 0; column < kColumns; column += kPanelColumns) {
+          const bool inside =
+              column + kPanelColumns < kColumns || own_column + column < column_count;
+          copy_async(moved(start, swizzle(offset(top + row, column))),
+                     origin + i64(place) * unit + column * sizeof(T), place != kNoRow && inside);
+        }
+      }
     }
   }
 
   // A warp reads the 16 rows from `first` on as a packed fragment or, with kTransposed, the 16
   // columns.
   template <bool kTransposed, int kPairs>
-  DEVICE void load(int first, u32 (&pairs)[kPairs]) const {
+  DEVICE void load(int first, u32 (&pairs)[kPairs]) {
     const u32 lane = lane_index();
     const u32 linear = kTransposed ? offset(lane % 8 + lane / 16 * 8, first + (lane & 8))
                                    : offset(first + lane % 16, lane / 16 * 8);
-    const u32 swizzled = linear ^ (linear >> 3 & (kRowBytes - 16));
     UNROLL for (int along = 0; along < 4 * kPairs; along += 16) {
       const u32 step = kTransposed ? offset(along, 0) : offset(0, along);
       u32 square[4];
-      load_matrices<kTransposed>(
-          square, bytes + (swizzled ^ step % kRowBytes) + step / kRowBytes * kRowBytes);
+      load_matrices<kTransposed>(square, moved(swizzle(linear), step));
       UNROLL for (int i = 0; i < 4; ++i) pairs[along / 4 + i] = square[i];
     }
+  }
+
+ private:
+  static DEVICE constexpr u32 swizzle(u32 linear) {
+    return linear ^ (linear >> 3 & (kRowBytes - 16));
+  }
+
+  // Both are swizzled offsets, whose sum would carry no bit within 8 rows. A constant `step` leaves
+  // a few XORs outside a loop, and the rest to the immediates.
+  DEVICE u8* moved(u32 start, u32 step) {
+    return bytes + (start ^ step % kRowBytes) + step / kRowBytes * kRowBytes;
   }
 };
 

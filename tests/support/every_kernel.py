@@ -153,6 +153,17 @@ _ATTENTION = {
         },
     ),
     "bias tiles": replace(_PLAIN, keys=200, operands={"bias": Normal((2, 2, 131, 200), "float16")}),
+    "pages": replace(
+        _PLAIN,
+        keys=7 * 29,
+        given=(),
+        pool=(14, 29),
+        operands={
+            "q_lengths": np.int32([131, 2]),
+            "kv_lengths": np.int32([200, 60]),
+            "page_table": np.arange(13, -1, -1, np.int32).reshape(2, 7),
+        },
+    ),
     "deterministic mods": replace(
         _PLAIN,
         options={

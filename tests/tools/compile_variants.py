@@ -113,10 +113,10 @@ def weights(call):
     return partial(cuflash.attention_weights, *call.args[:2], **call.keywords)
 
 
-def packed_pages():
-    q, pool = np.empty((3, HEADS, 128), BFLOAT16), np.empty((512, 16, 1, 128), BFLOAT16)
+def packed_pages(queries=3):
+    q, pool = np.empty((queries, HEADS, 128), BFLOAT16), np.empty((512, 16, 1, 128), BFLOAT16)
     indices = {"page_table": np.zeros((2, 256), np.int32), "kv_lengths": _LENGTHS}
-    cuflash.attention(q, pool, pool, cu_seqlens=[0, 1, 3], **indices)
+    cuflash.attention(q, pool, pool, cu_seqlens=[0, 1, queries], **indices)
 
 
 def matmul(dtype, m, n, k, **options):
@@ -144,6 +144,7 @@ def hopper_calls():
     for dim, shape in ((128, (HEADS,)), (128, (2, HEADS)), (64, (2, HEADS))):
         dense = np.empty((*shape, TOKENS, TOKENS), BFLOAT16)
         yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
+    yield "prefill paged beside decoding", partial(packed_pages, TOKENS)
     for name in TRAINED:
         yield f"attention 128 trained {name}", trained(name, 128)
     yield "attention 128 max", attention(BFLOAT16, (128, 128), return_max=True)
@@ -154,6 +155,7 @@ def hopper_calls():
         yield f"attention float16 {dim} high", attention(np.float16, (dim, dim), precision="high")
         yield f"attention {dim} grouped", attention(BFLOAT16, (dim, dim), group=HEADS)
         yield f"split {dim}", forward(BFLOAT16, dim, 128)
+        yield f"prefill paged {dim}", forward(BFLOAT16, dim, TOKENS, HEADS, page_size=16)
         yield f"attention {dim} axes", two_batch_axes(dim)
         yield (
             f"attention {dim} placed",
@@ -198,6 +200,7 @@ def portable_calls():
     yield "decode traced cap", with_operands(capped, softcap=_PER_HEAD[:1])
     yield "decode traced", with_operands(forward(BFLOAT16, 128, 1, HEADS), **traced)
     yield "split", forward(BFLOAT16, 128, 128, backend="portable")
+    yield "prefill paged", forward(BFLOAT16, 128, TOKENS, HEADS, 16, backend="portable")
     yield "split float32", forward(np.float32, 256, 128)
     yield "decode high", forward(np.float16, 128, 1, HEADS, precision="high")
     yield "decode doubles", forward(np.float32, 128, 1, HEADS, precision="high")

@@ -1,4 +1,4 @@
-"""Plans decode.cu, which both families use for few queries and for paged caches."""
+"""Plans decode.cu, which both families use for few queries, paged or not."""
 
 import math
 from dataclasses import replace
@@ -33,7 +33,7 @@ def _suits(call: Planning) -> bool:
     """Whether to use this kernel rather than the family's own."""
     problem = call.problem
     if problem.pool:
-        return True
+        return problem.share != "long"
     if problem.queries > _MOST_QUERIES or problem.packed:
         return False
     if "stats" in call.views:  # a backward pass must rebuild the scores' very bits
@@ -78,13 +78,15 @@ def _usual_queries(call: Planning) -> int:
     problem = call.problem
     if problem.options.deterministic:
         return 1 if problem.packed or problem.queries <= _MOST_QUERIES else max(_SHAPES)
-    return ceil_div(problem.queries, max(call.problem.sequences, 1))
+    mean = ceil_div(problem.queries, max(problem.sequences, 1))
+    are_alike = problem.packed and mean * problem.sequences == problem.queries
+    return 1 if problem.share == "short" and not (are_alike and mean <= _MOST_QUERIES) else mean
 
 
 def configs(call: Planning) -> list[Tiles] | Refusal:
     """The first of which most blocks fit a multiprocessor, with fewer stages if more must."""
     if not _suits(call):
-        return "the decoding kernel is for few queries and for pages"
+        return "the decoding kernel is for few queries"
     rows = call.problem.group * _usual_queries(call)
     shapes = _SHAPES[next((size for size in _SHAPES if rows <= size), max(_SHAPES))]
     candidates = [Tiles(*shape, stages) for shape in shapes for stages in _STAGES]
@@ -102,6 +104,7 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
 def plan(call: Planning, tiles: Tiles) -> None:
     problem, builder = call.problem, call.builder
     why = "follows the page table" if problem.pool else "suits few queries"
+    why = "takes the sequences of few queries" if problem.share == "short" else why
     builder.reasons.append(
         f"The decoding kernel {why}, and reads K and V once for each group of heads. "
         "Both families share it: it uses cp.async and mma.sync, not TMA or wgmma."

@@ -7,8 +7,9 @@ from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import Planning
+from cuflash._attention.planning.pages import cache, can_gather, page_table
 from cuflash._attention.problem import Problem
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, round_up
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, Value, round_up
 
 
 class ForwardTiles(NamedTuple):
@@ -36,8 +37,8 @@ class ForwardTiles(NamedTuple):
 
 
 def configs(call: Planning) -> list[ForwardTiles] | Refusal:
-    if call.problem.pool:
-        return "only the decoding kernel reads pages"
+    if call.problem.pool and not all(can_gather(call.views[name]) for name in "kv"):
+        return "the Hopper forward pass cannot number the rows of this pool in 32 bits"
     if (usual := by_rule(call)) is None:
         return "no tile of the Hopper forward pass fits"
     speeds = {ForwardTiles(*row): x for (row,), x in tile_table.listed(call, "forward").items()}
@@ -70,6 +71,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         hopper.threads(tiles.rows),
         tiles.shared_bytes(call),
         wgmma_widths=(tiles.columns, call.value_dim),
+        kPaged=call.problem.pool is not None,
         kSplitKeys=pieces.most > 1,
         kTileQ=tiles.rows,
         kTileK=tiles.columns,
@@ -86,11 +88,17 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         kernel,
         min(schedule.works, most),
         q=hopper.tma_tensor(call, "q", tiles.rows, call.head_dim),
-        k=hopper.tma_tensor(call, "k", tiles.columns, call.head_dim),
-        v=hopper.tma_tensor(call, "v", tiles.columns, call.value_dim),
+        **_sources(call, tiles),
         problem=problem,
         schedule=schedule._replace(counter=counter)._asdict(),
         results=pieces.results,
         scores=hopper.score_tensor(call, tiles.rows, tiles.columns) if tiled else None,
     )
     split.combine(call, pieces)
+
+
+def _sources(call: Planning, tiles: ForwardTiles) -> dict[str, Value]:
+    if call.problem.pool:
+        return {"k_pool": cache(call, "k"), "v_pool": cache(call, "v"), "pages": page_table(call)}
+    widths = {"k": call.head_dim, "v": call.value_dim}
+    return {name: hopper.tma_tensor(call, name, tiles.columns, widths[name]) for name in widths}

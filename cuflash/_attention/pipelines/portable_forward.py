@@ -12,6 +12,7 @@ from cuflash._attention.pipelines.portable import (
 )
 from cuflash._attention.planning import spans, split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._attention.planning.pages import cache, page_table
 from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Refusal
 
@@ -37,8 +38,6 @@ class ForwardTiles:
 
 
 def configs(call: Planning) -> list[ForwardTiles] | Refusal:
-    if call.problem.pool:
-        return "only the decoding kernel reads pages"
     tiles = _tiles(call, 1)
     if tiles and (pieces := split.prefill_pieces(call, tiles.rows, FULL_HOUSE // tiles.warps)) > 1:
         tiles = _tiles(call, pieces)
@@ -51,7 +50,7 @@ def _tiles(call: Planning, pieces: int) -> ForwardTiles | None:
         budget = spans.WIDEST + SLAB_ROWS  # so that the widest span gets the narrowest tile
     # Masks and features take registers in proportion to a tile's columns.
     roomy = budget > TIGHT_BUDGET and call.device.arch < BLACKWELL
-    widest = 128 if roomy and call.value_dim > 32 else 64
+    widest = 128 if roomy and call.value_dim > 32 and not call.problem.pool else 64
     shapes = _SHAPES if call.element in HALVES else _FLOAT_SHAPES
     candidates = (ForwardTiles(*shape, pieces) for shape in shapes)
     return choose(call, (tiles for tiles in candidates if tiles.columns <= widest), budget)
@@ -64,6 +63,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
         kSplitFloats=call.arithmetic.splits_floats,
+        kPaged=call.problem.pool is not None,
         kSplitKeys=pieces.most > 1,
         kTileQ=tiles.rows,
         kTileK=tiles.columns,
@@ -72,7 +72,10 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
     call.builder.launch(
         kernel,
         schedule.works,
-        **call.tensors("q", "k", "v"),
+        q=call.tensor("q"),
+        k=cache(call, "k"),
+        v=cache(call, "v"),
+        pages=page_table(call),
         problem=call.map_tiles(tiles.rows, tiles.columns, key_rows=False),
         schedule=schedule._asdict(),
         results=pieces.results,

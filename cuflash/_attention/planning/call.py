@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from cuflash._attention.planning import tile_map
+from cuflash._attention.planning import shares, tile_map
 from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS
@@ -93,6 +93,7 @@ class Planning:
             **({"kBatchAxes": len(self.batch_shape)} if self.batch_shape[1:] else {}),
             "kHighPrecision": self.arithmetic.refines,
             **self.features.constants(),
+            **shares.constants(self.problem),
         }
         return self.builder.kernel(
             f"attention/{file}.cu",
@@ -125,6 +126,8 @@ class Planning:
 
     def slots(self, rows: int, unit: int, gap: int = 1) -> int:
         """How many units cover a head's rows, in whole gaps (see `first_slot` in sequence.cuh)."""
+        if self.problem.packed and self.problem.share == "long":
+            return rows // (unit // 2)
         if self.problem.packed:
             return rows // unit + (self.problem.sequences + 2) * gap
         return round_up(ceil_div(rows, unit), gap)

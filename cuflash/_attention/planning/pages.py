@@ -1,11 +1,14 @@
 """The values of the structs in sources/page_table.cuh."""
 
+import math
+
 from cuflash._attention.planning.call import Planning
 from cuflash._core.plan import Value
+from cuflash._core.view import View
 
 
 def cache(call: Planning, name: str) -> Value:
-    page = call.views[name].strides[-2] if call.problem.pool else 0
+    page = call.views[name].steps[-2] if call.problem.pool else 0
     return {"rows": call.tensor(name), "page": page}
 
 
@@ -14,3 +17,10 @@ def page_table(call: Planning) -> Value:
         return None
     pages, page_size = call.problem.pool
     return {"ids": call.features.array("page_table"), "page_size": page_size, "pool_pages": pages}
+
+
+def can_gather(pool: View) -> bool:
+    """Whether sources/page_gather.cuh can read it. The axes are (..., page size, Hkv, pool, D)."""
+    rows = pool.with_axes([-4, -2])
+    unit = math.gcd(*rows.steps, 2**30)
+    return max(map(abs, rows.bounds)) // unit < 2**31

@@ -9,6 +9,8 @@
 constexpr bool kRagged = PLANNED_OR(false);        // lengths, offsets or a window are on the device
 constexpr bool kDeviceWindow = PLANNED_OR(false);  // the window is
 constexpr bool kPackedPages = PLANNED_OR(false);   // queries are packed, and keys lie in pages
+constexpr int kFewestQueries = PLANNED_OR(0);  // if not 0, it leaves shorter sequences to another
+constexpr int kMostQueries = PLANNED_OR(0);    // or longer ones
 // features/visibility.cuh
 constexpr bool kSparse = PLANNED_OR(false);  // a rule hides scores, so walks follow a TileMap
 // features/logits.cuh and features/bias_gradient.cuh

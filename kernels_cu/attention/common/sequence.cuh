@@ -4,6 +4,8 @@
 // after the last are then two more, with nothing real in them, so that every row has an owner.
 // Negative offsets at the end mark unused sequences, the first of which owns the remaining rows.
 // With kPackedPages only the queries are packed, for each sequence's keys lie in pages of its own.
+// A call with pages may give its long and its short sequences to different kernels, and to each of
+// those the other's have no rows at all.
 // All index data is clamped here, so no value can lead outside an array.
 #pragma once
 #include "attention/common/band.cuh"
@@ -42,7 +44,9 @@ DEVICE bool is_packed(const Problem& problem) {
 
 // Tiles and scratch slabs are numbered across a packed example with no prefix sum: a sequence's
 // first is start / unit + gap * (sequences before it), which leaves each enough.
+// Sequences of half a tile or more need no gap if each half has a slot, so short ones take none.
 DEVICE int first_slot(int start, int number, int unit, int gap) {
+  if constexpr (kFewestQueries) return start / (unit / 2);
   return start / unit + (number + 1) * gap;
 }
 
@@ -64,6 +68,9 @@ struct Sequence {
     if constexpr (kRagged) {
       if (is_packed(problem)) found.search<kKeyRows>(problem, example, slot, unit, gap);
       found.read_index_data(problem, example);
+      const int length = found.queries.length;
+      if ((kFewestQueries && length < kFewestQueries) || (kMostQueries && length > kMostQueries))
+        found.queries.room = found.queries.length = 0;
     }
     return found;
   }

@@ -2,8 +2,8 @@
 //
 // Algorithm. One block adds up the keys of all units (split.cuh), and then gives each its slots.
 // Units of several pieces come first, so that the largest pieces start first and only the front
-// needs scratch. Spare slots come last, where they delay nothing. No result depends on which slots
-// a unit gets.
+// needs scratch. A unit with no rows gets none. Spare slots come last, where they delay nothing. No
+// result depends on which slots a unit gets.
 //
 // Barriers. One after clearing the counts, one after the sum, and one after each kind of unit.
 #include "attention/common/split.cuh"
@@ -29,7 +29,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   const Split& split = params.split;
   const auto look_up = [&](int unit) {
-    return keys_in_sight(params.problem, split.work(params.problem, unit, 0));
+    const Work work = split.work(params.problem, unit, 0);
+    const bool has_rows = unpack_row(params.problem, work.row).row < work.room;
+    return has_rows ? keys_in_sight(params.problem, work) : -1;
   };
   if (threadIdx.x == 0) shared = {};
   follow_previous_kernel();
@@ -40,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const auto keys_of = [&](int unit) { return unit < kThreads ? first_keys : look_up(unit); };
   u64 keys = 0;
   NO_UNROLL for (int unit = threadIdx.x; unit < params.units; unit += kThreads) {
-    keys += keys_of(unit);
+    keys += max(keys_of(unit), 0);
   }
   UNROLL for (int step = 1; step < 32; step *= 2) keys += __shfl_xor_sync(kAllLanes, keys, step);
   if (lane_index() == 0) atomicAdd(&shared.keys, keys);
@@ -49,8 +51,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const u32 piece_keys = clamp<u64>(shared.keys / params.target + 1, split.piece_keys, 1 << 30);
   NO_UNROLL for (int whole = 0; whole < 2; ++whole) {
     NO_UNROLL for (int unit = threadIdx.x; unit < params.units; unit += kThreads) {
-      const int count = split.count(keys_of(unit), piece_keys);
-      if ((count == 1) != whole) continue;
+      const int own_keys = keys_of(unit), count = split.count(own_keys, piece_keys);
+      if (own_keys < 0 || (count == 1) != whole) continue;
       const int first = atomicAdd(&shared.slots, count);
       split.pieces[unit] = {first, count};
       NO_UNROLL for (int slot = first; slot < first + count; ++slot) split.owners[slot] = unit;

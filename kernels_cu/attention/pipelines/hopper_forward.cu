@@ -23,6 +23,9 @@
 //          any ScoreTiles
 //   v      a value tile               after its P V, one step later
 //
+// With kPaged, the producer copies neither K nor V. One more warp for each reads the work ring,
+// walks the same tiles, and is that ring's second writer.
+//
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
 //
 // Words. A work is the tile of rows that a block keeps (work.cuh). Its walk is the tiles of columns
@@ -32,6 +35,7 @@
 // Planner. cuflash/_attention/pipelines/hopper_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"
+#include "attention/sources/page_gather.cuh"
 #include "attention/sources/score_tiles.cuh"
 #include "attention/sources/tma_tensor.cuh"
 #include "hopper/ring.cuh"
@@ -48,10 +52,13 @@ struct Params {
   Schedule schedule;
   Results results;
   TmaTensor scores;
+  Cache k_pool, v_pool;
+  PageTable pages;
 };
 
 constexpr int kMathGroups = kTileQ / kGroupRows;
 constexpr int kWorkStages = 4;
+constexpr int kProducerRegisters = kPaged ? 40 : (kMathGroups == 2 ? 24 : 32);
 
 struct Shared {
   SharedTile<Element, kTileQ, kHeadDim> q[kQStages];
@@ -98,15 +105,17 @@ DEVICE void produce(const Params& params, Shared& shared) {
       if (walk.remaining == 0) ticket = params.schedule.draw_ticket();
       const int stage = shared.k_ring.claim(k_at);
       shared.visits[stage] = visit;
-      Mbarrier& full = shared.k_ring.publish(k_at, sizeof(shared.k[0]) + shared.scores.kBytes);
-      source.load_keys(shared.k[stage], visit.column, full);
+      Mbarrier& full =
+          shared.k_ring.publish(k_at, !kPaged * sizeof(shared.k[0]) + shared.scores.kBytes);
+      if constexpr (!kPaged) source.load_keys(shared.k[stage], visit.column, full);
       shared.scores.load(stage, params.scores, problem, work, visit, full);
       if (first) {
         auto& q = shared.q[shared.q_ring.claim(q_at)];
         queries.load(q, work.row, shared.q_ring.publish(q_at, sizeof(q)));
       }
       auto& v = shared.v[shared.v_ring.claim(v_at)];
-      source.load_values(v, visit.column, shared.v_ring.publish(v_at, sizeof(v)));
+      Mbarrier& v_full = shared.v_ring.publish(v_at, !kPaged * sizeof(v));
+      if constexpr (!kPaged) source.load_values(v, visit.column, v_full);
     }
   }
   const int slot = shared.work_ring.claim(work_at);
@@ -115,6 +124,32 @@ DEVICE void produce(const Params& params, Shared& shared) {
   shared.work_ring.publish(work_at, 0);
   shared.visits[shared.k_ring.claim(k_at)] = {0, 0, Visit::kByBand};
   shared.k_ring.publish(k_at, 0);
+}
+
+// One warp's part in filling the k ring, or the v ring.
+template <bool kValues, class Tiles>
+DEVICE void gather(const Params& params, Shared& shared, Tiles& tiles, Ring<kKvStages>& ring) {
+  const Problem& problem = params.problem;
+  Cursor<kWorkStages> work_at;
+  Cursor<kKvStages> at;
+  if constexpr (kValues) ring.publish_warp(at);
+  while (shared.steps[shared.work_ring.acquire(work_at)]) {
+    const Work& work = shared.works[work_at.stage()];
+    Walk<false, kTileQ, kTileK> walk(problem, work);
+    walk.visit_at_least_one(work);
+    PageGather<kTileQ, kTileK> source(kValues ? params.v_pool : params.k_pool, params.pages,
+                                      problem, work);
+    shared.work_ring.release(work_at);
+    source.look_up(walk.next().column);
+    for (bool more = true; more;) {
+      source.load(tiles[ring.claim(at)], kValues ? problem.value_dim : problem.head_dim);
+      more = walk.remaining;
+      if (more) source.look_up(walk.next().column);
+      source.finish();
+      ring.publish_warp(at);
+    }
+  }
+  if constexpr (!kValues) ring.claim(at), ring.publish_warp(at);
 }
 
 class MathGroup {
@@ -201,13 +236,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     constexpr int kMathWarps = kMathGroups * kGroupWarps;
-    shared.work_ring.init(1, kMathWarps);
+    shared.work_ring.init(1, kMathWarps + 2 * kPaged);
     shared.q_ring.init(1, kMathWarps);
-    shared.k_ring.init(1, kMathWarps);
-    shared.v_ring.init(1, kMathWarps);
+    shared.k_ring.init(1 + kPaged, kMathWarps);
+    shared.v_ring.init(1 + kPaged, kMathWarps);
     fence_async_proxy();
   }
   __syncthreads();
-  specialise<kMathGroups, kMathGroups == 2 ? 24 : 32>(
-      [&] { produce(params, shared); }, [&](int group) { MathGroup(params, shared, group).run(); });
+  specialise<kMathGroups, kProducerRegisters>(
+      [&] { produce(params, shared); }, [&](int group) { MathGroup(params, shared, group).run(); },
+      [&](int warp) {
+        if constexpr (kPaged) {
+          if (warp == 1) gather<false>(params, shared, shared.k, shared.k_ring);
+          if (warp == 2) gather<true>(params, shared, shared.v, shared.v_ring);
+        }
+      });
 }

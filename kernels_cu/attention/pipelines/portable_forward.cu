@@ -20,13 +20,15 @@
 // Planner. cuflash/_attention/pipelines/portable_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"
-#include "attention/sources/plane.cuh"
+#include "attention/sources/pages.cuh"
 #include "portable/product.cuh"
 
 constexpr int kTileK = PLANNED;  // the keys in a tile
 
 struct Params {
-  Tensor q, k, v;
+  Tensor q;
+  Cache k, v;
+  PageTable pages;
   Problem problem;
   Schedule schedule;
   Results results;
@@ -46,11 +48,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   const Problem& problem = params.problem;
   const Work work = params.schedule.work<false, kTileQ>(problem, blockIdx.x);
-  const int key_head = u32(work.head) / problem.group,
-            first_row = threadIdx.x / 32 * kSlabs * kSlabRows;
+  const int first_row = threadIdx.x / 32 * kSlabs * kSlabRows;
   const Plane q = {params.q,       work.example,   work.head,
                    work.row_start, work.band.rows, problem.head_dim};
-  PlaneSource source(params.k, params.v, problem, work, key_head);
+  auto source = source_of<kTileQ, kTileK>(params.k, params.v, params.pages, problem, work);
 
   Walk<false, kTileQ, kTileK> walk(problem, work);
   Visit upcoming;

@@ -1,7 +1,7 @@
 // The source (plane.cuh) for a cache, paged or not, by cp.async.
 #pragma once
 #include "attention/sources/page_table.cuh"
-#include "portable/tile.cuh"
+#include "attention/sources/plane.cuh"
 
 // Reads the keys in `seen` of one key head of one sequence, kKeys at a time. No other row is read,
 // nor its page id.
@@ -28,7 +28,7 @@ class CacheSource {
     }
   }
 
-  // These fill an array of consecutive tiles.
+  // These fill a tile, or an array of consecutive ones.
   template <class Tiles>
   DEVICE void load_keys(Tiles& tiles, int first) const {
     copy(tiles, keys, first, problem.head_dim);
@@ -61,13 +61,15 @@ class CacheSource {
     }
   };
 
+  template <class Tile>
+  DEVICE void copy(Tile& tile, const Head& head, int first, int columns, int top = 0) const {
+    tile.load([&](int row) { return head.at(place(first, top + row)); }, seen.end - first - top,
+              columns);
+  }
+
   template <class Tile, int kTiles>
   DEVICE void copy(Tile (&tiles)[kTiles], const Head& head, int first, int columns) const {
-    UNROLL for (int i = 0; i < kTiles; ++i) {
-      const int top = i * Tile::kRows;
-      tiles[i].load([&](int row) { return head.at(place(first, top + row)); },
-                    seen.end - first - top, columns);
-    }
+    UNROLL for (int i = 0; i < kTiles; ++i) copy(tiles[i], head, first, columns, i * Tile::kRows);
   }
 
   // Of key `first + offset`. A warp's offsets all lie on one side of 32.
@@ -87,3 +89,15 @@ class CacheSource {
   const u8* const ids;
   Place places[kPlaces];
 };
+
+// The source for a work of kQueries: without pages, the plain one.
+template <int kQueries, int kKeys>
+DEVICE auto source_of(const Cache& k, const Cache& v, const PageTable& pages,
+                      const Problem& problem, const Work& work) {
+  if constexpr (kPaged) {
+    return CacheSource<kKeys>(k, v, pages, problem, work,
+                              work.band.seen_by_any(work.row, kQueries));
+  } else {
+    return PlaneSource(k.rows, v.rows, problem, work, u32(work.head) / problem.group);
+  }
+}

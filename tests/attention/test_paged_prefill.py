@@ -1,0 +1,82 @@
+"""Many queries against pages, alone or beside sequences that decode."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import cuflash
+from cuflash._attention.planning import shares
+from cuflash._core.datasheets import named_device
+from cuflash._core.plan import Policy
+from cuflash.testing._cases import Layout, poisoned
+from tests.attention.test_paged import check, check_packed
+from tests.support.backends import EMULATED, HOPPER, PORTABLE, on
+from tests.support.executors import plans_of
+from tests.support.inputs import packed, paged
+
+on_kernels = on(HOPPER, PORTABLE, *EMULATED)
+
+
+@on_kernels
+def test_pages_of_any_size_in_any_view(backend):
+    reversed_pages = Layout(swap=(-3, -2), steps=((-4, -1),))
+    for page_size, layout in [(1, Layout()), (7, reversed_pages), (16, Layout()), (1000, Layout())]:
+        check(backend, *paged([400, 0, 33], page_size, queries=140, layout=layout), causal=True)
+
+
+@on_kernels
+def test_neither_pages_behind_the_window_nor_their_ids_are_read(backend):
+    arrays, plain = paged([400], 4, queries=70)
+    for name in "kv":
+        arrays[name][arrays["page_table"][0, :75]] = poisoned((4, 2, 64), "bfloat16")
+    arrays["page_table"][0, :75] = -1
+    check(backend, arrays, plain, window=(30, 0))
+
+
+@on_kernels
+def test_long_keys_are_split_and_padded_queries_shared_out(backend):
+    arrays, plain = paged([2500, 2100, 90], 16, queries=70)
+    check(backend, arrays, plain)
+    check(backend, arrays, plain, q_lengths=[64, 1, 63], causal=True)
+
+
+@on_kernels
+@pytest.mark.parametrize("options", [{}, {"mask_mod": lambda b, h, i, j: (j // 150 + b) % 2 == 0}])
+def test_each_packed_sequence_goes_to_one_kernel(backend, options):
+    counts, lengths = [1, 129, 0, 63, 64, 2, 64, 200], [600, 300, 9, 63, 70, 0, 20, 200]
+    with mock.patch.object(shares, "_DECODING_RATE", 0):
+        inputs = packed(counts, lengths, first=70, spare=80)
+        check_packed(backend, *inputs, causal=True, **options)
+
+
+def kernels(queries, sequences=0, frugal=False, **options):
+    q, pool = np.empty((queries, 32, 128), "bfloat16"), np.empty((64, 16, 8, 128), "bfloat16")
+    rows = (sequences,) * bool(sequences)
+    options |= {"page_table": np.zeros((*rows, 512), np.int32), "kv_lengths": np.ones(rows, int)}
+    if sequences:
+        options["cu_seqlens"] = np.arange(sequences + 1)
+
+    def attend():
+        cuflash.attention(q, pool, pool, **options)
+
+    (plan,) = plans_of(attend, named_device("H100"), Policy(frugal))
+    main = (x for x in plan.kernels if "pipelines" in x.file)
+    return [(x.name.removeprefix("attention_"), dict(x.constants)["kTileQ"]) for x in main]
+
+
+def test_which_kernels_run():
+    assert kernels(2048) == [("hopper_forward", 128)]
+    assert [name for name, _ in kernels(2048, backend="portable")] == ["portable_forward"]
+    assert kernels(2048 + 96, 97) == [("decode", 16), ("hopper_forward", 128)]
+    assert kernels(512, 512) == kernels(4) == [("decode", 16)]
+    assert kernels(8 * 64, 64) == [("decode", 32), ("hopper_forward", 128)]
+    assert kernels(2048, frugal=True) == [("decode", 64)]  # which needs no scratch
+
+
+def test_a_pool_whose_rows_hopper_cannot_number_goes_to_the_portable_kernel():
+    q, page = np.empty((256, 1, 8), "float16"), np.empty((16, 1, 8), "float16")
+    for stride, family in [(2**15, "hopper"), (2**15 + 16, "portable")]:
+        pool = np.lib.stride_tricks.as_strided(page, (2**20, *page.shape), (stride, 16, 16, 2))
+        indices = {"page_table": np.zeros(16, np.int32), "kv_lengths": np.int32(256)}
+        assert cuflash.explain(q, pool, pool, device="H100", **indices).backend == family
