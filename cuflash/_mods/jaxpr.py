@@ -119,16 +119,13 @@ class Translation:
                     x if type(x) is int else _converted(self._scalar(x), dtype) for x in args
                 )
                 return [_FUNCTIONS[own](*scalars)]
+            if name != "jit" and fixed and any(isinstance(x, jax.Array) for x in args):
+                return _evaluate(equation, args)  # its body alone has another derivative
             if name == "jit" or (fixed and is_jax):
                 return self._run(inner, args)
             raise TypeError(f"{own} has a derivative rule of its own, which cannot be traced")
         if fixed and (whole or not all(isinstance(x, int | float | np.generic) for x in args)):
-            typed = (
-                jax.numpy.asarray(x, v.aval.dtype)
-                for x, v in zip(args, equation.invars, strict=True)
-            )
-            results = equation.primitive.bind(*typed, **params)
-            return results if equation.primitive.multiple_results else [results]
+            return _evaluate(equation, args)
         if name in _SLICING:
             return [self._slice(params, *args)]
         if name == "pvary":
@@ -197,6 +194,13 @@ class Translation:
 
     def _scalar(self, value: Any) -> Any:
         return self._table(value)[0] if isinstance(value, jax.Array) else value
+
+
+def _evaluate(equation: Any, args: list[Any]) -> list[Any]:
+    """By JAX itself, where no position bears on the arguments."""
+    typed = [jax.numpy.asarray(x, v.aval.dtype) for x, v in zip(args, equation.invars, strict=True)]
+    results = equation.primitive.bind(*typed, **equation.primitive.get_bind_params(equation.params))
+    return results if equation.primitive.multiple_results else [results]
 
 
 def _with_an_axis(array: Any) -> Any:

@@ -84,7 +84,7 @@ straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), *
         ("jax.lax.div(i, 2)", "div cannot be traced"),
         ("jax.lax.stop_gradient(s)", "stop_gradient cannot be traced"),
         ("straight_through(s)", "straight_through has a derivative rule of its own"),
-        ("s * straight_through(heat)[h]", "straight_through has a derivative rule"),
+        ("s * straight_through(heat[h])", "straight_through has a derivative rule"),
         ("jnp.tanh(s).astype(jnp.bfloat16)", "converts to bfloat16"),
         ("(s * heat)[h]", "gives an array here"),
         ("t[h, 2:4][j]", "slice"),

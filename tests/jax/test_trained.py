@@ -146,3 +146,28 @@ def test_only_what_is_differentiated_needs_a_known_derivative():
     assert jax.grad(loss)(ones, ones).all()
     with pytest.raises(ValueError, match=r"b has no gradient.*cbrtf"):
         jax.grad(loss, 1)(ones, ones)
+
+
+@jax.custom_vjp
+def rounded(x):
+    return jnp.round(x)
+
+
+rounded.defvjp(lambda x: (rounded(x), None), lambda _, gradient: (gradient,))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_function_of_a_whole_array_keeps_its_own_derivative(wrap):
+    """At 0, the bodies of these have other slopes than their rules."""
+
+    def bias(w):
+        gates = jax.nn.log_sigmoid(w).cumsum(-1) + jax.nn.softplus(w) + jax.nn.relu(w)
+        return gates + rounded(w) + jax.nn.relu6(w[0, 0]) * jnp.arange(24)
+
+    def inside(w):
+        return (attention(Q, K, V, score_mod=lambda s, b, h, i, j: s + bias(w)[h, j]) * DOUT).sum()
+
+    def outside(w):
+        return (attention(Q, K, V, bias=bias(w)[:, None]) * DOUT).sum()
+
+    assert_alike(*({"w": wrap(jax.grad(f))(jnp.zeros((4, 24)))} for f in (inside, outside)))
