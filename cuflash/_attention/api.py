@@ -243,6 +243,7 @@ def explain(
     backend: Backend = "auto",
     return_lse: bool = False,
     return_max: bool = False,
+    wrt: Sequence[str] | None = None,
     device: str | None = None,
 ) -> Explanation:
     """What `attention` and `attention_vjp` would do with these arguments. Nothing is launched.
@@ -251,6 +252,7 @@ def explain(
 
     Args:
         v: Without it, the call explained is `attention_weights`.
+        wrt: As `backward` takes it. Training a mod's arrays takes other kernels.
         device: Plan for this GPU instead of where the arrays are: "H100", "A100", "RTX 4090",
             "RTX 5090", "B200" and others, which a wrong name lists. It need not be present.
 
@@ -259,9 +261,8 @@ def explain(
         memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
     """
     problem, inputs, _ = check_arguments(locals() | {"v": k if v is None else v})
-    return explanation_of(
-        problem, inputs, results_of(return_lse, return_max), device, weights=v is None
-    )
+    results, gradients = results_of(return_lse, return_max), check_wrt(problem, wrt)
+    return explanation_of(problem, inputs, results, gradients, device, weights=v is None)
 
 
 def results_of(return_lse: bool, return_max: bool) -> tuple[str, ...]:

@@ -117,9 +117,14 @@ class Explanation:
 
 
 def explanation_of(
-    problem: Problem, inputs: Arrays, results: tuple[str, ...], device: str | None, weights: bool
+    problem: Problem,
+    inputs: Arrays,
+    results: tuple[str, ...],
+    gradients: tuple[str, ...],
+    device: str | None,
+    weights: bool,
 ) -> Explanation:
-    gradients = (*problem.gradients, *filter(None, (ROWS[name].gradient for name in results)))
+    gradients += tuple(filter(None, (ROWS[name].gradient for name in results)))
     passes = [
         _Pass("forward", FORWARD, (*inputs, *results)),
         _Pass("forward, saving for backward", FORWARD, (*inputs, *results, *problem.saved)),

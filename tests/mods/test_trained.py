@@ -276,3 +276,12 @@ def test_an_element_of_minus_infinity_that_hides_nothing_has_a_gradient_of_0(mod
 def test_the_fuzzers_trained_mod_beside_a_bias_that_hides_keys(backend):
     plain = st.just(Case("float16", (2,), 30, 70, 1, 2, 64, 64))
     check_drawn(backend, variants(plain, ["bias", "learned_mod"]), "hidden")
+
+
+def test_explain_takes_wrt():
+    q, w = np.float16(Q), np.float32(W)
+    mod = cuflash.ScoreMod(lambda s, b, h, i, j, w: s * w[h, j], w=w)
+    explain = partial(cuflash.explain, q, q, q, score_mod=mod, device="H100")
+    assert "attention_sums_finish" in explain(wrt=["w"]).source
+    assert "attention_sums_finish" not in explain().source
+    assert "backward" in str(explain(wrt=["w"], device=None))
