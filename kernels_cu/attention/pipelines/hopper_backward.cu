@@ -408,5 +408,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kFragments = (kNeedsDs * kHeadDim + kDv * kValueDim) / 2 + kColumns;
   specialise<kMathGroups, (kFragments < 192 ? 40 : 24)>(
       [&] { Producer(params, shared).run(); },
-      [&](int group) { MathGroup(params, shared, group).run(); });
+      [&](int group) __attribute__((always_inline)) { MathGroup(params, shared, group).run(); });
 }

@@ -244,7 +244,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   specialise<kMathGroups, kProducerRegisters>(
-      [&] { produce(params, shared); }, [&](int group) { MathGroup(params, shared, group).run(); },
+      [&] { produce(params, shared); },
+      [&](int group) __attribute__((always_inline)) { MathGroup(params, shared, group).run(); },
       [&](int warp) {
         if constexpr (kPaged) {
           if (warp == 1) gather<false>(params, shared, shared.k, shared.k_ring);
