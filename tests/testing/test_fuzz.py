@@ -237,7 +237,9 @@ def test_a_job_that_dies_or_hangs_has_a_finding(fuzz, monkeypatch, target, messa
 @pytest.mark.parametrize(
     ("family", "variant", "most"),
     [
-        ("hopper", ("tiles", "bfloat16", 128, 128, "default", ("bias", "matching_sinks")), 8),
+        ("hopper", ("tiles", "bfloat16", 128, 128, "default", ("alibi", "matching_sinks")), 7),
+        # A bias goes by tiles or by elements, and dbias in one of three ways.
+        ("hopper", ("tiles", "bfloat16", 128, 128, "default", ("bias",)), 18),
         ("portable", ("tiles", "float16", 32, 96, "fast", ("positions", "deterministic")), 4),
         ("portable", ("axes", "float32", 64, 64, "default", ("positions",)), 6),
         ("hopper", ("split", "float16", 128, 128), 6),

@@ -34,6 +34,7 @@ class Schedule(NamedTuple):
     tiles: int
     inner: int
     planes: int
+    heads_outside: bool
     cohort: int
     last_cohort: int
     pieces: int = 1
@@ -171,5 +172,7 @@ class Planning:
         cohort = min(planes, fitting * sharing)
         # The blocks end together only if the last cohort has a few works for each of them.
         last = min(planes, max(cohort, ceil_div(2 * self.device.multiprocessors, max(tiles, 1))))
-        inner = self.examples if self.features.heads_outside else heads
-        return Schedule(tiles * planes, tiles, inner, planes, cohort, last)
+        bias = self.views["bias"].strides if "bias" in self.views else (0,)
+        shared = self.examples > 1 and all(bias[-3:]) and not any(bias[:-3])  # and dense, by head
+        inner = self.examples if shared else heads
+        return Schedule(tiles * planes, tiles, inner, planes, shared, cohort, last)

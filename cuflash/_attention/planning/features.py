@@ -69,9 +69,6 @@ class Features:
         self.needs_registers = self.changes_scores or "weight" in kinds
         self.is_plain = not (self.needs_registers or self.sparse or self.ragged)
         self.scales_vary = "scale" in views and any(views["scale"].strides[-2:])  # within a head
-        # Whether each head has a dense bias of its own, which all examples share.
-        steps = views["bias"].strides if "bias" in views else (0,)
-        self.heads_outside = bool(batch_axes) and all(steps[-3:]) and not any(steps[:-3])
 
     def constants(self) -> Constants:
         """Those of problem.cuh."""
@@ -81,7 +78,6 @@ class Features:
             **{row.flag: True for row in self._in_use if row.flag},
             **{alias: FORMATS[problem.spec(name).dtype].cuda for alias, name in typed},
             **({"kReturnsMax": True} if "max" in self._views else {}),
-            **({"kHeadsOutside": True} if self.heads_outside else {}),
             "kRagged": self.ragged,
             "kSparse": self.sparse,
             "kPackedPages": problem.packed and problem.pool is not None,

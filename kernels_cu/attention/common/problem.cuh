@@ -28,8 +28,6 @@ constexpr bool kSinks = PLANNED_OR(false);             // each head has one more
 using SinkElement = PLANNED_OR(float);                 // its type, and dsinks's
 // results.cuh
 constexpr bool kReturnsMax = PLANNED_OR(false);  // each row's largest logit is a result
-// schedule.cuh
-constexpr bool kHeadsOutside = PLANNED_OR(false);  // planes go through the examples first
 // work.cuh
 constexpr bool kOrigin = PLANNED_OR(false);  // the call is part of a larger problem
 // features/dropout.cuh

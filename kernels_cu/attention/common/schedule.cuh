@@ -5,13 +5,14 @@
 // Tickets number the works. Heads go in cohorts whose streamed arrays fit in L2 together, and
 // within a cohort the tiles that see most go first, so that the last blocks end together.
 //
-// Planes go through an example's heads or, with kHeadsOutside, through a head's examples, which
+// Planes go through an example's heads or, with `heads_outside`, through a head's examples, which
 // then find the T x S operand that they share in L2.
 struct Schedule {
   int* counter;  // zero at launch; null if there are no more works than blocks
   int works;
   int tiles;          // for each head
   int inner, planes;  // for each example (or head), and in all
+  int heads_outside;
   int cohort, last_cohort;
   int pieces;  // with kSplitKeys, how many of `tiles` stand for each tile of rows
 
@@ -28,8 +29,8 @@ struct Schedule {
               within = rest - first * tiles;
     const int rank = within / size;
     const u32 plane = first + within % size;
-    const u32 example = kHeadsOutside ? plane % inner : plane / inner;
-    const u32 head = kHeadsOutside ? plane / inner : plane % inner;
+    const u32 example = heads_outside ? plane % inner : plane / inner;
+    const u32 head = heads_outside ? plane / inner : plane % inner;
     if constexpr (kSplitKeys) {
       Work work = Work::of<false, kRows>(problem, example, head, u32(rank) / pieces);
       work.set_piece(u32(rank) % pieces, pieces);
