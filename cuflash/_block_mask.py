@@ -11,6 +11,7 @@ from cuflash._attention.blocks import Blocks
 from cuflash._attention.schema import MAX_HEAD_DIM
 from cuflash._core.arrays import Array, Shape
 from cuflash._core.checks import check_count, is_integer
+from cuflash._core.nnx import mark_as_data
 from cuflash._cuda.arrays import as_array, is_cupy, on_gpu_of, to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
@@ -34,6 +35,7 @@ class BlockMask(Blocks):
     """
 
     def __init__(self, blocks: Array, block_size: _BlockSize = (128, 128)) -> None:
+        mark_as_data(BlockMask)
         blocks = _check_bool("blocks", blocks)
         if isinstance(blocks, np.ndarray):
             blocks = np.array(blocks)

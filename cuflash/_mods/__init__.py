@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from cuflash._core.arrays import Array, Shape
+from cuflash._core.nnx import mark_as_data
 from cuflash._mods.check import MATH, Fact, Kind, check
 from cuflash._mods.dual import Dual
 from cuflash._mods.fingerprint import fingerprint
@@ -78,6 +79,8 @@ class _Mod:
                 self._arrays[name] = value
             else:
                 scalars[name] = _check_scalar(f"{kind}'s {name}", value)
+        if self._arrays and type(self) in MODS.values():
+            mark_as_data(type(self))
         if callable(expression):
             if numpy is not None:
                 raise TypeError(f"{kind} has a function and numpy=; only a line of C needs a twin")

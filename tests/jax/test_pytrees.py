@@ -94,6 +94,9 @@ def test_a_module_of_nnx_holds_them_as_data():
 
     class Layer(nnx.Module):
         def __init__(self):
-            self.options = nnx.data(options(1))
+            self.block_mask, self.score_mod, self.mask_mod = options(1).values()
 
-    assert_right(nnx.jit(lambda layer: attention(Q, K, V, **layer.options))(Layer()), **options(1))
+        def __call__(self):
+            return attention(Q, K, V, **{name: getattr(self, name) for name in options(1)})
+
+    assert_right(nnx.jit(lambda layer: layer())(Layer()), **options(1))
