@@ -29,11 +29,13 @@ def test_across_pieces_of_keys(backend, queries, keys):
 
 
 @on(NUMPY, PORTABLE, EMULATED[1])
-def test_a_nan_shows(backend):
+def test_a_nan_shows_and_so_does_infinity(backend):
     arrays = replace(ROWS, batch=(1,), queries=20, keys=2100).arrays()
     arrays["k"][0, 2090] = np.nan
     found = backend.run(arrays, causal=True, return_max=True)["max"]
     assert np.isnan(found[0, :, 0]).tolist() == [False] * 10 + [True] * 10
+    arrays["q"][...], arrays["k"][0, 2090] = 1, np.inf
+    assert (backend.run(arrays, return_max=True)["max"] == np.inf).all()
 
 
 @pytest.mark.parametrize("module", [cuflash, cuflash.reference])

@@ -117,7 +117,9 @@ class OnlineSoftmax {
                reciprocal_approx(total),
                0,
                {0, log2_approx(total)},
-               total == total ? maximum[half] * problem.logit_scale : total};
+               total == total || maximum[half] == -minus_infinity()
+                   ? maximum[half] * problem.logit_scale
+                   : total};
     if (!is_extreme(offset)) {
       row.stats.log_sum += offset;
     } else if (!row.empty) {
