@@ -84,21 +84,21 @@ def _place(array: Array) -> str:
     return "the CPU" if gpu_of(array) is None else f"GPU {gpu_of(array)}"
 
 
-def check_writable(out: Array, inputs: Arrays) -> None:
+def check_writable(out: Array, inputs: Arrays, what: str = "out") -> None:
     """Refuses an `out` whose writing would change an input, or itself."""
     if isinstance(out, np.ndarray) and not out.flags.writeable:
-        raise ValueError("out is read-only; it must be writable")
+        raise ValueError(f"{what} is read-only; it must be writable")
     if out.size == 0:
         return
     if not out.flags.c_contiguous:
         reach = out.itemsize
         for stride, size in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
             if size > 1 and stride < reach:
-                raise ValueError(f"out has strides {out.strides}; its elements must not overlap")
+                raise ValueError(f"{what} has strides {out.strides}; its elements must not overlap")
             reach += stride * (size - 1)
     for name, array in inputs.items():
         if _overlap(out, array):
-            raise ValueError(f"out overlaps {name}; it must be memory of its own")
+            raise ValueError(f"{what} overlaps {name}; it must be memory of its own")
 
 
 def _overlap(a: Array, b: Array) -> bool:

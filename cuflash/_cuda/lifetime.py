@@ -20,6 +20,7 @@ from cuflash._cuda import dlpack, driver
 from cuflash._cuda.device import import_cupy
 
 _SEMAPHORE_BYTES = 64  # at least a sem_t
+_WRITTEN = ("out", "k_cache", "v_cache")  # the caller's arrays that a call may write to
 
 loans: dict[int, type | None] = {}
 """From the `id` of an allocation to the type of the foreign array that owns it, if one does."""
@@ -46,7 +47,7 @@ def settle_loans(arrays: Mapping[str, Any], stream: int, ordinal: int) -> None:
     streams = {kind: dlpack.current_stream(kind, ordinal) for kind in {*lenders.values()} if kind}
     for theirs in {*streams.values()} - {stream, None}:
         driver.call("cuStreamWaitEvent", ctypes.c_void_p(theirs), event, 0)
-    if (owner := lenders.get("out")) and streams[owner] is None:
+    if any((owner := lenders.get(name)) and streams[owner] is None for name in _WRITTEN):
         driver.call("cuEventSynchronize", event)  # it may read its result on any stream
     try:
         _waiter.submit(_release_after, event, held, ordinal)
