@@ -57,7 +57,17 @@ def attention(
         return _packed_and_paged(q, k, v, np.asarray(page_table), **options)
     if page_table is not None:
         k, v = (gather_pages(pool, page_table, np.shape(q)[:-3]) for pool in (k, v))
+        v = _within_band(q, v, options)
     return attention_vjp(q, k, v, **options)[0]
+
+
+def _within_band(q: ArrayLike, v: ArrayLike, options: dict[str, Any]) -> Floats:
+    """v with zeros outside every query's band, where a pool's rows may hold anything."""
+    names = {"causal", "window", "q_offset", "q_lengths", "kv_lengths", "cu_seqlens"}
+    band = Variant(**{name: x for name, x in options.items() if name in names})
+    shape = (*np.shape(q)[:-3], 1, np.shape(q)[-3], np.shape(v)[-3])
+    seen = Pairs(shape, band).visible().any(axis=(-3, -2))
+    return np.where(np.expand_dims(seen, (-1, -2)), np.asarray(v, np.float64), 0)
 
 
 def _packed_and_paged(
@@ -69,6 +79,7 @@ def _packed_and_paged(
         keys, values = (gather_pages(pool, ids, ()) for pool in (k, v))
         starts = np.shape(keys)[0] * (np.arange(len(table) + 1) > number)
         packing = (np.asarray(cu_seqlens), starts)
+        values = _within_band(q, values, options | {"cu_seqlens": packing})
         found = attention(q, keys, values, cu_seqlens=packing, **options)
         return found if isinstance(found, tuple) else (found,)
 
