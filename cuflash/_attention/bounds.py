@@ -9,6 +9,8 @@ from cuflash._attention.problem import Problem
 from cuflash._attention.schema import MAX_Q_OFFSET, label
 from cuflash._core.arrays import Array
 
+_OPEN = 2**32  # a side of the window that nothing reaches
+
 
 def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:
     """Checks the values of those operands of the band that are `known`, as NumPy arrays."""
@@ -31,11 +33,33 @@ def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:
             check_range(name, lengths[side], 0, room)
     if problem.pool and (table := known.get("page_table")) is not None:
         pages, page_size = problem.pool
-        if "kv" not in lengths:  # so any entry may be one not yet in use
-            check_range("page_table", table, -1, pages - 1)
-        else:
-            used = np.arange(table.shape[-1]) * page_size < lengths["kv"][..., None]
-            check_range("page_table", np.where(used, table, 0), 0, pages - 1)
+        entries = np.arange(table.shape[-1]) * page_size  # the first key of each
+        if "kv" in lengths:  # or else any entry may be one not yet in use
+            first, stop = _keys_seen(problem, known, lengths.get("q", rooms["q"]), lengths["kv"])
+            seen = (np.maximum(entries, first) < stop) & (first < entries + page_size)
+            check_range("page_table", np.where(seen, table, 0), 0, pages - 1)
+            table = np.where(entries < lengths["kv"][..., None], table, 0)
+        check_range("page_table", table, -1, pages - 1)
+
+
+def _keys_seen(
+    problem: Problem, known: Mapping[str, Array], queries: Array, keys: Array
+) -> tuple[Array, Array]:
+    """Where the keys in each sequence's band start and stop, as (..., 1), from its real rows.
+
+    If that depends on data on the device, no key is sure to be seen.
+    """
+    placing = ["q_starts", "q_lengths"] + ["q_offset"] * (problem.reach != (None, None))
+    if any(problem.has(name) and name not in known for name in placing):
+        return 0, 0
+    queries, keys = (np.asarray(x, np.int64) for x in (queries, keys))
+    offset = known.get("q_offset", problem.q_offset)
+    if offset is None:
+        room = np.diff(known["q_starts"]) if problem.packed else problem.queries
+        offset = np.where(problem.pads_alike & (room == problem.keys), 0, keys - queries)
+    left, right = (np.int64(_OPEN if x is None else min(x, _OPEN)) for x in problem.reach)
+    stop = np.where(queries > 0, np.minimum(keys, offset + queries + right), 0)
+    return np.expand_dims(offset - left, -1), stop[..., None]
 
 
 def _trailing_negatives(values: Array) -> Array:
