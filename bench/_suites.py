@@ -9,7 +9,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 import cuflash
-from cuflash.bench import _ablation, _decoding, _matmul, _plot, _softmax, _variants, _weights
+from cuflash.bench import (
+    _ablation,
+    _caches,
+    _decoding,
+    _matmul,
+    _plot,
+    _softmax,
+    _variants,
+    _weights,
+)
 from cuflash.bench._attention import BOTH, FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case, Run
 from cuflash.bench._report import Record, Row, by_label, compare
@@ -149,6 +158,12 @@ SUITES = {
         _decoding.rows,
     ),
     "prefill": Suite("TFLOP/s of one head, with its keys split and not", _decoding.prefill, {}),
+    "caches": Suite(
+        "GB/s of rope and append_kv, beside a copy",
+        _caches.cases,
+        _bars("GB/s", "cuflash", "copy"),
+        _softmax.rows,
+    ),
     "weights": Suite(
         "GB/s of the weights that attention_weights writes, beside a fill",
         _weights.cases,

@@ -8,6 +8,8 @@ from cuflash._attention.api import Gradients, attention, attention_vjp, explain
 from cuflash._attention.merge import merge_attention
 from cuflash._attention.weights import attention_weights
 from cuflash._block_mask import BlockMask
+from cuflash._cache.append import append_kv
+from cuflash._cache.rope import rope
 from cuflash._matmul.api import matmul
 from cuflash._mods import MaskMod, ScoreMod
 from cuflash._softmax.api import softmax
@@ -22,6 +24,7 @@ __all__ = [
     "Gradients",
     "MaskMod",
     "ScoreMod",
+    "append_kv",
     "attention",
     "attention_vjp",
     "attention_weights",
@@ -29,5 +32,6 @@ __all__ = [
     "matmul",
     "merge_attention",
     "reference",
+    "rope",
     "softmax",
 ]

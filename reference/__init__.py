@@ -1,7 +1,8 @@
 """Dense float64 NumPy versions of what cuflash computes, sharing no code with the rest of it."""
 
 from cuflash.reference._attention import attention, attention_vjp
+from cuflash.reference._cache import append_kv, rope
 from cuflash.reference._matmul import matmul
 from cuflash.reference._weights import attention_weights
 
-__all__ = ["attention", "attention_vjp", "attention_weights", "matmul"]
+__all__ = ["append_kv", "attention", "attention_vjp", "attention_weights", "matmul", "rope"]

@@ -16,6 +16,7 @@ from cuflash._core.arrays import ArraySpec
 from cuflash.bench import (
     _ablation,
     _attention,
+    _caches,
     _decoding,
     _matmul,
     _measure,
@@ -62,6 +63,10 @@ GPU_SUITES = {
     "roofline": (functools.partial(_matmul.roofline, size=4), "case|FLOP/byte|TFLOP/s|GB/s"),
     "softmax": (
         functools.partial(_softmax.cases, arrays=[((5, 70), 0, "bfloat16")]),
+        "case|cuflash|copy|ratio|error",
+    ),
+    "caches": (
+        functools.partial(_caches.cases, batches=[(3, 20)]),
         "case|cuflash|copy|ratio|error",
     ),
     "ablation": (_ablation.cases, "case|ms|TFLOP/s|modelled MB|measured MB"),
@@ -131,6 +136,11 @@ def test_a_training_step_matches_xlas(rows_of):
 def check(case, contender="cuflash", margin=1):
     run = case.contenders[contender]()
     return verify(run.results(), case.samples(), margin * min(case.limit, run.limit))
+
+
+def test_the_caches_suite_passes_its_checks():
+    cases = [x for x in _caches.cases(np, [(3, 20), (2, 1)]) if "cuflash" in x.contenders]
+    assert [check(case) <= case.limit for case in cases] == [True] * 6
 
 
 def spy(monkeypatch, change):

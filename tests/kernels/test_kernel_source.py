@@ -82,6 +82,7 @@ LAYERS = {  # a folder -> those that its files may include from
     "attention/passes": COMMON,
     "attention/sources": COMMON | FAMILIES,
     "attention/pipelines": COMMON | FAMILIES | {"attention/sources"},
+    "cache": COMMON,
     "matmul": FAMILIES | {"matmul"},
     "matmul/ladder": TILE | {"matmul", "matmul/ladder"},
     "softmax": TILE | {"softmax"},

@@ -14,6 +14,7 @@ from cuflash import testing
 from cuflash._core.datasheets import named_device
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash.testing import _mods as mods
+from cuflash.testing._caches import assert_rotated
 from cuflash.testing._calls import call, to_gpu
 from cuflash.testing._cases import Case, Layout, poisoned
 from cuflash.testing._subjects import expected
@@ -21,7 +22,7 @@ from cuflash.testing._tolerance import assert_close
 from cuflash.testing._variants import Normal, Pattern, Segments
 from cuflash.testing._weights import expect_weights, weights_by
 from tests.support import ROOT
-from tests.support.checks import assert_merged, assert_softmax
+from tests.support.checks import assert_merged, assert_same_bits, assert_softmax
 from tests.support.executors import plans_of
 
 _SOURCES = ROOT / "kernels_cu"
@@ -106,6 +107,33 @@ def merge(dtype, count, shape=(2, 9, 3, 13)):
         assert_merged(results["out"], results["lse"], *parts(arrays))
 
     return Call(inputs, run, check)
+
+
+def rope(dtype, shape, **options):
+    def inputs(seed):
+        random = np.random.default_rng(seed)
+        positions = random.integers(2**24, size=shape[:-2], dtype=np.int32)
+        return {"x": random.normal(size=shape).astype(dtype), "positions": positions}
+
+    return Call(
+        inputs,
+        lambda arrays: {"out": cuflash.rope(**arrays, **options)},
+        lambda arrays, found: assert_rotated(found["out"], **arrays, **options),
+    )
+
+
+def append(case):
+    """The case's queries are the new keys, and are written to a copy of its keys."""
+
+    def run(module, arrays):
+        cache, indices = arrays["k"].copy(), {name: arrays[name] for name in case.operands}
+        module.append_kv(cache, None, arrays["q"][..., : case.kv_heads, :], None, **indices)
+        return {"k": cache}
+
+    return attention("portable", case)._replace(
+        run=partial(run, cuflash),
+        check=lambda arrays, found: assert_same_bits(found, run(cuflash.reference, arrays)),
+    )
 
 
 _PLAIN = Case("bfloat16", (2,), 131, 197, 1, 2, 56, 40, options={"causal": True})
@@ -210,6 +238,9 @@ def _calls():
     yield "weights pages", weights(_PORTABLE_ATTENTION["decode pages"])
     for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):
         yield f"ladder {rung}", matmul(rung, "float16", 131, 70, 77)
+    yield "append pages", append(replace(_PORTABLE_ATTENTION["decode pages"], queries=1))
+    yield "rope", rope("bfloat16", (2, 37, 5, 64))
+    yield "rope ragged", rope("float32", (37, 3, 22), interleaved=True)
     yield "merge", merge("bfloat16", 18)
     yield "softmax rows", softmax("float16", (37, 101), 1)
     yield "softmax columns", softmax("float32", (1031, 13), 0)

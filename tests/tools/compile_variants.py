@@ -132,6 +132,16 @@ def merge(dtype):
     return partial(cuflash.merge_attention, [out], [lse])
 
 
+def rope(dtype, dim, **options):
+    return partial(cuflash.rope, np.empty((2, 8, HEADS, dim), dtype), np.arange(8), **options)
+
+
+def append(dtype, dim):
+    k, pools = np.empty((3, HEADS, dim), dtype), np.empty((2, 2, 16, HEADS, dim), dtype)
+    indices = {"page_table": [[0], [1]], "kv_lengths": [4, 4], "cu_seqlens": [0, 1, 3]}
+    return partial(cuflash.append_kv, *pools, k, k, **indices)
+
+
 def hopper_calls():
     for dims in HEAD_DIMS:
         yield f"attention bfloat16 {dims}", attention(BFLOAT16, dims)
@@ -213,6 +223,9 @@ def portable_calls():
     for dtype in (BFLOAT16, np.float32):
         name = np.dtype(dtype).name
         yield f"merge {name}", merge(dtype)
+        yield f"cache rope {name}", rope(dtype, 128)
+        yield f"cache rope {name} ragged", rope(dtype, 45, frequencies=[1.0], interleaved=True)
+        yield f"cache append {name}", append(dtype, 128 if dtype is BFLOAT16 else 45)
         yield f"matmul {name}", matmul(dtype, 1025, 1025, 1025, kernel="portable")
         for shape, axis in (
             ((4096, 4096), 1),

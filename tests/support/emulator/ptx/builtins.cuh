@@ -142,6 +142,7 @@ template <class T>
 T cospi(T x) {
   return T(__builtin_cos(3.141592653589793 * x));
 }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sinpi(x), *cosine = cospi(x); }
 template <class T>
 T rsqrt(T x) {
   return 1 / sqrt(x);
