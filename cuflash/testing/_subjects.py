@@ -22,6 +22,7 @@ from cuflash._core.plan import Device, Kernel
 from cuflash._core.view import View
 from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import UnavailableError, find_device
+from cuflash.testing._caches import check_caches
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, Case, arguments, poisoned, unpaged
 from cuflash.testing._guards import guarded_memory
@@ -63,6 +64,7 @@ class Backend:
 
     def run(self, arrays: dict[str, Array], case: Call) -> dict[str, Array]:
         options = {**case.options, "return_lse": case.return_lse}
+        check_caches(arrays, case.options, None if self.name == "numpy" else to_gpu)
         if self.name == "numpy":
             results = call(cuflash, arrays, **options) | fuzzed_weights(arrays, **options)
         else:
