@@ -1,7 +1,5 @@
 """`page_table`: keys and values in a pool of pages."""
 
-import runpy
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,6 @@ import cuflash
 from cuflash._cuda.device import import_cupy
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._cases import Layout, poisoned
-from tests.support import ROOT
 from tests.support.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE_99K, on
 from tests.support.inputs import packed, paged
 
@@ -210,13 +207,3 @@ def test_decoding_in_a_scan_equals_one_causal_pass():
     _, outs = jax.lax.scan(step, np.int32([570, 570]), arrays["q"][:, 570:].swapaxes(0, 1))
     exact = tolerance.expect(**plain | {"q": plain["q"][:, 570:]}, causal=True)
     tolerance.assert_close({"out": np.asarray(outs).swapaxes(0, 1)}, exact)
-
-
-@pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
-def test_the_example_generates_what_one_causal_pass_predicts(library):
-    example = runpy.run_path(str(ROOT / "examples" / "generate.py"))
-    xp = import_cupy() if library == "cupy" else np
-    model, prompts = example["Model"](xp), xp.arange(2 * 21).reshape(2, 21)
-    tokens, logits = example["generate"](model, prompts, 20)
-    whole = model(tokens[:, :-1], lambda _, q, k, v: cuflash.attention(q, k, v, causal=True))
-    assert abs(whole[:, 20:] - logits).max() < 1e-4 * abs(logits).max()

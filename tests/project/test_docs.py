@@ -8,8 +8,8 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-# The two GPT examples take a minute or a download: jax/test_examples.py runs them small.
-SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if "gpt" not in path.name]
+# Three take a minute or a download: jax/test_examples.py and cache/test_generate.py run them small.
+SCRIPTS = [x for x in sorted(ROOT.glob("examples/*.py")) if not re.search("gpt|generate", x.name)]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
