@@ -9,7 +9,7 @@ from cuflash._core.arrays import ArraySpec
 from cuflash.reference._variant import Pairs, Variant
 from cuflash.testing import _tolerance as tolerance
 from tests.support.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE_99K, on
-from tests.support.inputs import paged
+from tests.support.inputs import packed, paged
 
 
 def keys_seen(queries, keys, examples, **options):
@@ -86,3 +86,19 @@ def test_nothing_outside_the_band_reaches_the_result(backend, queries, page_size
         ):
             given = {n: x for n, x in arrays.items() if n in names or len(n) > 1}
             assert np.isfinite(function(**given, **options)).all()
+
+
+@on(NUMPY, JAX, HOPPER, PORTABLE_99K, *EMULATED)
+def test_packed_queries_read_nothing_behind_their_windows(backend):
+    counts, lengths, left = [150, 1, 0, 7], [420, 333, 50, 90], 37
+    arrays = packed(counts, lengths)[0]
+    exact = cuflash.reference.attention(**arrays, window=(left, 0))
+    before = backend.run(arrays, window=(left, 0))["out"]
+    for ids, count, length in zip(arrays["page_table"], counts, lengths, strict=True):
+        behind = np.arange(length - count - left if count else length)
+        for name in "kv":
+            arrays[name][ids[behind // 16], behind % 16] = np.nan
+        ids[: len(behind) // 16] = -1
+    assert np.isfinite(before).all()
+    assert backend.run(arrays, window=(left, 0))["out"].tobytes() == before.tobytes()
+    np.testing.assert_array_equal(cuflash.reference.attention(**arrays, window=(left, 0)), exact)
