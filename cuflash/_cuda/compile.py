@@ -89,9 +89,11 @@ def inspect(kernel: Kernel) -> Report:
     # Beside a driver, NVRTC keeps binaries from 12.9 on, and has no log for one that it kept.
     afresh = ["--no-cache"] if nvrtc_version() >= (12, 9) else []
     log, cubin = _compile(kernel, "--ptxas-options=-v", *afresh)
+    # Long sums lie in the stack frame on purpose.
+    spills = "spill stores" if dict(kernel.constants).get("kLongSums") else "stack frame"
     registers, stack = (
         max(map(int, re.findall(pattern, log)))
-        for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame")
+        for pattern in (r"Used (\d+) registers", rf"(\d+) bytes {spills}")
     )
     return Report(registers, stack, log, cubin)
 

@@ -33,20 +33,12 @@ _FEATURES = (
     ("maxima",),
 )
 _FEATURE_COUNTS = (0, 1, 1, 2, 2, 3, 4, 7)
-_KINDS = (
-    "tiles",
-    "paged",
-    "tiles",
-    "decode",
-    "tiles",
-    "split",
-    "tiles",
-    "axes",
-    "prefill",
-)  # in turn
+# In turn.
+_KINDS = ("tiles", "paged", "tiles", "decode", "tiles", "split", "tiles", "axes", "prefill", "long")
 
 _MOST_DECODED_QUERIES = 16
 _FEWEST_PREFILLED_QUERIES = 64
+_LONGEST_PLAIN_SUM = 16384
 _FEWEST_DECODED_KEYS = 513
 _FEWEST_SPLIT_KEYS = 2048
 _DECODED_ROWS = (range(1, 17), range(17, 33), range(33, 81))  # each has a tile of its own
@@ -67,6 +59,7 @@ class KernelVariant(NamedTuple):
     tiles    any view, batch and size, forward and backward
     axes     the same with two batch axes that do not merge
     split    few queries against so many keys that the family's kernel splits them
+    long     few queries and over 16,384 keys, or the other way round, with values that have a mean
     decode   the decoding kernel, with `rows` queries to a key head
     paged    the same with a page table
     prefill  the family's kernel with a page table
@@ -128,6 +121,11 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
             kv_heads=1,
             group=1,
         )
+    elif variant.kind == "long":
+        sizes = draw(st.integers(17, 24)), _LONGEST_PLAIN_SUM + draw(lengths(longest))
+        queries, keys = draw(st.permutations(sizes))
+        case = draw(cases(*dims, longest, [(1,)]))
+        case = replace(case, queries=queries, keys=keys, kv_heads=1, group=1, mean=1)
     elif variant.kind == "prefill":
         case = draw(cases(*dims, longest))
         queries = max(case.queries, _FEWEST_PREFILLED_QUERIES)

@@ -6,7 +6,8 @@ carried through the problem's own magnitudes to the results:
 - products take their operands at the width in `Arithmetic`, so the weights P and the logits'
   gradient dS are rounded to 16 bits (or TF32) before they meet v, k, q and dout, or with
   precision="high" to the sum of two 16-bit parts;
-- sums are float32 and truncate, so their error grows with their length;
+- sums are float32 and truncate, so their error grows with their length, but along one sequence
+  only up to 16,384 terms: a longer sum must be taken in runs;
 - exp and log are the hardware's approximations, and their arguments are float32;
 - float32 attention with precision="high" does all that in float64, except that a score mod may
   have float32 constants, and a deterministic dbias or dmod is summed in fixed point;
@@ -44,6 +45,7 @@ _FUNCTION_ULPS = 8  # of an exp or a log, with the arithmetic on its argument
 _QUICK_TANH = 6e-5
 _MOD_FUNCTIONS = 4  # how many functions' errors one mod may add up
 _DIFFERENCE = 2.0**-15  # a NumPy twin's derivative is its mean slope over less than this
+_LONGEST_SUM = 16384
 _TINY = 2.0**-126  # float32's smallest normal number
 
 
@@ -124,6 +126,11 @@ def _sum(total: Callable[[Array], Array], errors: Array) -> Array:
     return np.minimum(likely, total(abs(errors)))
 
 
+def _run(rows: Array) -> int:
+    """How many terms of a sum over these rows may truncate one after another."""
+    return int(min(rows.shape[-2], _LONGEST_SUM))
+
+
 def _size(values: Array) -> Array:
     return np.where(np.isfinite(values), abs(values), 0)
 
@@ -150,7 +157,7 @@ class _Errors:
         growth = self._growth(dense.logits, logits).sum(axis=-1, keepdims=True)
         largest = np.maximum(logits.max(axis=-1, keepdims=True, initial=0), sink)
         total = np.minimum(np.log1p(growth + self._growth(dense.sink, sink)), largest)
-        total += rounding.summed(keys)
+        total += rounding.summed(_run(dense.k))
         self.lse = total + _FLOAT32 * lse_size
         self.weights = self._of_weight(dense.weights, self._growth(dense.logits, logits + total))
         self.sink_weight = self._of_weight(
@@ -226,7 +233,7 @@ def expect(
     """What attention must give: "out" and "lse" and, with `dout`, the gradients of `wrt`."""
     dense, rounding = Dense(q, k, v, **options), Arithmetic.of(q.dtype, precision)
     errors = _Errors(dense, rounding)
-    out_error = _product(errors.of_dropped(dense.k.shape[-2]), dense.v)
+    out_error = _product(errors.of_dropped(_run(dense.k)), dense.v)
     out_error += _flushed(errors.dropped, dense.v, np.max(dense.kept, initial=1))
     expected = {
         "out": rounding.finish(dense.like_q(dense.out), dense.like_q(out_error)),
@@ -243,7 +250,7 @@ def _delta_error(
     dense: Dense, rounding: Arithmetic, errors: _Errors, dout: Array, dweights: Array
 ) -> Array:
     """Delta = dout . out inherits the forward pass's errors through the output."""
-    keys, summands = dense.k.shape[-2], _product(errors.dropped, dense.v)
+    keys, summands = _run(dense.k), _product(errors.dropped, dense.v)
     return (
         _row_sum(errors.of_dropped(keys) * dweights)
         + _row_sum(abs(dout) * _flushed(errors.dropped, dense.v))
@@ -292,7 +299,7 @@ def _expect_gradients(
     wrt: Collection[str] | None,
 ) -> dict[str, Expected]:
     exact: Any = dense.backward(dout, dlse, wrt=wrt)
-    keys, queries = dense.k.shape[-2], dense.group * dense.q.shape[-2]
+    keys, queries = _run(dense.k), dense.group * _run(dense.q)
     dout, dlse = dense.cotangents(dout, dlse)
     dweights = dout @ transpose(dense.v)
     delta = (dout * dense.out).sum(axis=-1, keepdims=True)

@@ -155,6 +155,11 @@ def hopper_calls():
         dense = np.empty((*shape, TOKENS, TOKENS), BFLOAT16)
         yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
     yield "prefill paged beside decoding", partial(packed_pages, TOKENS)
+    yield "attention 64 long", attention(BFLOAT16, (64, 64), tokens=2**17)
+    yield (
+        "attention 128 long forward",
+        partial(cuflash.attention, *attention(BFLOAT16, (128, 128), 2**17).args),
+    )
     for name in TRAINED:
         yield f"attention 128 trained {name}", trained(name, 128)
     yield "attention 128 max", attention(BFLOAT16, (128, 128), return_max=True)
@@ -211,6 +216,7 @@ def portable_calls():
     yield "decode traced", with_operands(forward(BFLOAT16, 128, 1, HEADS), **traced)
     yield "split", forward(BFLOAT16, 128, 128, backend="portable")
     yield "prefill paged", forward(BFLOAT16, 128, TOKENS, HEADS, 16, backend="portable")
+    yield "attention long", attention(BFLOAT16, (128, 128), tokens=2**17, backend="portable")
     yield "split float32", forward(np.float32, 256, 128)
     yield "decode high", forward(np.float16, 128, 1, HEADS, precision="high")
     yield "decode doubles", forward(np.float32, 128, 1, HEADS, precision="high")

@@ -62,11 +62,13 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         "pipelines/portable_forward",
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
+        wgmma_widths=(),
         kSplitFloats=call.arithmetic.splits_floats,
         kPaged=call.problem.pool is not None,
         kSplitKeys=pieces.most > 1,
         kTileQ=tiles.rows,
         kTileK=tiles.columns,
+        **call.features.long_sums(key_rows=False),
     )
     schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)
     call.builder.launch(

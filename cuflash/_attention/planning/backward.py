@@ -155,6 +155,7 @@ def _plan_pass(
         "kBiasGradient": dbias.step(call, step),
         "kSplitGroup": bool(sums),
         "kVectorSums": call.vector_sums,
+        **(call.features.long_sums(key_rows=one.key_rows) if one.gradients else {}),
     }
 
     def target(name: str) -> Value:

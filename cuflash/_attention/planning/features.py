@@ -13,6 +13,7 @@ from cuflash._core.view import Pointer, View
 from cuflash._mods import cuda as mods
 from cuflash._mods.widths import INT, Range
 
+_LONGEST_PLAIN_SUM = 16384  # as in common/long_sums.cuh
 _OPEN = 2**31 - 1  # a side of the window that nothing reaches
 _SMALLEST_SCALE = 2.0**-126  # the GPU flushes anything smaller to zero
 
@@ -90,6 +91,13 @@ class Features:
             if any(abs(n) > INT[1] for view in read for n in (*view.shape, *view.strides)):
                 found["ModIndex"] = "i64"
         return found
+
+    def long_sums(self, *, key_rows: bool) -> Constants:
+        """For a kernel that sums along the keys or, with `key_rows`, the queries."""
+        problem, (left, right) = self._problem, self._problem.reach
+        width = math.inf if left is None or right is None else left + right
+        is_long = min(width, problem.queries if key_rows else problem.keys) > _LONGEST_PLAIN_SUM
+        return {"kLongSums": True} if is_long and not problem.arithmetic.widens else {}
 
     def rules_vary(self) -> tuple[bool, bool]:
         """Whether the visible tiles can differ from example to example, and from head to head."""

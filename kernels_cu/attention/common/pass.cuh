@@ -47,6 +47,15 @@ DEVICE void deliver_gradient(const Tensor& tensor, int columns, const Real (&val
   }
 }
 
+// Ends a run of a gradient's sums (long_sums.cuh), which then start afresh with the same gains.
+template <int kValues>
+DEVICE void end_run(Total<kValues>& total, Real (&sums)[kValues], const RowGains& gains) {
+  gains.remove(sums);
+  total.add_to(sums);
+  total.set(sums);
+  clear(sums);
+}
+
 // A row of dS sums to what its delta lacks. Found from the very dP that the later passes compute,
 // that cancels even in a row that is nearly one-hot. backward_prepare.cu takes it from delta's
 // place.

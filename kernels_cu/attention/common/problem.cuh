@@ -26,6 +26,8 @@ constexpr int kBiasGradient = PLANNED_OR(0);           // this pass's SumStep fo
 constexpr bool kAlibi = PLANNED_OR(false);             // logits fall with distance
 constexpr bool kSinks = PLANNED_OR(false);             // each head has one more logit
 using SinkElement = PLANNED_OR(float);                 // its type, and dsinks's
+// long_sums.cuh
+constexpr bool kLongSums = PLANNED_OR(false);  // a walk may be too long for one sum
 // results.cuh
 constexpr bool kReturnsMax = PLANNED_OR(false);  // each row's largest logit is a result
 // work.cuh

@@ -5,6 +5,7 @@
 // the end, but for huge logits it is itself large enough to overflow. Such "extreme" rows subtract
 // their maximum from the scores first, on a branch that ordinary data never takes.
 #pragma once
+#include "attention/common/long_sums.cuh"
 #include "attention/common/precision.cuh"
 #include "attention/common/scores.cuh"
 #include "attention/features/dropout.cuh"
@@ -88,18 +89,23 @@ class OnlineSoftmax {
 
   // Takes in another state of the row. Returns the factors for this one's output, and the other's.
   DEVICE Two<Real> absorb(int half, State other, const Problem& problem) {
-    const Real c = problem.exponent_scale, next = fmax(maximum[half], other.maximum),
-               offset = mul_rn(next, c);
-    const auto factor = [&](Real earlier) {
-      return earlier == next ? 1
-                             : exp2_approx(is_extreme(offset) ? (earlier - next) * c
-                                                              : mul_rn(earlier, c) - offset);
-    };
-    const Two<Real> factors = {factor(maximum[half]), factor(other.maximum)};
+    const Real next = fmax(maximum[half], other.maximum);
+    const Two<Real> factors = {shrinkage(maximum[half], next, problem),
+                               shrinkage(other.maximum, next, problem)};
     maximum[half] = next;
     // A quarter of the other's total goes to each lane.
     sum[half] = fma(sum[half], factors.x, mul_rn(other.total / 4, factors.y));
     return factors;
+  }
+
+  // For a sum that was in step with the `earlier` maxima. Brings those up to date.
+  DEVICE Rescale since(Real (&earlier)[2], const Problem& problem) const {
+    Rescale rescale;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      rescale.factors[half] = shrinkage(earlier[half], maximum[half], problem);
+      earlier[half] = maximum[half];
+    }
+    return rescale;
   }
 
   struct Row {
@@ -138,6 +144,14 @@ class OnlineSoftmax {
   // extreme.
   static DEVICE bool is_extreme(Real offset) { return !(fabs(offset) < 1024); }
 
+  // What multiplies a row's sums when its maximum rises from `earlier` to `next`.
+  static DEVICE Real shrinkage(Real earlier, Real next, const Problem& problem) {
+    const Real c = problem.exponent_scale, offset = mul_rn(next, c);
+    return earlier == next ? 1
+                           : exp2_approx(is_extreme(offset) ? (earlier - next) * c
+                                                            : mul_rn(earlier, c) - offset);
+  }
+
   static DEVICE void add_sink(Row& row, const Problem& problem, Real sink) {
     const Real keys = row.stats.log_sum, extra = sink_exponent(problem, sink, row.stats.shift);
     const Real ratio = exp2_approx(-fabs(keys - extra));  // of the smaller to the larger
@@ -149,4 +163,41 @@ class OnlineSoftmax {
 
   Real maximum[2] = {minus_infinity(), minus_infinity()};
   Real sum[2] = {};  // over this lane's columns only, until the end
+};
+
+// The Total (long_sums.cuh) of a slab's output, which must follow the softmax's maxima.
+template <int kValues>
+class OutputTotal {
+ public:
+  DEVICE OutputTotal() { reset(); }
+
+  // Ends a run. `output` must then start afresh.
+  DEVICE void take(Real (&output)[kValues], const OnlineSoftmax& softmax, const Problem& problem) {
+    follow(softmax, problem);
+    add_to(output);
+    total.set(output);
+  }
+
+  // These two end a walk: once its last scores are in, and once its last product is.
+  DEVICE void follow(const OnlineSoftmax& softmax, const Problem& problem) {
+    if constexpr (kLongSums) (*frame).rescale = softmax.since((*frame).maxima, problem);
+  }
+
+  DEVICE void add_to(Real (&output)[kValues]) {
+    if constexpr (kLongSums)
+      total.add_to(output, (*frame).rescale.factors[0], (*frame).rescale.factors[1]);
+  }
+
+  DEVICE void reset() {
+    if constexpr (kLongSums) total.reset(), *frame = {{minus_infinity(), minus_infinity()}, {1, 1}};
+  }
+
+ private:
+  struct Frame {
+    Real maxima[2];
+    Rescale rescale;
+  };
+
+  Total<kValues> total;
+  Local<Frame> frame;
 };

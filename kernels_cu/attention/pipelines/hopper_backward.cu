@@ -267,10 +267,19 @@ class MathGroup {
       clear(dv);
       p_gains = ds_gains = {};
       delta_errors = {};
+      Total<kHeadDim / 2> score_total;
+      Total<kValueDim / 2> dv_total;
+      if constexpr (kMultipliesDs) score_total.reset();
+      if constexpr (kDv) dv_total.reset();
       if (steps) {
         shared.score_row_ring.acquire(at.score_row);
         if constexpr (kNeedsDs) shared.value_row_ring.acquire(at.value_row);
-        while (steps) step(--steps == 0);
+        while (steps) {
+          step(--steps == 0);
+          if (!ends_run<kColumns>(work(), steps)) continue;
+          if constexpr (kMultipliesDs) end_run(score_total, score_gradient, ds_gains);
+          if constexpr (kDv) end_run(dv_total, dv, p_gains);
+        }
         if constexpr (kFusedDq) {
           at.score_row.advance();  // FusedDq releases it
         } else {
@@ -280,12 +289,14 @@ class MathGroup {
       const Problem& problem = params.problem;
       if constexpr (kDv) {
         p_gains.remove(dv);
+        dv_total.add_to(dv);
         deliver_gradient(params.dv, problem.value_dim, dv, problem, work(), slab_offset());
       }
       if constexpr (kRefinesDelta)
         delta_errors.store(params.workspace, problem, work(), slab_offset());
       if constexpr (kMultipliesDs) {
         ds_gains.remove(score_gradient);
+        score_total.add_to(score_gradient);
         scale_rows(score_gradient, problem.scale, problem.scale);
         deliver_gradient(params.score_gradient, problem.head_dim, score_gradient, problem, work(),
                          slab_offset());

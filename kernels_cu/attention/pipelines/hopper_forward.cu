@@ -5,11 +5,11 @@
 //
 //   S = Q K^T       P = exp(S - running maximum)       O = O * correction + P V
 //
-// and at the end O is divided by the row sums. A step starts this tile's Q K^T together with the
-// previous tile's P V, and does its softmax while the second runs. The steps run on from one work
-// into the next, so the tensor cores do not drain in between. To make every step alike, the
-// producer opens with a value tile that is never loaded, and closes with a work in which nothing is
-// visible.
+// and at the end O is divided by the row sums (for long rows, see long_sums.cuh). A step starts
+// this tile's Q K^T together with the previous tile's P V, and does its softmax while the second
+// runs. The steps run on from one work into the next, so the tensor cores do not drain in between.
+// To make every step alike, the producer opens with a value tile that is never loaded, and closes
+// with a work in which nothing is visible.
 //
 // Tiles. Q, K and V are swizzled tiles in shared memory. Each math warpgroup owns 64 queries and
 // keeps their S, P and O in registers. O goes from there straight to global memory.
@@ -160,6 +160,7 @@ class MathGroup {
   DEVICE void run() {
     Cursor<kWorkStages> previous;  // the work whose last P V is still to come
     Rescale normalise = {};
+    OutputTotal<kValueDim / 2> total;
     for (bool opening = true, restart = true;; opening = false) {
       const int steps = warp_uniform(shared.steps[shared.work_ring.acquire(work_at)]);
       if (steps) shared.q_ring.acquire(q_at);
@@ -168,7 +169,7 @@ class MathGroup {
         // After a work's first step, o is the previous work's finished sum.
         Rescale rescale = step(restart, done + 1 == steps);
         restart = done == 0;
-        if (restart) rescale = normalise;
+        if (restart) rescale = normalise, total.add_to(o), total.reset();
         // A few multiplications hide among the exponentials; a branch round them would cost more.
         if constexpr (kValueDim <= 128) {
           scale_rows(o, rescale.factors[0], rescale.factors[1]);
@@ -181,8 +182,11 @@ class MathGroup {
           shared.work_ring.release(previous);
         }
         if (++done >= steps) break;
+        if (ends_run<kTileK>(shared.works[work_at.stage()], done))
+          total.take(o, softmax, params.problem), restart = true;
       }
       if (steps == 0) return;
+      total.follow(softmax, params.problem);
       normalise = params.results.store_statistics(softmax, params.problem,
                                                   shared.works[work_at.stage()], slab_offset());
       work_at.advance();

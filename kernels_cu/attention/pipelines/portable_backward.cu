@@ -77,10 +77,13 @@ class Block {
   DEVICE void run() {
     clear(score_gradient);
     clear(dv);
-    if (walk.remaining) stream_columns();
+    Totals totals[kSlabs];
+    UNROLL for (Totals& each : totals) each.score_gradient.reset(), each.dv.reset();
+    if (walk.remaining) stream_columns(totals);
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       if constexpr (kDv) {
         p_gains[slab].remove(dv[slab]);
+        totals[slab].dv.add_to(dv[slab]);
         deliver_gradient(params.dv, in_span(problem.value_dim), dv[slab], problem, work,
                          slab_offset(slab));
       }
@@ -88,6 +91,7 @@ class Block {
         delta_errors[slab].store(params.workspace, problem, work, slab_offset(slab));
       if constexpr (kMultipliesDs) {
         ds_gains[slab].remove(score_gradient[slab]);
+        totals[slab].score_gradient.add_to(score_gradient[slab]);
         scale_rows(score_gradient[slab], problem.scale, problem.scale);
         deliver_gradient(params.score_gradient, in_span(problem.head_dim), score_gradient[slab],
                          problem, work, slab_offset(slab));
@@ -96,7 +100,12 @@ class Block {
   }
 
  private:
-  DEVICE void stream_columns() {
+  struct Totals {
+    Total<kScoreSpan / 2> score_gradient;
+    Total<kValueSpan / 2> dv;
+  };
+
+  DEVICE void stream_columns(Totals (&totals)[kSlabs]) {
     const int steps = walk.remaining;
     const bool late = kStaggered && warp_index() >= kWarps / 2;
     load_rows();
@@ -116,6 +125,12 @@ class Block {
       previous = visit;
       visit = kStages == 1 ? newest : upcoming;
       upcoming = newest;
+      if (!ends_run<kColumns>(work, done + 1)) continue;
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        if constexpr (kMultipliesDs)
+          end_run(totals[slab].score_gradient, score_gradient[slab], ds_gains[slab]);
+        if constexpr (kDv) end_run(totals[slab].dv, dv[slab], p_gains[slab]);
+      }
     }
   }
 

@@ -4,8 +4,8 @@
 //
 //   S = Q K^T       P = exp(S - running maximum)       O = O * correction + P V
 //
-// and at the end O is divided by the row sums. Blocks are small, so that several share a
-// multiprocessor and one's softmax runs under another's products.
+// and at the end O is divided by the row sums (for long rows, see long_sums.cuh). Blocks are small,
+// so that several share a multiprocessor and one's softmax runs under another's products.
 //
 // Tiles. Q, K and V are swizzled tiles in shared memory, one of each. Each warp owns kSlabs slabs
 // of queries and keeps their S, P and O in registers.
@@ -68,8 +68,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   OnlineSoftmax softmax[kSlabs];
   Real s[kSlabs][kTileK / 2], o[kSlabs][kValueDim / 2];
+  OutputTotal<kValueDim / 2> totals[kSlabs];
   clear(o);
-  while (more) {
+  for (u32 visits = 1; more; ++visits) {
     const Visit visit = upcoming;
     finish_loads();
     source.load_values(shared.v, visit.column);
@@ -84,10 +85,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
           .apply(o[slab]);
     }
     accumulate<kWeightParts>(o, s, shared.v.columns<kRight>());
+    if (ends_run<kTileK>(work, visits)) {
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        totals[slab].take(o[slab], softmax[slab], problem);
+      }
+      clear(o);
+    }
   }
   // Worked out anew, so that it takes no registers in the loop.
   const Work again = params.schedule.work<false, kTileQ>(problem, warp_uniform(blockIdx.x));
   UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+    totals[slab].follow(softmax[slab], problem);
+    totals[slab].add_to(o[slab]);
     params.results.store<Element>(o[slab], softmax[slab], problem, again,
                                   first_row + slab * kSlabRows);
   }

@@ -1,0 +1,65 @@
+"""Rows and columns of over 16,384 terms, which the tensor cores must not sum in one run."""
+
+import numpy as np
+import pytest
+
+import cuflash
+from cuflash._core.datasheets import named_device
+from cuflash.testing._cases import Case
+from cuflash.testing._tolerance import assert_close, expect
+from tests.support.backends import EMULATED, HOPPER, PORTABLE, on
+from tests.support.checks import assert_same_bits
+from tests.support.executors import plans_of
+
+on_kernels = on(HOPPER, PORTABLE, *EMULATED)
+LONG, FEW = 6 * 4096, 17
+OPTIONS = {"deterministic": True}  # which keeps the keys in one piece
+
+
+def swamped():
+    """Two huge terms that cancel. A float32 sum that holds one of them absorbs all the rest."""
+    terms = np.full((LONG, 1, 32), 2.0**-16, np.float32)
+    terms[0], terms[-1] = 2.0**15, -(2.0**15)
+    return terms.astype("bfloat16")
+
+
+@on_kernels
+def test_small_terms_reach_the_output_and_dv(backend):
+    """Only the runs that hold a huge term lose their small ones."""
+    few, many = (np.zeros((n, 1, 32), "bfloat16") for n in (FEW, LONG))
+    out = backend.run({"q": few, "k": many, "v": swamped()}, **OPTIONS)["out"]
+    dv = backend.run({"q": many, "k": few[:16], "v": few[:16], "dout": swamped()}, **OPTIONS)["dv"]
+    for share in (np.float32(out) * 2**16, np.float32(dv) * 2**16 * 16 / LONG):
+        assert (share > 0.6).all()
+        assert (share < 1.01).all()
+
+
+@on_kernels
+@pytest.mark.parametrize(("queries", "keys"), [(FEW, 16500), (16500, FEW)])
+@pytest.mark.parametrize("precision", ["default", "high"])
+def test_values_with_a_mean_and_maxima_that_move(backend, queries, keys, precision):
+    case = Case("float16", (), queries, keys, 1, 2, 32, 32, sharpness=3, mean=1)
+    options = OPTIONS | {"precision": precision}
+    arrays = case.arrays()
+    assert_close(backend.run(arrays, **options), expect(**arrays, **options))
+
+
+@on_kernels
+def test_a_short_sequence_has_the_same_bits_in_a_long_batch(backend):
+    arrays = Case("bfloat16", (), FEW, 16500, 1, 1, 32, 32, given=(), mean=1).arrays()
+    cut = arrays | {name: arrays[name][:9000] for name in "kv"}
+    assert_same_bits(*(backend.run(x, kv_lengths=9000, **OPTIONS) for x in (arrays, cut)))
+
+
+def test_only_long_calls_pay():
+    def long_kernels(tokens, **options):
+        q = np.empty((tokens, 4, 64), "bfloat16")
+
+        def both_passes():
+            cuflash.attention_vjp(q, q[:, :1], q[:, :1], **options)[1](q)
+
+        plans = plans_of(both_passes, named_device("H100"))
+        return sum("kLongSums" in dict(x.constants) for plan in plans for x in plan.kernels)
+
+    assert long_kernels(16385) == 2
+    assert long_kernels(16384) == long_kernels(2**20, window=(4096, 0)) == 0
