@@ -84,7 +84,9 @@ class Sequence:
         return table[self._number] if self.problem.packed else table
 
     def query_tiles(self) -> Iterator[slice]:
-        return _tiles(self.queries.start, self.queries.stop)
+        # BLAS sums in an order that follows a tile's shape, so a token's bits need one of its own.
+        alone = self.problem.options.deterministic and self.problem.pool
+        return _tiles(self.queries.start, self.queries.stop, 1 if alone else TILE)
 
     def key_tiles(self, rows: slice) -> Iterator[tuple[slice, Array]]:
         """Each tile of keys that any of the queries in `rows` sees, and which of them see which."""
@@ -251,8 +253,8 @@ def _philox(counter: Any, key: Array) -> tuple[Array, Array]:
     return x0, x1
 
 
-def _tiles(start: int, stop: int) -> Iterator[slice]:
-    return (slice(first, min(first + TILE, stop)) for first in range(start, stop, TILE))
+def _tiles(start: int, stop: int, size: int = TILE) -> Iterator[slice]:
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def _indices(span: slice) -> Array:

@@ -1,9 +1,12 @@
 """Rows and columns of over 16,384 terms, which the tensor cores must not sum in one run."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import cuflash
+from cuflash._attention.planning import split
 from cuflash._core.datasheets import named_device
 from cuflash.testing._cases import Case
 from cuflash.testing._tolerance import assert_close, expect
@@ -32,6 +35,17 @@ def test_small_terms_reach_the_output_and_dv(backend):
     for share in (np.float32(out) * 2**16, np.float32(dv) * 2**16 * 16 / LONG):
         assert (share > 0.6).all()
         assert (share < 1.01).all()
+
+
+@on(HOPPER, EMULATED[1])
+def test_so_they_do_in_decoding(backend):
+    few, many = (np.zeros((n, 1, 32), "bfloat16") for n in (1, LONG))
+    values = swamped()
+    values[-49] = values[-1]  # so that the same warp has both
+    values[-1] = values[1]
+    with mock.patch.object(split, "_LEAST_DECODE_KEYS", LONG):  # as in a large batch: one piece
+        out = backend.run({"q": few, "k": many, "v": values})["out"]
+    assert (np.float32(out) * 2**16 > 0.9).all()
 
 
 @on_kernels

@@ -98,12 +98,12 @@ def with_operands(call, **arrays):
     return changed
 
 
-def forward(dtype, dim, queries, group=1, page_size=None, **options):
+def forward(dtype, dim, queries, group=1, page_size=None, keys=TOKENS, **options):
     """Few queries against many keys, which are split."""
-    q, k = np.empty((2, queries, group, dim), dtype), np.empty((2, TOKENS, 1, dim), dtype)
+    q, k = np.empty((2, queries, group, dim), dtype), np.empty((2, keys, 1, dim), dtype)
     if page_size:
         k = k.reshape(-1, page_size, 1, dim)
-        table = np.zeros((2, TOKENS // page_size), np.int32)
+        table = np.zeros((2, keys // page_size), np.int32)
         options |= {"page_table": table, "kv_lengths": _LENGTHS}
     return partial(cuflash.attention, q, k, k, **options)
 
@@ -221,6 +221,8 @@ def portable_calls():
     yield "decode high", forward(np.float16, 128, 1, HEADS, precision="high")
     yield "decode doubles", forward(np.float32, 128, 1, HEADS, precision="high")
     yield "decode", forward(BFLOAT16, 128, 1, HEADS)
+    yield "decode by segments", forward(BFLOAT16, 128, 1, HEADS, page_size=16, deterministic=True)
+    yield "decode paged long", forward(BFLOAT16, 128, 1, HEADS, page_size=16, keys=2**17)
     yield "decode paged 256", forward(BFLOAT16, 256, 8, HEADS, page_size=16)
     yield "decode paged float32", forward(np.float32, 256, 1, HEADS, page_size=16)
     yield "decode packed pages", packed_pages

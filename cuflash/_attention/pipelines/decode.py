@@ -8,7 +8,8 @@ from cuflash._attention.pipelines.portable import register_budget, resident_bloc
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.planning.pages import cache, page_table
-from cuflash._core.plan import WARP_THREADS, Refusal, ceil_div, round_up
+from cuflash._core.formats import HALVES
+from cuflash._core.plan import WARP_THREADS, Constants, Refusal, ceil_div, round_up
 
 _MOST_QUERIES = 16
 _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
@@ -77,7 +78,7 @@ def _usual_queries(call: Planning) -> int:
     """Of one sequence. A deterministic call's tiles must not depend on its padding or packing."""
     problem = call.problem
     if problem.options.deterministic:
-        return 1 if problem.packed or problem.queries <= _MOST_QUERIES else max(_SHAPES)
+        return max(_SHAPES) if problem.pool else 1
     mean = ceil_div(problem.queries, max(problem.sequences, 1))
     are_alike = problem.packed and mean * problem.sequences == problem.queries
     return 1 if problem.share == "short" and not (are_alike and mean <= _MOST_QUERIES) else mean
@@ -89,6 +90,8 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
         return "the decoding kernel is for few queries"
     rows = call.problem.group * _usual_queries(call)
     shapes = _SHAPES[next((size for size in _SHAPES if rows <= size), max(_SHAPES))]
+    if split.by_segments(call.problem):  # no two warps may share a row
+        shapes = tuple(shape for shape in shapes if shape[0] == SLAB_ROWS * shape[2])
     candidates = [Tiles(*shape, stages) for shape in shapes for stages in _STAGES]
     fitting = within_budget(call, candidates, register_budget(call))
     best = max(fitting, key=lambda tiles: tiles.blocks_together(call))
@@ -115,12 +118,13 @@ def plan(call: Planning, tiles: Tiles) -> None:
         "pipelines/decode",
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
-        kPacksHeads=True,
         kPaged=problem.pool is not None,
         kSplitFloats=call.arithmetic.splits_floats,
-        kTileQ=tiles.rows,
         kTileK=tiles.columns,
         kStages=tiles.stages,
+        wgmma_widths=(),
+        **pieces.units.constants,
+        **_long_sums(call, tiles),
     )
     builder.launch(
         replace(kernel, starts_early=True),
@@ -134,3 +138,14 @@ def plan(call: Planning, tiles: Tiles) -> None:
         results=pieces.results,
     )
     split.combine(call, pieces)
+
+
+def _long_sums(call: Planning, tiles: Tiles) -> Constants:
+    if split.by_segments(call.problem):
+        return {"kLongSums": True}
+    found = call.features.long_sums(key_rows=False)
+    # Left alone, the compiler would spend a whole block's room on the end of a segment.
+    is_light = tiles.rows == SLAB_ROWS and call.element in HALVES and call.value_dim <= 128
+    if found and is_light and not (call.features.needs_registers or call.features.sparse):
+        found["kResident"] = tiles.blocks_together(call, _BALANCED_BLOCKS_TOGETHER)
+    return found

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import Problem, visible_pairs
-from cuflash._core.plan import Constants, Value, ceil_div, round_up
+from cuflash._core.plan import WARP_THREADS, Constants, Value, ceil_div, round_up
 
 _MOST_PIECES = 128
 _LEAST_PREFILL_KEYS = 1024  # in a piece; fewer would not pay for writing and merging its parts
 _LEAST_DECODE_KEYS = 256
-_FIXED_KEYS, _MOST_FIXED_PIECES = 2048, 32  # under deterministic=True
+_FIXED_KEYS, _MOST_FIXED_PIECES = 2048, 32  # under deterministic=True; kSegmentKeys too
+_SEGMENT_WAVES, _SEGMENT_BYTES = 4, 2**28  # of blocks and of scratch, past which none is a piece
 _BALANCED_WAVES = 2  # blocks for each multiprocessor, where the pieces are unequal
 _FULL_ENOUGH = 0.8  # the share of the multiprocessors' time that equal pieces must use
 _BALANCE_THREADS = 256
@@ -66,6 +67,8 @@ def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     units = _Units(call.slots(rows, tile_rows), problem.kv_heads, min(rows, tile_rows), constants)
     keys = _keys_in_sight(problem, problem.queries)
     multiprocessors = call.device.multiprocessors
+    if by_segments(problem):
+        return _by_segments(call, units._replace(constants=constants | {"kBySegments": True}), keys)
     if problem.options.deterministic:
         pieces = min(ceil_div(keys, _FIXED_KEYS), _MOST_FIXED_PIECES)
         call.builder.reasons.append(
@@ -85,6 +88,11 @@ def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     return _evenly(call, units, min(pieces, most), _LEAST_DECODE_KEYS)
 
 
+def by_segments(problem: Problem) -> bool:
+    """Whether a token's bits must not depend on how its sequence is cut into calls."""
+    return problem.options.deterministic and problem.pool is not None
+
+
 def lengths_differ(call: Planning) -> bool:
     """Whether they may, among the batch's sequences. Only the device knows."""
     sequences = call.examples * max(call.problem.sequences, 1)
@@ -96,10 +104,9 @@ def combine(call: Planning, split: Split) -> None:
     if not split.cut:
         return
     slabs = ceil_div(split.units.rows, SLAB_ROWS)
-    shared_bytes = _COMBINE_THREADS * part_bytes(call, _COMBINE_COLUMNS)
-    kernel = call.kernel(
-        "passes/combine", _COMBINE_THREADS, shared_bytes, (), **split.units.constants
-    )
+    threads = WARP_THREADS if by_segments(call.problem) else _COMBINE_THREADS  # one goes in order
+    shared_bytes = threads * part_bytes(call, _COMBINE_COLUMNS)
+    kernel = call.kernel("passes/combine", threads, shared_bytes, (), **split.units.constants)
     call.builder.launch(
         replace(kernel, starts_early=True),
         split.cut * split.units.heads * slabs * call.value_dim // _COMBINE_COLUMNS,
@@ -117,8 +124,10 @@ def _keys_in_sight(problem: Problem, queries: int) -> int:
     return min(width + queries, problem.keys)
 
 
-def _evenly(call: Planning, units: _Units, pieces: int, piece_keys: int = 0) -> Split:
-    most, count = max(1, min(pieces, _MOST_PIECES)), call.examples * units.per_example
+def _evenly(
+    call: Planning, units: _Units, pieces: int, piece_keys: int = 0, limit: int = _MOST_PIECES
+) -> Split:
+    most, count = max(1, min(pieces, limit)), call.examples * units.per_example
     if most > 1:
         call.builder.reasons.append(
             f"The keys are split into up to {most} pieces, to keep every multiprocessor busy."
@@ -130,6 +139,19 @@ def _evenly(call: Planning, units: _Units, pieces: int, piece_keys: int = 0) -> 
         "piece_keys": piece_keys,
     }
     return Split(units, most, count * most, cut, values, _results(call, units, cut * most))
+
+
+def _by_segments(call: Planning, units: _Units, keys: int) -> Split:
+    """The bits are the same either way, so this splits only where that is quick and small."""
+    call.builder.reasons.append(
+        f"Keys are summed in segments of {_FIXED_KEYS}, at fixed positions."
+    )
+    most = min(ceil_div(keys, _FIXED_KEYS) + 1, ceil_div(call.problem.keys, _FIXED_KEYS))
+    count = call.examples * units.per_example
+    size = count * most * units.heads * units.rows * (call.value_dim + 2) * call.real_bytes
+    is_full = count * units.heads >= _SEGMENT_WAVES * call.device.multiprocessors
+    whole = is_full or size > _SEGMENT_BYTES or call.policy.frugal
+    return _evenly(call, units, 1 if whole else most, limit=most)
 
 
 def _balanced(call: Planning, units: _Units, most: int, target: int) -> Split:

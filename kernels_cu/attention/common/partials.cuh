@@ -100,3 +100,38 @@ struct Partials {
     return head * min(problem.queries * problem.group, kTileQ) + u32(row) % kTileQ;
   }
 };
+
+// The parts of a walk's earlier segments of keys, merged in order just as one warp of combine.cu
+// would. So a row's bits are the same whether each segment is a piece or the walk takes them all.
+// Like a Total (long_sums.cuh), it lies in local memory and keeps long rows from drifting.
+template <int kValues>
+class Segments {
+ public:
+  // Ends a segment. Both then start afresh.
+  DEVICE void take(OnlineSoftmax& softmax, Real (&output)[kValues], const Problem& problem,
+                   bool first) {
+    Part<kValues> part = {{softmax.state(0), softmax.state(1)}};
+    UNROLL for (int i = 0; i < kValues; ++i) part.values[i] = output[i];
+    Merged& merged = *local;
+    if (first) merged = {};
+    part.add_to(merged.softmax, merged.values, problem);
+    softmax = {};
+    clear(output);
+  }
+
+  // Ends the last of several segments, and gives back the whole.
+  DEVICE void finish(OnlineSoftmax& softmax, Real (&output)[kValues], const Problem& problem) {
+    take(softmax, output, problem, false);
+    const Merged& merged = *local;
+    softmax = merged.softmax;
+    UNROLL for (int i = 0; i < kValues; ++i) output[i] = merged.values[i];
+  }
+
+ private:
+  struct alignas(16) Merged {
+    OnlineSoftmax softmax;
+    Real values[kValues];
+  };
+
+  Local<Merged> local;
+};

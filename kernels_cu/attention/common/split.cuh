@@ -6,6 +6,10 @@
 #include "attention/common/query_tile.cuh"
 #include "attention/common/work.cuh"
 
+// A segment is so many keys from a multiple of that on (see Segments in partials.cuh).
+constexpr int kSegmentKeys = 2048;
+constexpr bool kBySegments = PLANNED_OR(false);  // a unit has one piece, or one for each segment
+
 struct Pieces {
   int first_slot, count;
 };
@@ -14,6 +18,10 @@ struct Pieces {
 DEVICE int keys_in_sight(const Problem& problem, const Work& work) {
   const Range seen = work.band.seen_by_any(0, work.band.rows);
   return unpack_row(problem, work.row).row < work.band.rows ? max(seen.end - seen.begin, 0) : 0;
+}
+
+DEVICE Range segments_in_sight(const Work& work) {
+  return work.band.seen_by_any(0, work.band.rows).in_tiles(kSegmentKeys);
 }
 
 struct Split {
@@ -40,6 +48,11 @@ struct Split {
   }
 
   DEVICE Pieces of(const Problem& problem, int unit, const Work& work) const {
+    if constexpr (kBySegments) {
+      const Range segments = segments_in_sight(work);
+      const int count = keys_in_sight(problem, work) ? segments.end - segments.begin : 1;
+      return {unit * most, min(count, most)};
+    }
     return pieces ? pieces[unit]
                   : Pieces{unit * most, count(keys_in_sight(problem, work), piece_keys)};
   }

@@ -6,6 +6,8 @@
 // over it. The only piece of a tile writes the results; others leave parts for combine.cu.
 // Neighbouring blocks take the other key heads of the same keys, which lie beside them in memory.
 //
+// With kLongSums the softmax starts afresh at each segment of keys (Segments, in partials.cuh).
+//
 // Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of
 // rows. Warps with the same slab share out each tile's keys, and merge their sums at the end.
 //
@@ -23,8 +25,9 @@
 #include "portable/product.cuh"
 #include "ptx/grid.cuh"
 
-constexpr int kTileK = PLANNED;   // the keys in a tile
-constexpr int kStages = PLANNED;  // the tiles of K, and of V, in shared memory
+constexpr int kTileK = PLANNED;           // the keys in a tile
+constexpr int kStages = PLANNED;          // the tiles of K, and of V, in shared memory
+constexpr int kResident = PLANNED_OR(1);  // the blocks that a multiprocessor's registers must hold
 
 struct Params {
   Tensor q;
@@ -36,6 +39,8 @@ struct Params {
 };
 
 constexpr int kSlabs = kTileQ / kSlabRows, kWarpKeys = kTileK / (kWarps / kSlabs);
+constexpr int kSegmentTiles = kSegmentKeys / kTileK;
+static_assert(!kBySegments || (kLongSums && kWarps == kSlabs), "warps' parts would merge last");
 
 // Each warp's keys are the rows of a tile of their own, so that they are a whole operand.
 struct Stage {
@@ -64,6 +69,14 @@ DEVICE Range keys_seen(const Problem& problem, const Work& work) {
   return work.band.seen_by_any(first, last + 1 - first);
 }
 
+// The tiles of one of a work's pieces.
+DEVICE Range tiles_of(const Work& work, Range seen, int piece, int pieces) {
+  const Range all = seen.in_tiles(kTileK);
+  if (!kBySegments || pieces == 1) return all.piece(piece, pieces);
+  const int first = (segments_in_sight(work).begin + piece) * kSegmentTiles;
+  return {max(all.begin, first), min(all.end, first + kSegmentTiles)};
+}
+
 DEVICE void load_queries(Shared& shared, const Params& params, const Work& work) {
   const Problem& problem = params.problem;
   const auto line = [&](int row) {
@@ -74,7 +87,7 @@ DEVICE void load_queries(Shared& shared, const Params& params, const Work& work)
   shared.q.load(line, work.band.rows * problem.group - work.row, problem.head_dim);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     attention_decode(const __grid_constant__ Params params) {
   Shared& shared = shared_memory<Shared>();
   const Problem& problem = params.problem;
@@ -88,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (piece >= pieces.count) return;
 
   const Range seen = keys_seen(problem, work);
-  const Range tiles = seen.in_tiles(kTileK).piece(piece, pieces.count);
+  const Range tiles = tiles_of(work, seen, piece, pieces.count);
   CacheSource<kTileK> source(params.k, params.v, params.pages, problem, work, seen);
   const auto look_up = [&](int tile) {
     if (tile < tiles.end) source.look_up(tile * kTileK);
@@ -110,6 +123,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int share = warp_index() / kSlabs;
   OnlineSoftmax softmax;
   Real s[1][kWarpKeys / 2], o[1][kValueDim / 2];
+  Segments<kValueDim / 2> segments;
+  int ended = 0;  // segments
   clear(o);
   NO_UNROLL for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     copy_async_wait<kStages - 2>();
@@ -121,7 +136,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     multiply(s, shared.q.rows<kLeft>(slab_offset()), stage.k[share].rows<kRight>());
     softmax.update(s[0], problem, Slab{shared.work, visit, slab_offset()}).apply(o[0]);
     accumulate<kWeightParts>(o, s, stage.v[share].columns<kRight>());
+    if (kLongSums && (tile + 1) % kSegmentTiles == 0 && tile + 1 < tiles.end &&
+        (kBySegments || is_long(shared.work)))
+      segments.take(softmax, o[0], problem, ended++ == 0);
   }
+  if (kLongSums && ended) segments.finish(softmax, o[0], problem);
   copy_async_wait<0>();
   __syncthreads();
 
