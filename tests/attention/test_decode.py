@@ -11,6 +11,7 @@ import cuflash
 from cuflash._cuda.device import import_cupy
 from cuflash.testing._calls import to_gpu
 from cuflash.testing._cases import Case
+from cuflash.testing._tolerance import assert_close, expect
 from cuflash.testing._variants import Normal, variants
 from tests.support import emulator
 from tests.support.backends import EMULATED, HOPPER, PORTABLE, PORTABLE_99K, check_drawn, on
@@ -152,6 +153,20 @@ def test_deterministic_bits_do_not_depend_on_padded_queries(backend):
     own = {name: array[:1] for name, array in arrays.items()}
     alone = backend.run(own | {"q": own["q"][:, :1]}, deterministic=True)
     assert_same_bits(alone, {name: result[:1, :1] for name, result in together.items()})
+
+
+@on(*DECODERS)
+def test_tiles_that_a_mask_hides_from_a_whole_group_are_not_read(backend):
+    """Were one read, its NaN would show. Each head of a group sees a tile that the others do not."""
+    arrays = Case(batch=(2,), queries=3, keys=4500, kv_heads=2, group=3, given=()).arrays()
+    head, tile = np.arange(6)[:, None, None], np.arange(4500) // 64
+    rule = cuflash.MaskMod(lambda b, h, i, j: (j // 64 == 5 * h + b) | (j // 64 == 69))
+    mask = np.stack([(tile == 5 * head + b) | (tile == 69) for b in range(2)])
+    right = expect(**arrays, mask=mask, causal=True)
+    unseen = ~mask.reshape(2, 2, 3, 4500).any(axis=2).swapaxes(1, 2)
+    arrays["v"][unseen] = np.nan
+    for more, options in [({"mask": mask}, {"kv_lengths": [4500] * 2}), ({}, {"mask_mod": rule})]:
+        assert_close(backend.run(arrays | more, causal=True, **options), right)
 
 
 @on(*DECODERS)

@@ -9,7 +9,7 @@ from cuflash._attention.planning import split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.planning.pages import cache, page_table
 from cuflash._core.formats import HALVES
-from cuflash._core.plan import WARP_THREADS, Constants, Refusal, ceil_div, round_up
+from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, ceil_div, round_up
 
 _MOST_QUERIES = 16
 _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
@@ -39,7 +39,7 @@ def _suits(call: Planning) -> bool:
         return False
     if "stats" in call.views:  # a backward pass must rebuild the scores' very bits
         return False
-    if problem.has("blocks"):  # this kernel reads the keys of empty blocks too
+    if problem.has("blocks") and call.policy.frugal:  # with no map, it would read empty blocks
         return False
     heads = math.prod(problem.batch_shape) * problem.heads
     return problem.options.deterministic or heads > _SMALL_HEADS or problem.keys > _SMALL_KEYS
@@ -113,6 +113,9 @@ def plan(call: Planning, tiles: Tiles) -> None:
         "Both families share it: it uses cp.async and mma.sync, not TMA or wgmma."
     )
     together = 1 if tiles.keeps_up_alone(call) else tiles.blocks_together(call)
+    values: Value = call.problem_values()
+    if not call.policy.frugal:
+        values = call.map_tiles(tiles.rows, tiles.columns, key_rows=False, packs_heads=True)
     pieces = split.for_decoding(call, tiles.rows, together)
     kernel = call.kernel(
         "pipelines/decode",
@@ -133,7 +136,7 @@ def plan(call: Planning, tiles: Tiles) -> None:
         k=cache(call, "k"),
         v=cache(call, "v"),
         pages=page_table(call),
-        problem=call.problem_values(),
+        problem=values,
         split=pieces.values,
         results=pieces.results,
     )

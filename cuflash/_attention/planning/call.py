@@ -116,14 +116,17 @@ class Planning:
         """The values of `struct Problem`, for a kernel that does not walk over tiles."""
         return {"batch_shape": self.batch_shape, **self.features.values()}
 
-    def map_tiles(self, rows: int, columns: int, *, key_rows: bool) -> Value:
+    def map_tiles(
+        self, rows: int, columns: int, *, key_rows: bool, packs_heads: bool = False
+    ) -> Value:
         """The same for one that does. Under visibility rules, this first plans summarise.cu."""
         values = self.problem_values()
         if not self.features.sparse:
             return values
-        lines = self.slots(self.problem.keys if key_rows else self.problem.queries, rows)
+        length = self.problem.keys if key_rows else self.problem.queries
+        lines = self.slots(length * (self.problem.group if packs_heads else 1), rows)
         summary = tile_map.Summary(self.builder, self.problem, self.features, self.kernel, values)
-        return summary.plan(tile_map.Tiling(rows, columns, key_rows, lines))
+        return summary.plan(tile_map.Tiling(rows, columns, key_rows, lines, packs_heads))
 
     def slots(self, rows: int, unit: int, gap: int = 1) -> int:
         """How many units cover a head's rows, in whole gaps (see `first_slot` in sequence.cuh)."""

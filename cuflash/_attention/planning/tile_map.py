@@ -38,6 +38,7 @@ class Tiling(NamedTuple):
     columns: int
     key_rows: bool
     lines: int  # of a head
+    packs_heads: bool = False  # whether the rows run through a group's heads, as in decode.cu
 
     def words(self, problem: Problem) -> int:
         """The most that a line's part of the band can touch."""
@@ -62,7 +63,8 @@ class Summary:
         """Returns the values of `struct Problem` with the map."""
         problem, multiprocessors = self.problem, self.builder.device.multiprocessors
         by_example, by_head = self.features.rules_vary()
-        heads, words = problem.heads if by_head else 1, tiling.words(problem)
+        heads = (problem.kv_heads if tiling.packs_heads else problem.heads) if by_head else 1
+        words = tiling.words(problem)
         lines = (math.prod(problem.batch_shape) if by_example else 1) * heads * tiling.lines
         tile_map: Value = {
             "words": self.builder.scratch(8 * lines * words),
@@ -80,6 +82,7 @@ class Summary:
         check_count(stretches, "rows of tiles")
         blocks = round_up(ceil_div(stretches, _THREADS // WARP_THREADS), multiprocessors)
         shape = {"kKeyRows": tiling.key_rows, "kRows": tiling.rows, "kColumns": tiling.columns}
+        shape |= {"kPacksHeads": True} if tiling.packs_heads else {}
         kernel = self.kernel("passes/summarise", _THREADS, _SHARED_BYTES, **shape)
         bodies = {intervals.BODY: intervals.IN_DOUBT} | dict(kernel.generated)
         self.builder.launch(

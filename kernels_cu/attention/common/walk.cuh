@@ -35,13 +35,23 @@ struct BandTiles {
 // A work's line of the tile map, of which only the words that meet its band exist. Word w has a bit
 // for each of the tiles from 32 w on in its low half, set if the tile is live, and another in its
 // high half, set if a rule hides some of it. If none is live, the high half is instead a number of
-// words after it that are empty too.
+// words after it that are empty too. With kPacksHeads, `head` is a key head, and a tile is live if
+// it is for any of the group.
 template <int kColumns>
 DEVICE u64* tile_map_line(const Problem& problem, const Work& work, int head) {
   const TileMap& map = problem.tile_map;
-  const u32 first_word = u32(work.band.seen_by_any(work.row, 1).begin) / kColumns / 32;
+  const u32 first_word = u32(columns_seen(problem, work, 1).begin) / kColumns / 32;
   return map.words + work.example * map.example + head * map.head + work.tile * map.tile -
          first_word;
+}
+
+// For a kernel that needs no count of its tiles: the first from `tile` on that the map calls live,
+// or one from `end` on. Without a line, all are.
+DEVICE int first_live(const u64* line, int tile, int end) {
+  for (; kSparse && line && tile < end; tile = (tile | 31) + 1) {
+    if (const u32 bits = u32(line[tile / 32]) >> tile % 32) return tile + __ffs(bits) - 1;
+  }
+  return tile;
 }
 
 template <bool kKeyRows>

@@ -117,3 +117,10 @@ struct Work : PieceOfWork<kSplitKeys> {
     return {example, id, query_head, at_row, at_column, row_start, column_start, q_offset};
   }
 };
+
+// The columns that any of a work's first `rows` sees.
+DEVICE Range columns_seen(const Problem& problem, const Work& work, int rows) {
+  const int first = unpack_row(problem, work.row).row,
+            last = unpack_row(problem, work.row + rows - 1).row;
+  return work.band.seen_by_any(first, last + 1 - first);
+}

@@ -7,6 +7,8 @@
 //   2. A lane bounds them over one tile. If it is still in doubt, it is written as partly visible.
 //   3. A warp asks the rules about that tile's pairs, and clears the bits that prove wrong.
 //
+// With kPacksHeads the map is for decode.cu, which reads only which tiles are live.
+//
 // Tiles. The words that hold a line's part of the band are cut into stretches, and a warp takes
 // steps 1 and 2 for one of them. Step 3 is long, so the block's warps share out the tiles of
 // each word. Neighbouring stretches, whose work is alike, go to different blocks.
@@ -45,24 +47,33 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 template <class Ask>
 DEVICE Coverage ask_rules(const Problem& problem, const Work& work, Range tiles, Ask ask) {
   if (tiles.begin >= tiles.end) return {};
-  const int column = tiles.begin * kColumns;
-  const int rows = min(kRows, work.band.rows - work.row),
+  const int row = unpack_row(problem, work.row).row, column = tiles.begin * kColumns;
+  const int rows = min(unpack_row(problem, work.row + kRows - 1).row + 1, work.band.rows) - row,
             columns = min(tiles.end * kColumns, work.band.columns) - column;
-  const Box box = {work.position<kKeyRows>(problem, work.head, work.row, column),
-                   kKeyRows ? columns : rows, kKeyRows ? rows : columns};
-  Coverage all = {true, false};
-  for_each_rule(problem, [&](auto rule) {
-    if (!all.shows) return;
-    const Coverage one = ask(rule, box);
-    all = {one.shows, one.shows && (all.hides || one.hides)};
-  });
-  return all;
+  const int heads = kPacksHeads && problem.tile_map.head ? problem.group : 1;
+  Coverage any = {};
+  NO_UNROLL for (int head = work.head; head < work.head + heads; ++head) {
+    const Box box = {work.position<kKeyRows>(problem, head, row, column), kKeyRows ? columns : rows,
+                     kKeyRows ? rows : columns};
+    Coverage all = {true, false};
+    for_each_rule(problem, [&](auto rule) {
+      if (!all.shows) return;
+      const Coverage one = ask(rule, box);
+      all = {one.shows, one.shows && (all.hides || one.hides)};
+    });
+    any = {any.shows || all.shows, any.hides || all.hides};
+  }
+  return any;
+}
+
+DEVICE u64* line_of(const Problem& problem, const Work& work) {
+  return tile_map_line<kColumns>(problem, work, u32(work.head) / rows_per_query(problem));
 }
 
 // Steps 1 and 2. They go downwards, so that an empty word knows how far off the next live one is.
 DEVICE Range write_stretch(const Params& params, const Work& work, int number) {
   const Problem& problem = params.problem;
-  const Range band = work.band.seen_by_any(work.row, kRows).in_tiles(kColumns);
+  const Range band = columns_seen(problem, work, kRows).in_tiles(kColumns);
   const Range words = band.in_tiles(32).piece(number, params.per_line);
   const auto in_band = [&](int tile, int count) {
     return Range{max(tile, band.begin), min(tile + count, band.end)};
@@ -89,8 +100,7 @@ DEVICE Range write_stretch(const Params& params, const Work& work, int number) {
     const u32 live_words = __ballot_sync(kAllLanes, low), later = live_words >> lane_index();
     if (!low) high = (later ? __ffs(later) - 1 : next_live - word) - 1;
     if (live_words) next_live = first + __ffs(live_words) - 1;
-    if (word >= words.begin)
-      tile_map_line<kColumns>(problem, work, work.head)[word] = u64(high) << 32 | low;
+    if (word >= words.begin) line_of(problem, work)[word] = u64(high) << 32 | low;
   }
   return in_doubt;
 }
@@ -98,7 +108,7 @@ DEVICE Range write_stretch(const Params& params, const Work& work, int number) {
 // Step 3, for one bit of each word. Other warps clear other bits meanwhile.
 DEVICE void settle(const Problem& problem, const Stretch& stretch, int bit) {
   const u64 live = 1ull << bit, partial = live << 32;
-  u64* line = tile_map_line<kColumns>(problem, stretch.work, stretch.work.head);
+  u64* line = line_of(problem, stretch.work);
   for (int first = stretch.in_doubt.begin; first < stretch.in_doubt.end; first += 32) {
     const u64 own = first + lane_index() < stretch.in_doubt.end ? line[first + lane_index()] : 0;
     for (u32 rest = __ballot_sync(kAllLanes, own & live && own & partial); rest; rest &= rest - 1) {
@@ -118,7 +128,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Stretch own = {};
   if (index < params.stretches) {
     const u32 line = index / params.per_line, plane = line / params.tiles;
-    own.work = Work::of<kKeyRows, kRows>(params.problem, plane / params.heads, plane % params.heads,
+    own.work = Work::of<kKeyRows, kRows>(params.problem, plane / params.heads,
+                                         plane % params.heads * rows_per_query(params.problem),
                                          line % params.tiles);
     own.in_doubt = write_stretch(params, own.work, index % params.per_line);
   }

@@ -6,6 +6,7 @@
 // over it. The only piece of a tile writes the results; others leave parts for combine.cu.
 // Neighbouring blocks take the other key heads of the same keys, which lie beside them in memory.
 //
+// It passes over the tiles that rules hide from all its rows, if the plan gives it a tile map.
 // With kLongSums the softmax starts afresh at each segment of keys (Segments, in partials.cuh).
 //
 // Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of
@@ -62,13 +63,6 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE int slab_offset() { return warp_index() % kSlabs * kSlabRows; }
 
-// The keys that any of a work's rows sees.
-DEVICE Range keys_seen(const Problem& problem, const Work& work) {
-  const int first = unpack_row(problem, work.row).row,
-            last = unpack_row(problem, work.row + kTileQ - 1).row;
-  return work.band.seen_by_any(first, last + 1 - first);
-}
-
 // The tiles of one of a work's pieces.
 DEVICE Range tiles_of(const Work& work, Range seen, int piece, int pieces) {
   const Range all = seen.in_tiles(kTileK);
@@ -100,25 +94,38 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   const int piece = slot - pieces.first_slot;
   if (piece >= pieces.count) return;
 
-  const Range seen = keys_seen(problem, work);
+  const Range seen = columns_seen(problem, work, kTileQ);
   const Range tiles = tiles_of(work, seen, piece, pieces.count);
   CacheSource<kTileK> source(params.k, params.v, params.pages, problem, work, seen);
+  const u64* const line = kSparse && problem.tile_map.words
+                              ? tile_map_line<kTileK>(problem, work, blockIdx.x % key_heads)
+                              : nullptr;
+  const int first_tile = first_live(line, tiles.begin, tiles.end);
+  // Without gaps a tile's number gives its stage, and the loop needs no other counter.
+  u32 loaded = 0, used = 0;
+  const auto stage_of = [&](int tile, u32& count) -> Stage& {
+    return shared.stages[(kSparse ? count++ : u32(tile)) % kStages];
+  };
   const auto look_up = [&](int tile) {
     if (tile < tiles.end) source.look_up(tile * kTileK);
   };
+  // Returns the next tile to load.
   const auto load_stage = [&](int tile) {
     if (tile < tiles.end) {
-      Stage& stage = shared.stages[u32(tile) % kStages];
+      Stage& stage = stage_of(tile, loaded);
       source.load_keys(stage.k, tile * kTileK);
       source.load_values(stage.v, tile * kTileK);
     }
-    look_up(tile + 1);
+    const int next = first_live(line, tile + 1, tiles.end);
+    look_up(next);
     copy_async_commit();
+    return next;
   };
   if (threadIdx.x == 0) shared.work = work, shared.slot = pieces.count > 1 ? slot : -1;
-  look_up(tiles.begin);
+  look_up(first_tile);
   load_queries(shared, params, work);
-  NO_UNROLL for (int ahead = 0; ahead < kStages - 1; ++ahead) load_stage(tiles.begin + ahead);
+  int upcoming = first_tile;
+  NO_UNROLL for (int ahead = 0; ahead < kStages - 1; ++ahead) upcoming = load_stage(upcoming);
 
   const int share = warp_index() / kSlabs;
   OnlineSoftmax softmax;
@@ -126,17 +133,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   Segments<kValueDim / 2> segments;
   int ended = 0;  // segments
   clear(o);
-  NO_UNROLL for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+  NO_UNROLL for (int tile = first_tile, next; tile < tiles.end; tile = next) {
     copy_async_wait<kStages - 2>();
     __syncthreads();
-    load_stage(tile + kStages - 1);
-    const Stage& stage = shared.stages[u32(tile) % kStages];
+    upcoming = load_stage(kSparse ? upcoming : tile + kStages - 1);
+    const Stage& stage = stage_of(tile, used);
     const Visit visit = {shared.work.head, tile * kTileK + share * kWarpKeys,
                          Visit::kByBand | Visit::kByRules};
     multiply(s, shared.q.rows<kLeft>(slab_offset()), stage.k[share].rows<kRight>());
     softmax.update(s[0], problem, Slab{shared.work, visit, slab_offset()}).apply(o[0]);
     accumulate<kWeightParts>(o, s, stage.v[share].columns<kRight>());
-    if (kLongSums && (tile + 1) % kSegmentTiles == 0 && tile + 1 < tiles.end &&
+    next = first_live(line, tile + 1, tiles.end);
+    if (kLongSums && u32(tile ^ next) >= kSegmentTiles && next < tiles.end &&
         (kBySegments || is_long(shared.work)))
       segments.take(softmax, o[0], problem, ended++ == 0);
   }
