@@ -9,12 +9,9 @@ from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._cases import Layout, poisoned
 from tests.support.backends import EMULATED, HOPPER, JAX, NUMPY, PORTABLE_99K, on
 from tests.support.inputs import packed, paged
+from tests.support.pages import check, check_packed
 
 ON_DEVICE = (JAX, HOPPER, PORTABLE_99K, EMULATED[1])
-
-
-def check(backend, arrays, plain, **options):
-    tolerance.assert_close(backend.run(arrays, **options), tolerance.expect(**plain, **options))
 
 
 @pytest.mark.quick
@@ -59,19 +56,6 @@ def test_page_ids_on_the_device_are_clamped(backend):
         plain[name] = arrays[name][[[0, 1, 2], [2, 0, 0]]].reshape(2, 48, 2, 64)
     arrays["page_table"] = np.int32([[-(2**31), 1, 2**31 - 1], [3, -1, 0]])
     check(backend, arrays, plain)
-
-
-def check_packed(backend, arrays, plain, **options):
-    starts = arrays["cu_seqlens"]
-    real = np.arange(plain["q"].shape[1]) < np.c_[plain["q_lengths"]]
-    results = backend.run(arrays, **options)
-    expected = {
-        name: tolerance.Expected(value[real], error[real])
-        for name, (value, error) in tolerance.expect(**plain, **options).items()
-    }
-    tolerance.assert_close({n: x[starts[0] : starts[-1]] for n, x in results.items()}, expected)
-    for name, blank in (("out", 0), ("lse", -np.inf)):
-        assert np.all(np.delete(results[name], slice(starts[0], starts[-1]), 0) == blank)
 
 
 @on(NUMPY, *ON_DEVICE)

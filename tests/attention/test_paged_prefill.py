@@ -10,10 +10,10 @@ from cuflash._attention.planning import shares
 from cuflash._core.datasheets import named_device
 from cuflash._core.plan import Policy
 from cuflash.testing._cases import Layout, poisoned
-from tests.attention.test_paged import check, check_packed
 from tests.support.backends import EMULATED, HOPPER, PORTABLE, on
 from tests.support.executors import plans_of
 from tests.support.inputs import packed, paged
+from tests.support.pages import check, check_packed
 
 on_kernels = on(HOPPER, PORTABLE, *EMULATED)
 

@@ -80,7 +80,7 @@ LAYERS = {  # a folder -> those that its files may include from
     "attention/common": COMMON,
     "attention/features": COMMON | {"plan"},  # the mods' bodies
     "attention/passes": COMMON,
-    "attention/sources": COMMON | FAMILIES,
+    "attention/sources": COMMON | FAMILIES | {"attention/sources"},
     "attention/pipelines": COMMON | FAMILIES | {"attention/sources"},
     "cache": COMMON,
     "matmul": FAMILIES | {"matmul"},
