@@ -157,7 +157,7 @@ def test_deterministic_bits_do_not_depend_on_padded_queries(backend):
 
 @on(*DECODERS)
 def test_tiles_that_a_mask_hides_from_a_whole_group_are_not_read(backend):
-    """Were one read, its NaN would show. Each head of a group sees a tile that the others do not."""
+    """Were one read, its NaN would show. Each head of a group has a tile of its own."""
     arrays = Case(batch=(2,), queries=3, keys=4500, kv_heads=2, group=3, given=()).arrays()
     head, tile = np.arange(6)[:, None, None], np.arange(4500) // 64
     rule = cuflash.MaskMod(lambda b, h, i, j: (j // 64 == 5 * h + b) | (j // 64 == 69))

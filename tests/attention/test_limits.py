@@ -29,9 +29,9 @@ def test_keys_count_once_however_many_query_heads_share_them():
 
 
 def test_a_call_with_too_many_blocks_is_refused():
-    shape = (2**25, 1, 64)
+    shape, bias = (2**19, 2, 64), np.broadcast_to(np.float32(0), (2**19, 2**19))
     with pytest.raises(ValueError, match="split the call"):
-        _explained(shape, shape, mask_mod=cuflash.MaskMod("kv_pos <= q_pos"))
+        _explained(shape, shape, bias=bias, deterministic=True)
 
 
 def test_many_short_sequences_do_not_take_a_tile_of_sums_each():

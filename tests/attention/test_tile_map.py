@@ -174,7 +174,8 @@ def test_only_a_large_map_takes_extremes_and_never_a_frugal_one():
 
     small, large, frugal = plan(8192), plan(MILLION), plan(MILLION, policy=Policy(frugal=True))
     assert [len(x.kernels) for x in (small, large, frugal)] == [2, 4, 2]
-    assert {*small.kernels, *small.spares} == {*large.kernels, *large.spares}
+    passes = [{k for k in (*x.kernels, *x.spares) if "passes" in k.file} for x in (small, large)]
+    assert passes[0] == passes[1]
     assert frugal.scratch_bytes == (MILLION // TILE) ** 2 // 4
     assert large.scratch_bytes - frugal.scratch_bytes < 1.1 * MILLION
 

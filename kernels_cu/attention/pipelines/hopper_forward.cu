@@ -169,7 +169,8 @@ class MathGroup {
         // After a work's first step, o is the previous work's finished sum.
         Rescale rescale = step(restart, done + 1 == steps);
         restart = done == 0;
-        if (restart) rescale = normalise, total.add_to(o), total.reset();
+        if (restart) total.add_to(o), total.reset();
+        if (restart) rescale = normalise;
         // A few multiplications hide among the exponentials; a branch round them would cost more.
         if constexpr (kValueDim <= 128) {
           scale_rows(o, rescale.factors[0], rescale.factors[1]);
