@@ -15,6 +15,7 @@ from cuflash.bench import (
     _decoding,
     _matmul,
     _plot,
+    _serving,
     _softmax,
     _variants,
     _weights,
@@ -158,6 +159,7 @@ SUITES = {
         _decoding.rows,
     ),
     "prefill": Suite("TFLOP/s of one head, with its keys split and not", _decoding.prefill, {}),
+    "serving": Suite("TFLOP/s of paged prefill and of mixed steps", _serving.cases, {}),
     "caches": Suite(
         "GB/s of rope and append_kv, beside a copy",
         _caches.cases,

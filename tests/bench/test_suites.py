@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from cuflash.bench import (
     _decoding,
     _matmul,
     _measure,
+    _serving,
     _softmax,
     _variants,
     _weights,
@@ -47,6 +49,12 @@ SMALL_SUITES = {  # the cases, and the keys of a row
     "prefill": (
         functools.partial(_decoding.prefill, shapes=[Shape(1, 300, 1, 1, 16, True, queries=40)]),
         "case|pass|split|not split|ratio|MiB|error",
+    ),
+    "serving": (
+        functools.partial(
+            _serving.cases, steps={"mixed": [replace(SMALL, queries=n) for n in (9, 1)]}
+        ),
+        "case|pass|paged|paged, deterministic|unpaged, in turn|ratio|MiB|error",
     ),
     "weights": (
         functools.partial(_weights.cases, shapes=[SMALL, Shape(1, 90, 4, 2, 16, True, queries=3)]),
