@@ -15,7 +15,8 @@ from cuflash._core.nnx import mark_as_data
 from cuflash._cuda.arrays import as_array, is_cupy, on_gpu_of, to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
-from cuflash._mods import Function, MaskMod, as_mod, bind_twin, split_mod, with_arrays
+from cuflash._mods import Function, MaskMod, as_mod, split_mod, with_arrays
+from cuflash._mods.twins import bind_twin
 from cuflash._picture import draw_grid
 
 _BlockSize = int | tuple[int, int]

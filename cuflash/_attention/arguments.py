@@ -29,7 +29,8 @@ from cuflash._attention.schema import (
 )
 from cuflash._core.arrays import Array, Arrays, ArraySpec, DType, Shape
 from cuflash._core.checks import is_integer
-from cuflash._mods import MODS, as_mod, split_mod, with_twins
+from cuflash._mods import MODS, as_mod, split_mod
+from cuflash._mods.twins import with_twins
 
 Take: TypeAlias = Callable[[str, Any], Array]
 """Gives the array library's own array for a named argument, or raises."""

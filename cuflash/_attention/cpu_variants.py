@@ -14,9 +14,9 @@ import numpy as np
 from cuflash._attention.problem import HOST_SEED, Problem, seed_words
 from cuflash._attention.schema import MAX_Q_OFFSET, TENSORS
 from cuflash._core.arrays import Array
-from cuflash._mods import bind_twin
 from cuflash._mods.dual import SCORE, Dual, parts
 from cuflash._mods.formula import Formula
+from cuflash._mods.twins import bind_twin
 
 TILE = 128
 

@@ -17,8 +17,9 @@ from cuflash._attention.schema import ROWS, TENSORS, Backend
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
 from cuflash._core.formats import Precision
-from cuflash._mods import Function, MaskMod, ScoreMod, twins_of
+from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash._mods.formula import Formula
+from cuflash._mods.twins import twins_of
 from cuflash.jax._arrays import Arrays, take_array, take_arrays
 from cuflash.jax._primitive import run
 from cuflash.jax._traced import Window, cap_operand, split_scale, split_window, with_traced

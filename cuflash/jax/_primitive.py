@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.device import find_device
-from cuflash._mods import without_twins
+from cuflash._mods.twins import without_twins
 from cuflash.jax import _handlers, _sharding, _twins
 from cuflash.jax._arrays import Arrays
 from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, CustomCall

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from cuflash._mods import twins_of, with_twins
+from cuflash._mods.twins import twins_of, with_twins
 
 PROCESS = uuid.uuid4().hex
 

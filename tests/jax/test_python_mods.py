@@ -11,8 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import cuflash
 from cuflash import MaskMod, ScoreMod
-from cuflash._mods import bind_twin, split_mod
+from cuflash._mods import split_mod
 from cuflash._mods.jaxpr import _PRIMITIVES
+from cuflash._mods.twins import bind_twin
 from cuflash.jax import attention
 from cuflash.testing._tolerance import assert_close, expect
 from tests.support.meshes import mesh_of

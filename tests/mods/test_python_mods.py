@@ -14,9 +14,10 @@ import cuflash
 from cuflash import MaskMod, ScoreMod
 from cuflash._cuda.compile import inspect
 from cuflash._cuda.device import UnavailableError, nvrtc_version
-from cuflash._mods import bind_twin, split_mod
+from cuflash._mods import split_mod
 from cuflash._mods.formula import SPELLINGS
 from cuflash._mods.trace import _REWRITES
+from cuflash._mods.twins import bind_twin
 from cuflash._mods.widths import _total_range
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import variants
