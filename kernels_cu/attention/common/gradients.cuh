@@ -54,40 +54,56 @@ struct FragmentStats {
 // dS, from P and dP - delta.
 DEVICE Real score_gradient_of(Real p, Real difference) { return p * difference; }
 
+// Dropout, by the numbers of a fragment's values.
+template <bool kKeyRows>
+struct FragmentDropout {
+  const Problem& problem;
+  const Dropout dropout;
+
+  DEVICE bool keeps(int i) const {
+    return !kDropout || dropout.keeps(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
+  }
+  DEVICE Real of(Real x, bool kept) const {
+    return !kDropout ? x : kept ? x * problem.keep_scale : 0;
+  }
+};
+
+// `softmax_gradient` in a pass that trains arrays. Their terms need both P and the score as the mod
+// got it, so each value is finished at once.
+template <bool kKeyRows, int kValues>
+DEVICE void training_gradient(Real (&s)[kValues], Real (&dp)[kValues], const SlabStats* slab_stats,
+                              const Problem& problem, const Slab& slab) {
+  const FragmentStats<kKeyRows, kValues> stats = {slab_stats};
+  const Position corner = slab.corner<kKeyRows>(problem);
+  const FragmentDropout<kKeyRows> dropout = {problem, {problem, corner}};
+  const Visibility<kKeyRows, kValues> visible(problem, slab);
+  BiasGradient dbias(problem, corner);
+  Training<kKeyRows, kValues> training(problem, corner);
+  for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
+    const Real score = stats.shifted(logit.value, i);
+    const Real weight = stats.weight(score, i, problem), p = visible[i] ? weight : 0;
+    const Real difference = dropout.of(dp[i], dropout.keeps(i)) - stats.delta(i);
+    const Real dlogit = p == 0 ? 0 : score_gradient_of(p, difference);
+    training.for_each([&](auto& terms) { terms.set(i, logit, dlogit); });
+    dp[i] = through(logit.mod_slope, dlogit);
+    dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible[i]);
+    dp[i] *= logit.cap_slope;
+    s[i] = dropout.of(p, dropout.keeps(i));
+  });
+  training.for_each([](auto& terms) { terms.add_all(); });
+}
+
 // Turns the products S into the P that multiplies dO, and dP into dS, in place. kCrowded keeps
 // each slab's statistics from being loaded ahead, into registers that are not there. Without
 // kThroughFeatures, dS is the gradient of the final logits.
 template <bool kKeyRows, bool kThroughFeatures, bool kCrowded = false, int kValues>
 DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const SlabStats* slab_stats,
                              const Problem& problem, const Slab& slab) {
+  if constexpr (kTraining != kNoSums)
+    return training_gradient<kKeyRows>(s, dp, slab_stats, problem, slab);
   const FragmentStats<kKeyRows, kValues> stats = {slab_stats};
   const Position corner = slab.corner<kKeyRows>(problem);
-  const Dropout dropout(problem, corner);
-  const auto keeps = [&](int i) {
-    return !kDropout || dropout.keeps(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
-  };
-  const auto dropped_out = [&](Real x, bool kept) {
-    return !kDropout ? x : kept ? x * problem.keep_scale : 0;
-  };
-
-  // A trained array needs P and the score as the mod got it, so each value is finished at once.
-  if constexpr (kTraining != kNoSums) {
-    const Visibility<kKeyRows, kValues> visible(problem, slab);
-    BiasGradient dbias(problem, corner);
-    Training<kKeyRows, kValues> training(problem, corner);
-    for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
-      const Real score = stats.shifted(logit.value, i);
-      const Real weight = stats.weight(score, i, problem), p = visible[i] ? weight : 0;
-      const Real difference = dropped_out(dp[i], keeps(i)) - stats.delta(i);
-      const Real dlogit = p == 0 ? 0 : score_gradient_of(p, difference);
-      training.for_each([&](auto& terms) { terms.set(i, logit, dlogit); });
-      dp[i] = through(logit.mod_slope, dlogit);
-      dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible[i]);
-      dp[i] *= logit.cap_slope;
-      s[i] = dropped_out(p, keeps(i));
-    });
-    return training.for_each([](auto& terms) { terms.add_all(); });
-  }
+  const FragmentDropout<kKeyRows> dropout = {problem, {problem, corner}};
 
   // No register is free to hold a logit's derivatives until P is known, so they go into dP at once.
   // Only dbias, which `cap_slope` does not reach, makes that one wait.
@@ -97,9 +113,9 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
   u64 kept_bits = 0;
   make_scores<kKeyRows>(s, problem, slab, [&](int i, const Logit& logit) {
     if constexpr (!kHasSlopes) return;
-    kept_bits |= u64(keeps(i)) << i;
+    kept_bits |= u64(dropout.keeps(i)) << i;
     cap_slopes[i] = logit.cap_slope;
-    dp[i] = (dropped_out(dp[i], keeps(i)) - stats.delta(i)) *
+    dp[i] = (dropout.of(dp[i], dropout.keeps(i)) - stats.delta(i)) *
             (logit.mod_slope * (kCapWaits ? 1 : logit.cap_slope));
   });
   if (stats.any_shifted()) {
@@ -109,13 +125,13 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
   UNROLL for (int i = 0; i < kValues; ++i) {
     if (kCrowded && i % 8 == 0) __syncwarp();
     const bool visible = s[i] != minus_infinity(),
-               kept = kHasSlopes ? kept_bits >> i & 1 : keeps(i);
+               kept = kHasSlopes ? kept_bits >> i & 1 : dropout.keeps(i);
     const Real p = stats.weight(s[i], i, problem);
-    dp[i] = score_gradient_of(p, kHasSlopes ? dp[i] : dropped_out(dp[i], kept) - stats.delta(i));
+    dp[i] = score_gradient_of(p, kHasSlopes ? dp[i] : dropout.of(dp[i], kept) - stats.delta(i));
     if (kScoreMod && p == 0) dp[i] = 0;  // a mod may be singular where nothing is visible
     dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible);
     if constexpr (kCapWaits) dp[i] *= cap_slopes[i];
-    s[i] = dropped_out(p, kept);
+    s[i] = dropout.of(p, kept);
   }
 }
 

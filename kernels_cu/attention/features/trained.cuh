@@ -122,7 +122,8 @@ class Terms {
   // A whole warp often has one place, as it does beyond the ends of a clipped table. If not, a lane
   // holds its sum for as long as its place stays.
   DEVICE void add_runs() const {
-    // Value i + 6 is 8 rows down and 8 columns on from a value i of the top row.
+    // A lane's values:   0 1 . . 4 5 . . 8  9
+    //                    2 3 . . 6 7 . . 10 11    8 rows down: 6 is on 0's diagonal
     const auto joins = [](int i) { return kVaries == mods::kDistance && half_of(i) && i >= 6; };
     const u32 common = warp_uniform(place_of(0));
     u32 differences = 0;
