@@ -15,7 +15,7 @@ from cuflash._attention.bounds import check_bounds
 from cuflash._attention.explanation import Explanation, explanation_of
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import HOST_SEED, Problem, refuse_paged_gradients
-from cuflash._attention.schema import Backend, Reach
+from cuflash._attention.schema import Backend, Reach, trained_argument
 from cuflash._core.arrays import Array, Arrays, Indices
 from cuflash._core.checks import check_flag
 from cuflash._core.formats import Precision
@@ -207,8 +207,8 @@ def attention_vjp(
             for array in saved.values():  # the first stream would reuse them once they are freed
                 as_loan(array)
         arrays = executor.run(BACKWARD, problem, arrays, names, words)
-        dmod = {name.removeprefix("dmod."): arrays[name] for name in names if "." in name}
-        found = {name: arrays[name] for name in names if "." not in name}
+        dmod = {x: arrays[name] for name in names if (x := trained_argument(name))}
+        found = {name: arrays[name] for name in names if not trained_argument(name)}
         return _WithMod(**found, dmod=dmod) if dmod else Gradients(**found)
 
     return returned, backward

@@ -26,6 +26,7 @@ from cuflash._attention.schema import (
     Options,
     Reach,
     label,
+    trained_argument,
 )
 from cuflash._core.arrays import Array, Arrays, ArraySpec, DType, Shape
 from cuflash._core.checks import is_integer
@@ -160,7 +161,7 @@ def check_wrt(problem: Problem, wrt: Any) -> tuple[str, ...]:
         return problem.gradients
     if not isinstance(wrt, list | tuple | set) or not all(isinstance(x, str) for x in wrt):
         raise TypeError(f'wrt is {wrt!r}; it must be a list of names, such as ["bias"]')
-    offered = {x: x.removeprefix("dmod.") for x in problem.operand_gradients if "." in x}
+    offered = {x: name for x in problem.operand_gradients if (name := trained_argument(x))}
     offered |= {str(ROWS[name].gradient): name for name in USUAL_WRT if problem.has(name)}
     if unknown := [name for name in wrt if name not in offered.values()]:
         raise ValueError(

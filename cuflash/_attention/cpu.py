@@ -13,7 +13,7 @@ import numpy as np
 
 from cuflash._attention.cpu_variants import Sequence, sequences, tile_of
 from cuflash._attention.problem import Problem
-from cuflash._attention.schema import ROWS, TENSORS
+from cuflash._attention.schema import ROWS, TENSORS, trained_argument
 from cuflash._core.arrays import Array
 from cuflash._core.checks import check_automatic
 from cuflash._mods import MODS
@@ -97,7 +97,7 @@ def backward(problem: Problem, arrays: Mapping[str, Array]) -> None:
     Reads what `forward` reads, out, `problem.saved`, dout and, if it is there, dlse.
     """
     sums = {  # a mod's terms are added one at a time, which float32 would not bear
-        name: np.zeros(arrays[name].shape, np.float64 if "." in name else _wide(problem))
+        name: np.zeros(arrays[name].shape, np.float64 if trained_argument(name) else _wide(problem))
         for name in arrays.keys() & {"dk", "dv", *problem.operand_gradients}
     }
     working = {**arrays, **sums}

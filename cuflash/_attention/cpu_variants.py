@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuflash._attention.problem import HOST_SEED, Problem, seed_words
-from cuflash._attention.schema import MAX_Q_OFFSET, TENSORS
+from cuflash._attention.schema import MAX_Q_OFFSET, TENSORS, dmod
 from cuflash._core.arrays import Array
 from cuflash._mods.dual import SCORE, Dual, parts
 from cuflash._mods.formula import Formula
@@ -150,7 +150,7 @@ class Sequence:
                 np.broadcast_to(changed, logits.shape).astype(wide),
                 by.get(SCORE, 0),
             )
-            reads = [(f"dmod.{x.array}", x.places, by[x]) for x in by if x is not SCORE]
+            reads = [(dmod(x.array), x.places, by[x]) for x in by if x is not SCORE]
         if "dalibi_slopes" in operands:
             heads = np.arange(self.problem.heads)[:, None, None]
             reads.append(("dalibi_slopes", heads, -distance * mod_slope))
@@ -185,7 +185,7 @@ class Sequence:
         if option not in self._twins:
             spec = getattr(self.problem.options, option)
             arrays = {name: self.operands[f"{option}.{name}"] for name, _ in spec.arrays}
-            trained = [x for x in arrays if option == "score_mod" and f"dmod.{x}" in self.operands]
+            trained = [x for x in arrays if option == "score_mod" and dmod(x) in self.operands]
             arithmetic = self.problem.arithmetic  # a twin by hand may rely on getting float32
             traced = isinstance(spec.twin, Formula)
             real = arithmetic.real.dtype.type if traced or arithmetic.widens else np.float32

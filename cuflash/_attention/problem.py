@@ -18,6 +18,7 @@ from cuflash._attention.schema import (
     Options,
     Reach,
     mod_array,
+    trained_argument,
 )
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
 from cuflash._core.formats import FORMATS, Arithmetic, format_of
@@ -164,10 +165,10 @@ class Problem(NamedTuple):
 
     def reads(self, gradient: str) -> tuple[Read | None, ...]:
         """Of the array that has this gradient. Raises if the mod's derivative is not known."""
-        if (mod := self.options.score_mod) is None or "." not in gradient:
+        if (mod := self.options.score_mod) is None or not trained_argument(gradient):
             return (None,)  # an option's own, at the head
         names = tuple([name for name, _ in (*mod.arrays, *mod.scalars)])
-        return reads_of(mod.expression, names, gradient.removeprefix("dmod."))
+        return reads_of(mod.expression, names, trained_argument(gradient))
 
     def spec(self, name: str) -> ArraySpec:
         """The shape and dtype of one of the call's arrays, or of its gradient."""

@@ -148,8 +148,17 @@ def mod_array(option: str, argument: str, rank: int) -> Operand:
     """An argument of a mod, named as in "score_mod.table". That one's gradient is "dmod.table"."""
     dtypes = (*_FLOATS, "bool", *(f"{u}int{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")))
     axes, kind = ", ".join(["any"] * rank), OPTIONS[option].kind
-    gradient = f"dmod.{argument}" if kind == "logit" else None
+    gradient = dmod(argument) if kind == "logit" else None
     return Operand(f"{option}.{argument}", axes, dtypes, kind, gradient=gradient)
+
+
+def dmod(argument: str) -> str:
+    return f"dmod.{argument}"
+
+
+def trained_argument(gradient: str) -> str:
+    """The inverse of `dmod`, or "" for the gradient of anything else."""
+    return gradient.partition(".")[2]
 
 
 class Option(NamedTuple):

@@ -20,10 +20,17 @@ _FLAT = re.compile(
 class Read(NamedTuple):
     """Equal texts are one read."""
 
-    array: str
     line: str  # the mod's, in which this read alone carries a slope
     place: str
     varies: str  # a value of `enum Varies`
+
+
+class _Path(NamedTuple):
+    """From the result down to a node."""
+
+    node: Expr
+    casts: tuple[Expr, ...] = ()  # to floats, on the way
+    obstacle: str = ""  # a function on the way whose derivative is not known
 
 
 @functools.lru_cache(maxsize=1024)
@@ -33,30 +40,34 @@ def reads_of(line: str, variables: tuple[str, ...], array: str) -> tuple[Read, .
         if re.search(r"\.\s*slope\b", line):
             raise ModError("reads the slope of a dual number")
         tree = parse(line, ("score", *variables))
-        texts = dict.fromkeys(str(node) for node, _ in _sloped(tree, array))
-        if len(texts) > _MOST_READS:
-            raise ModError(f"reads it in {len(texts)} places; at most {_MOST_READS} are allowed")
+        uses: dict[str, list[_Path]] = {}
+        for path in _paths(tree, array):
+            uses.setdefault(str(path.node), []).append(path)
+        if len(uses) > _MOST_READS:
+            raise ModError(f"reads it in {len(uses)} places; at most {_MOST_READS} are allowed")
     except ModError as error:
         raise ValueError(f"score_mod's {array} has no gradient: the expression {error}") from None
-    return tuple(_read(parse(line, ("score", *variables)), array, text) for text in texts)
+    return tuple(_read(tree, array, paths) for paths in uses.values())
 
 
-def _sloped(tree: Expr, array: str) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
-    """Each read whose slope reaches the result, with the casts that it passes on the way."""
-    paths: list[tuple[Expr, tuple[Expr, ...], str]] = [(tree, (), "")]
-    for node, casts, obstacle in paths:
-        name, args = node.name.removeprefix("mods::") or node.op, node.args
-        if node.op == "[]":
-            if _root(node).form == array:
-                if obstacle:
-                    raise ModError(f"passes it to {obstacle}, whose derivative is not known")
-                yield node, casts
-        elif node.op == "cast":
-            paths += [(args[0], (*casts, node), obstacle)] * bool(_FLOAT.search(name))
+def _paths(tree: Expr, array: str) -> Iterator[_Path]:
+    """To each read of the array whose slope reaches the result."""
+    paths = [_Path(tree)]
+    for path in paths:
+        node = path.node
+        name = node.name.removeprefix("mods::") or node.op
+        if node.op == "[]" and _root(node).form == array:
+            if path.obstacle:
+                raise ModError(f"passes it to {path.obstacle}, whose derivative is not known")
+            yield path
+        elif node.op == "cast" and _FLOAT.search(name):
+            paths.append(_Path(node.args[0], (*path.casts, node), path.obstacle))
+        elif node.op == "?:":
+            paths += [path._replace(node=branch) for branch in node.args[1:]]
         elif SMOOTH.fullmatch(name) or name == "np::remainderf":
-            paths += [(x, casts, obstacle) for x in args[node.op == "?:" :]]
+            paths += [path._replace(node=each) for each in node.args]
         elif node.op in ("call", "member") and not _FLAT.fullmatch(name.rpartition("::")[2]):
-            paths += [(x, casts, node.name or ".value") for x in args]
+            paths += [_Path(each, path.casts, node.name or ".value") for each in node.args]
 
 
 def _root(node: Expr) -> Expr:
@@ -64,18 +75,17 @@ def _root(node: Expr) -> Expr:
     return _root(node.args[0]) if node.op in ("[]", "()") else node
 
 
-def _read(tree: Expr, array: str, text: str) -> Read:
-    """Spoils the tree."""
-    found = [(node, casts) for node, casts in _sloped(tree, array) if str(node) == text]
-    first = found[0][0]
-    root, varies = _root(first), _varies(first)
-    root.form = f"mods::places({array})"
-    place, root.form = str(first), array
-    for node, casts in found:
-        node.form = f"mods::trained({node.form})"
-        for cast in casts:
-            cast.form = "({})"
-    return Read(array, str(tree), place, varies)
+def _read(tree: Expr, array: str, paths: list[_Path]) -> Read:
+    first = paths[0].node
+    marked = {path.node: f"mods::trained({path.node.form})" for path in paths}
+    marked |= {cast: "({})" for path in paths for cast in path.casts}  # it would drop the slope
+    place = _spelled(first, {_root(first): f"mods::places({array})"})
+    return Read(_spelled(tree, marked), place, _varies(first))
+
+
+def _spelled(tree: Expr, forms: dict[Expr, str]) -> str:
+    """The text, with these forms in place of their nodes' own."""
+    return fold(tree, lambda node, args: forms.get(node, node.form).format(*args))
 
 
 def _varies(read: Expr) -> str:
