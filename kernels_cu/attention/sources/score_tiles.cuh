@@ -30,8 +30,12 @@ class ScoreTiles {
     }
   }
 
+  // Afterwards the stage may be released, although `pairs` have not been used.
   DEVICE void read(int stage, int slab_offset, Fragment& pairs) {
-    if constexpr (kScoreTiles) tiles[stage].template load<kKeyRows>(slab_offset, pairs);
+    if constexpr (kScoreTiles) {
+      tiles[stage].template load<kKeyRows>(slab_offset, pairs);
+      fence_async_proxy();  // a barrier alone does not keep TMA's next write behind these reads
+    }
   }
 
  private:
