@@ -11,7 +11,6 @@ import numpy as np
 import cuflash
 from cuflash.bench._cases import Case, Run, Timer, normal, once
 from cuflash.bench._check import Array, Exact, Sample, WrongResultError, epsilon
-from cuflash.testing._calls import by_name, flattened
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward+backward"
 
@@ -131,14 +130,18 @@ def _direct(more: Mapping[str, Any], attention: Attention, direction: str) -> Ru
     dout = arrays.pop("dout", None)
     arguments = {**arrays, **attention.shape.options, **more}
     wrt = arguments.pop("wrt", None)
-    named = functools.partial(by_name, return_lse=False, return_max="return_max" in more)
     saved = cuflash.attention_vjp(**arguments) if direction == BACKWARD else None
+
+    def named(result: Any) -> dict[str, Array]:
+        return {"out": result[0], "max": result[1]} if "return_max" in more else {"out": result}
 
     def call(dout: Array = dout) -> dict[str, Array]:
         if direction == FORWARD:
             return named(cuflash.attention(**arguments))
         result, backward = saved or cuflash.attention_vjp(**arguments)
-        return flattened(named(result) | vars(backward(dout, wrt=wrt)))
+        gradients = dict(vars(backward(dout, wrt=wrt)))
+        dmod = {f"dmod.{name}": x for name, x in gradients.pop("dmod", {}).items()}
+        return named(result) | gradients | dmod
 
     def results() -> dict[str, Array]:
         if more.get("deterministic"):
