@@ -6,7 +6,7 @@
 // within a cohort the tiles that see most go first, so that the last blocks end together.
 //
 // Planes go through an example's heads or, with `heads_outside`, through a head's examples, which
-// then find the T x S operand that they share in L2.
+// then find the dense bias that they share in L2.
 struct Schedule {
   int* counter;  // zero at launch; null if there are no more works than blocks
   int works;
@@ -29,8 +29,9 @@ struct Schedule {
               within = rest - first * tiles;
     const int rank = within / size;
     const u32 plane = first + within % size;
-    const u32 example = heads_outside ? plane % inner : plane / inner;
-    const u32 head = heads_outside ? plane / inner : plane % inner;
+    const bool outside = kBias && heads_outside;  // the choice would make plain kernels spill
+    const u32 example = outside ? plane % inner : plane / inner;
+    const u32 head = outside ? plane / inner : plane % inner;
     if constexpr (kSplitKeys) {
       Work work = Work::of<false, kRows>(problem, example, head, u32(rank) / pieces);
       work.set_piece(u32(rank) % pieces, pieces);
