@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cuflash.reference._dropout import kept
+from cuflash.reference._pages import over_pages
 from cuflash.reference._variant import (
     Floats,
     Ints,
     Pairs,
-    Tokens,
     Variant,
     Watch,
     as_columns,
@@ -53,48 +53,8 @@ def attention(
     It takes every option that bears on the exact result, so not `precision`, `deterministic`,
     `backend` or `out`. A mod needs its NumPy twin.
     """
-    if page_table is not None and options.get("cu_seqlens") is not None:
-        return _packed_and_paged(q, k, v, np.asarray(page_table), **options)
-    if page_table is not None:
-        k, v = (gather_pages(pool, page_table, np.shape(q)[:-3]) for pool in (k, v))
-        v = _within_band(q, v, options)
-    return attention_vjp(q, k, v, **options)[0]
-
-
-def _within_band(q: ArrayLike, v: ArrayLike, options: dict[str, Any]) -> Floats:
-    """v with zeros outside every query's band, where a pool's rows may hold anything."""
-    names = {"causal", "window", "q_offset", "q_lengths", "kv_lengths", "cu_seqlens"}
-    band = Variant(**{name: x for name, x in options.items() if name in names})
-    shape = (*np.shape(q)[:-3], 1, np.shape(q)[-3], np.shape(v)[-3])
-    seen = Pairs(shape, band).visible().any(axis=(-3, -2))
-    return np.where(np.expand_dims(seen, (-1, -2)), np.asarray(v, np.float64), 0)
-
-
-def _packed_and_paged(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, table: Any, *, cu_seqlens: ArrayLike, **options: Any
-) -> Any:
-    """Each sequence's rows come from a packed call in which it alone has keys."""
-
-    def with_keys_for(number: int, ids: ArrayLike) -> Any:
-        keys, values = (gather_pages(pool, ids, ()) for pool in (k, v))
-        starts = np.shape(keys)[0] * (np.arange(len(table) + 1) > number)
-        packing = (np.asarray(cu_seqlens), starts)
-        values = _within_band(q, values, options | {"cu_seqlens": packing})
-        found = attention(q, keys, values, cu_seqlens=packing, **options)
-        return found if isinstance(found, tuple) else (found,)
-
-    results = with_keys_for(len(table), np.zeros(table.shape[-1]))
-    for number, rows in enumerate(Tokens((), len(results[0]), cu_seqlens, None).spans):
-        for whole, own in zip(results, with_keys_for(number, table[number]), strict=True):
-            whole[rows] = own[rows]
-    return results if results[1:] else results[0]
-
-
-def gather_pages(pool: ArrayLike, page_table: ArrayLike, batch: tuple[int, ...]) -> ArrayLike:
-    """Each example's pages end to end, as (..., S, Hkv, D). Page ids are clamped into the pool."""
-    pool, table = np.asarray(pool), np.asarray(page_table, np.int64)
-    pages = pool.take(np.broadcast_to(table, (*batch, table.shape[-1])), axis=0, mode="clip")
-    return pages.reshape(*batch, table.shape[-1] * pool.shape[1], *pool.shape[2:])
+    given = {"q": q, "k": k, "v": v, "page_table": page_table, **options}
+    return over_pages(lambda **unpaged: attention_vjp(**unpaged)[0], given)
 
 
 def attention_vjp(

@@ -10,7 +10,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from cuflash._core.arrays import Array, Shape
-from cuflash.reference._attention import gather_pages
+from cuflash.reference._pages import gather_pages
 from cuflash.reference._variant import Pairs, Variant, as_columns, as_rows
 from cuflash.testing._values import ATTENTION_VALUES, kinds
 
