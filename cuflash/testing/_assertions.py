@@ -6,8 +6,8 @@ from typing import Any, get_args
 from cuflash._core.arrays import Array
 from cuflash._core.formats import Precision
 from cuflash._cuda.arrays import to_host
+from cuflash.reference._pages import over_pages
 from cuflash.testing._calls import flattened
-from cuflash.testing._cases import unpaged
 from cuflash.testing._tolerance import assert_close, expect, expect_product
 
 _PRECISIONS = get_args(Precision)
@@ -43,6 +43,8 @@ def assert_attention_close(
     _check_precision(precision)
     if not isinstance(results, Mapping) or not results:
         raise TypeError('results must map at least one name to an array, as in {"out": out}')
+    if dout is not None and all(options.get(x) is not None for x in ("page_table", "cu_seqlens")):
+        raise ValueError("dout is given, and packed queries with a page_table have no gradients")
     given = {"q": q, "k": k, "v": v, "dout": dout, "dlse": dlse, **options}
     given["return_max"] = "max" in results
     if "dmod" in results:
@@ -51,9 +53,8 @@ def assert_attention_close(
             *(x for x in ("bias", "sinks") if given.get(x) is not None),
         ]
     results = flattened(results)
-    expected = expect(
-        **unpaged({name: _on_host(x) for name, x in given.items()}), precision=precision
-    )
+    given = {name: _on_host(x) for name, x in given.items()}
+    expected = over_pages(expect, given | {"precision": precision})
     if unknown := [name for name in results if name not in expected]:
         raise ValueError(
             f"results has {unknown[0]!r}; these arguments determine only {', '.join(expected)}"

@@ -10,7 +10,6 @@ import numpy as np
 from hypothesis import strategies as st
 
 from cuflash._core.arrays import Array, Shape
-from cuflash.reference._pages import gather_pages
 from cuflash.reference._variant import Pairs, Variant, as_columns, as_rows
 from cuflash.testing._values import ATTENTION_VALUES, kinds
 
@@ -66,14 +65,6 @@ def arguments(arrays: Mapping[str, Array], options: Mapping[str, Any]) -> dict[s
             own = [name for name in arrays if name.startswith(prefix)]
             merged[option] = value(**{name.removeprefix(prefix): arrays[name] for name in own})
     return merged
-
-
-def unpaged(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of the same call without a page table."""
-    given = dict(given)
-    if (table := given.pop("page_table", None)) is not None:
-        given |= {name: gather_pages(given[name], table, given["q"].shape[:-3]) for name in "kv"}
-    return given
 
 
 @dataclass(frozen=True)

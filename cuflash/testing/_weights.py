@@ -12,7 +12,8 @@ from cuflash._core.arrays import Array
 from cuflash._core.plan import Device, Kernel
 from cuflash._core.view import View
 from cuflash.reference._attention import Dense
-from cuflash.testing._cases import arguments, unpaged
+from cuflash.reference._pages import over_pages
+from cuflash.testing._cases import arguments
 from cuflash.testing._tolerance import Arithmetic, Expected, _Errors
 
 
@@ -43,9 +44,13 @@ def weights_kernels(given: Mapping[str, Any], device: Device) -> set[Kernel]:
 
 def expect_weights(arrays: Mapping[str, Array], **options: Any) -> dict[str, Expected]:
     """They have the errors that `expect` allows the softmax, and then float32's rounding."""
-    given = _of_weights(unpaged(arguments(arrays, options)))
-    rounding = Arithmetic.of(given["q"].dtype, given.pop("precision", "default"))
-    given.pop("deterministic", None)
-    dense = Dense(v=given["k"][..., :0], **given)
-    errors, stored = _Errors(dense, rounding), Arithmetic.of(np.dtype(np.float32), "default")
+    return over_pages(_expect_unpaged, _of_weights(arguments(arrays, options)), query_axis=1)
+
+
+def _expect_unpaged(
+    q: Array, k: Array, precision: str = "default", deterministic: bool = False, **options: Any
+) -> dict[str, Expected]:
+    dense = Dense(q, k, k[..., :0], **options)
+    errors = _Errors(dense, Arithmetic.of(q.dtype, precision))
+    stored = Arithmetic.of(np.dtype(np.float32), "default")
     return {"weights": stored.finish(errors.dropped, errors.weights * dense.kept)}

@@ -13,7 +13,8 @@ from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import cuflash
-from cuflash.testing._cases import Case, cases, unpaged
+from cuflash.reference._pages import over_pages
+from cuflash.testing._cases import Case, cases
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._tolerance import excess, expect
 from cuflash.testing._variants import variants
@@ -155,10 +156,10 @@ def missed(case, options):
         options = options - {"cu_seqlens"}  # the others' shapes would give its loss away
     options = {name for name in options & given.keys() if given[name] is not None}
     if options:
-        right = expect(**unpaged(given), precision="fast")["out"]  # the widest tolerance
+        right = over_pages(expect, given | {"precision": "fast"})["out"]  # the widest tolerance
     for option in options:
         with np.errstate(all="ignore"):
-            out = cuflash.reference.attention(**unpaged(without(option, given))).astype(case.dtype)
+            out = cuflash.reference.attention(**without(option, given)).astype(case.dtype)
         if (excess(out, right)[np.isfinite(out)] > 2).any():
             yield option
 

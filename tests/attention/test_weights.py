@@ -9,7 +9,8 @@ import pytest
 
 import cuflash
 from cuflash._core.datasheets import DATASHEETS, named_device
-from cuflash.testing._cases import Case, arguments, cases, unpaged
+from cuflash.reference._pages import gather_pages
+from cuflash.testing._cases import Case, arguments, cases
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._tolerance import assert_close, expect
 from cuflash.testing._variants import Normal, Pattern, variants
@@ -157,8 +158,9 @@ def test_the_references_weights_times_v_are_its_output():
     )
     for case in (BUSY, paged):
         given = arguments(case.arrays(), case.options)
-        out, v = cuflash.reference.attention(**given), unpaged(given)["v"].astype(float)
-        del given["v"]
+        out, v = cuflash.reference.attention(**given), given.pop("v").astype(float)
+        if case.pool:
+            v = gather_pages(v, given["page_table"], case.batch)
         weights = cuflash.reference.attention_weights(**given)
         product = np.einsum("...hts,...shd->...thd", weights, np.nan_to_num(v).repeat(2, -2))
         np.testing.assert_allclose(product, out, atol=1e-14)

@@ -18,9 +18,10 @@ from hypothesis import example, given, seed, settings
 import cuflash
 from cuflash._attention import bounds
 from cuflash._attention.schema import ROWS
+from cuflash.reference._pages import over_pages
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import by_name, call, copy_back, memory_of, to_gpu
-from cuflash.testing._cases import POISON, arguments, unpaged
+from cuflash.testing._cases import POISON, arguments
 from cuflash.testing._guards import guarded_memory
 from cuflash.testing._weights import weights_by
 from tests.support import emulator, executors
@@ -71,7 +72,7 @@ class Backend:
             assert result.dtype == ("float32" if name in ("lse", "max") else like.dtype), name
         arrays.pop("out", None)
         tolerance.assert_close(
-            results, tolerance.expect(**unpaged(arguments(arrays, case.options)))
+            results, over_pages(tolerance.expect, arguments(arrays, case.options))
         )
 
     def run(self, arrays, **options):

@@ -104,7 +104,24 @@ def test_the_matmul_assertion_rejects_narrow_sums_and_a_lost_term(dtype):
             testing.assert_matmul_close(wrong.astype(dtype), a, b)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_assertion_follows_a_page_table_past_freed_pages(packed):
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((*x, 2, 8), np.float32) for x in ((2, 3), (5, 4), (5, 4)))
+    k[0] = v[0] = np.nan
+    options = {"page_table": [[-1, 1, 2], [4, 3, -1]], "kv_lengths": [12, 6], "window": (4, 0)}
+    gathered = [x[[[1, 1, 2], [4, 3, 3]]].reshape(2, 12, 2, 8) for x in (k, v)]
+    out = cuflash.attention(q, *gathered, kv_lengths=[12, 6], window=(4, 0))
+    if packed:
+        q, out, options["cu_seqlens"] = q.reshape(6, 2, 8), out.reshape(6, 2, 8), [0, 3, 6]
+    testing.assert_attention_close({"out": out}, q, k, v, **options)
+    options["page_table"][1] = [3, 4, -1]
+    with pytest.raises(AssertionError, match=r"out\[[345]," if packed else r"out\[1,"):
+        testing.assert_attention_close({"out": out}, q, k, v, **options)
+
+
 q = np.ones((1, 1, 8), np.float32)
+MIXED_STEP = {"page_table": [[0]], "kv_lengths": [1], "cu_seqlens": [0, 1]}
 
 
 @pytest.mark.parametrize(
@@ -124,6 +141,10 @@ q = np.ones((1, 1, 8), np.float32)
         (lambda: testing.assert_attention_close({}, q, q, q), "at least one"),
         (lambda: testing.assert_attention_close(q, q, q, q), "at least one"),
         (lambda: testing.assert_attention_close({"dq": q}, q, q, q), "gradients need dout"),
+        (
+            lambda: testing.assert_attention_close({"dq": q}, q, q, q, dout=q, **MIXED_STEP),
+            "have no gradients",
+        ),
         (lambda: testing.assert_matmul_close(q, q, q, precision="best"), "precision is 'best'"),
     ],
 )
