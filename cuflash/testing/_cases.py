@@ -147,9 +147,11 @@ class Case:
         pool = self.layouts.get(f"{name} pool", Layout()).empty(
             (pages, size, *rows.shape[-2:]), self.dtype
         )
-        keys = np.broadcast_to(np.arange(self.keys), rows.shape[:-2])
-        real = keys < np.expand_dims(given["kv_lengths"], -1)
         ids = np.repeat(np.asarray(given["page_table"], int), size, axis=-1)
+        keys = np.broadcast_to(np.arange(self.keys), ids.shape)
+        if "cu_seqlens" in given:  # each sequence has the same rows, in an order of its own
+            rows = rows.take(keys + np.arange(len(ids))[:, None], axis=0, mode="wrap")
+        real = (keys < np.expand_dims(given["kv_lengths"], -1)) & (ids >= 0)
         pool[ids[real], keys[real] % size] = rows[real]
         return pool
 
@@ -161,6 +163,8 @@ class Case:
         shape = self.logits
         pairs = Pairs(shape, Variant(**extents))
         rows, columns = pairs.queries.real, pairs.keys.real
+        if self.pool and "cu_seqlens" in given:  # each column stands for a key of every sequence
+            columns = np.ones_like(columns)
         real = {"q": rows, "k": columns, "v": columns, "dout": rows, "dlse": rows}
         if np.shape(arrays.get("bias", 0)) == shape:
             real["bias"] = np.broadcast_to(as_rows(rows) & as_columns(columns), shape)

@@ -91,7 +91,8 @@ def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVaria
     if {"table_mod", "smooth_mod", "relative_mod"} & {*features} and dice.random() < 1 / 2:
         features.append("trained")
     if kind in ("paged", "prefill"):
-        features = ["pages", *(name for name in features if name != "positions")]
+        pages = dice.choice(("pages", "pages", "packed_pages"))
+        features = [pages, *(name for name in features if name != "positions")]
     elif kind == "split":
         features = [name for name in features if name != "deterministic"]
     return KernelVariant(
@@ -132,6 +133,8 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
         case = replace(case, queries=queries, given=("out",) if "out" in case.given else ())
     else:
         case = draw(_decoding(variant, longest))
+    if "packed_pages" in variant.features:
+        case = replace(case, batch=(), layouts={})
 
     would_decode = variant.kind == "split" or "deterministic" in variant.features
     if would_decode and variant.kind not in ("decode", "paged"):

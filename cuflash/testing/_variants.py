@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import cuflash
 from cuflash._core.arrays import Array, Shape
+from cuflash.reference._pages import keys_seen
 from cuflash.reference._variant import Pairs, Variant
 from cuflash.testing import _mods as mods
 from cuflash.testing._cases import Case, Layout, among, arguments, layouts
@@ -208,33 +209,43 @@ class _Recipe:
             offsets = self._points(rooms[1]) - self._points(rooms[0] // 3)
             self._add_index("q_offset", self._spoil(offsets), self._place())
 
-    def pages(self) -> None:
+    def pages(self, packed: bool = False) -> None:
         """A paged cache, in place of `positions`. It adds keys, so it must be the first feature."""
         size = self._pick(*_PAGE_SIZES, None) or self.draw(st.integers(1, 300))
         width = -(-self.case.keys // size)
-        pages = max(1, self.examples * width + self._pick(2, 0))
-        self.case = replace(self.case, keys=width * size, pool=(pages, size))
+        self.case = replace(self.case, keys=width * size)
+        rooms = self._pack(paged=True) if packed else self._rooms()
         others = self._some(["q_lengths", "q_offset"], [0, 1, 2])
-        self._add_positions(["kv_lengths", *others], self._rooms())
+        self._add_positions(["kv_lengths", *others], rooms)
+        if self._pick(False, False, True):  # which leaves pages behind it
+            self.options["window"] = (self._pick(20, 0, 64, 130), self._pick(0, None))
 
-        table = self.random.permutation(pages)[: self.examples * width]
+        spare = self._pick(1, 0)  # at either end of the pool: a GPU clamps -1 to the first
+        self.case = replace(self.case, pool=(max(1, self.examples * width + 2 * spare), size))
+        table = spare + self.random.permutation(self.examples * width)
         shared = self.random.random(table.size) < self._pick(0.3, 0, 1)
         table = np.where(shared, self.random.choice(table, table.size), table)
-        table = table.reshape(*self.case.batch, width)
+        table = table.reshape(*rooms[0].shape, width)
         if self._pick(True, False):  # or else the entries past a length name pages of NaN
-            lengths = (self.options | self.operands)["kv_lengths"]
-            table[np.arange(width) * size >= np.expand_dims(lengths, -1)] = -1
+            rows = (*self.case.batch, self.case.queries)
+            seen = keys_seen(rows, self.case.keys, self.options | self.operands)
+            table[~seen.reshape(*table.shape, size).any(axis=-1)] = -1
         self._add_index("page_table", table, self._place())
         for name in ("k", "v"):
             if self.layouts.pop(name, None):
                 self.layouts[f"{name} pool"] = self.draw(layouts(4, writable=True))
 
-    def _pack(self) -> tuple[Array, Array]:
+    def packed_pages(self) -> None:
+        """`pages` for a case without a batch, whose queries it packs."""
+        self.pages(packed=True)
+
+    def _pack(self, paged: bool = False) -> tuple[Array, Array]:
         """Adds `cu_seqlens`, and returns each sequence's numbers of queries and keys.
 
         For cuflash itself, it may end in -1 for some unused sequences, whose numbers are -1 too.
         """
-        used, unused = self._pick(2, 3, 2, 1, 5, 40), 0 if self.only else self._pick(0, 2, 0, 1, 9)
+        used = self._pick(2, 3, 2, 1, 5, 9 if paged else 40)  # paged ones are checked one by one
+        unused = 0 if self.only else self._pick(0, 2, 0, 1, 9)
         self.examples = used + unused
 
         def offsets(tokens: int, multiple: int) -> Array:
@@ -250,6 +261,9 @@ class _Recipe:
         multiples = self.only.multiples if self.only else (1, 1)
         q, kv = map(offsets, (self.case.queries, self.case.keys), multiples)
         place = self._place()
+        if paged:
+            self._add_index("cu_seqlens", q, place)
+            return rooms(q, self.case.queries), np.full(self.examples, self.case.keys)
         if multiples[0] == multiples[1] and self._shared():
             self._add_index("cu_seqlens", kv := q, place)
         elif place == "device":
@@ -412,7 +426,8 @@ def variants(
         recipe.case, options=recipe.options, operands=recipe.operands, layouts=recipe.layouts
     )
     # Restrictions pile up, and a call that sees next to nothing shows little: keep only a few.
-    assume(recipe.random.random() < 0.15 or _visible(case).sum() > 0.03 * math.prod(case.logits))
+    kept = recipe.random.random() < 0.15 or "packed_pages" in features
+    assume(kept or _visible(case).sum() > 0.03 * math.prod(case.logits))
     return case
 
 

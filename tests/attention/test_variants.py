@@ -129,8 +129,14 @@ def test_drawn_paged_caches_match_the_reference(backend):
     check_drawn(backend, variant.cases(backend.longest), "pages")
 
 
+@on(NUMPY, HOPPER, PORTABLE_99K, EMULATED[0])
+def test_drawn_mixed_steps_match_the_reference(backend):
+    variant = KernelVariant("prefill", "bfloat16", 64, 64, features=("packed_pages",))
+    check_drawn(backend, variant.cases(backend.longest), "packed pages", share=1 / 2)
+
+
 def drawn_above(backend):
-    """The very cases that the two tests above give a backend."""
+    """The very cases that two of the tests above give a backend."""
     tests = [partial(test_drawn_paged_caches_match_the_reference, backend)]
     tests += [partial(test_matches_the_reference, *row.values) for row in rows(backend)]
     for test in tests:

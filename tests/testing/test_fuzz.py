@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, find, given, settings
 
 from cuflash import testing
 from cuflash._attention import cpu as _cpu
@@ -23,7 +23,7 @@ from cuflash._cuda.device import UnavailableError
 from cuflash.bench import _tune
 from cuflash.testing import _fuzz, _jobs, _subjects
 from cuflash.testing._palette import KernelVariant
-from cuflash.testing._subjects import Backend, backend_trials
+from cuflash.testing._subjects import Backend, Trial, backend_trials
 from tests.support import ROOT
 from tests.support.fuzz_targets import FAULTS
 
@@ -280,9 +280,22 @@ def test_a_pool_is_nan_wherever_no_real_key_lies(case):
     used = np.zeros(case.pool, bool)
     for example in np.ndindex(case.batch):
         pages, rows = np.divmod(np.arange(np.asarray(given["kv_lengths"])[example]), case.pool[1])
-        used[np.asarray(given["page_table"], int)[example][pages], rows] = True
+        ids = np.asarray(given["page_table"], int)[example][pages]
+        used[ids[ids >= 0], rows[ids >= 0]] = True
     for name in ("k", "v"):
         assert (np.isnan(given[name]) == ~used[..., None, None]).all()
+
+
+@pytest.mark.parametrize("feature", ["pages", "packed_pages"])
+def test_some_drawn_tables_have_a_freed_page_before_a_live_one(feature):
+    def has_one(case):
+        table = np.asarray((case.options | case.operands)["page_table"])
+        return ((table[..., :-1] < 0) & (table[..., 1:] >= 0)).any()
+
+    drawn = KernelVariant("paged", "float16", 32, 32, features=(feature,)).cases(300)
+    case = find(drawn, has_one, settings=settings(max_examples=1000, phases=[Phase.generate]))
+    assert ("cu_seqlens" in case.arguments()) == (feature == "packed_pages")
+    assert Trial(Backend("numpy"), case).check() <= 1
 
 
 @pytest.mark.parametrize(
