@@ -151,7 +151,8 @@ def without(option, given):
         return given | {"seed": 0}
     if option == "page_table":
         table = np.asarray(given[option])
-        return given | {option: np.arange(table.size).reshape(table.shape)}
+        pools = {name: np.nan_to_num(given[name].astype(float)) for name in "kv"}  # NaN would tell
+        return given | pools | {option: np.arange(table.size).reshape(table.shape)}
     return {name: value for name, value in given.items() if name != option}
 
 
