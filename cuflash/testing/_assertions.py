@@ -6,7 +6,6 @@ from typing import Any, get_args
 from cuflash._core.arrays import Array
 from cuflash._core.formats import Precision
 from cuflash._cuda.arrays import to_host
-from cuflash.reference._pages import over_pages
 from cuflash.testing._calls import flattened
 from cuflash.testing._tolerance import assert_close, expect, expect_product
 
@@ -53,8 +52,7 @@ def assert_attention_close(
             *(x for x in ("bias", "sinks") if given.get(x) is not None),
         ]
     results = flattened(results)
-    given = {name: _on_host(x) for name, x in given.items()}
-    expected = over_pages(expect, given | {"precision": precision})
+    expected = expect(**{name: _on_host(x) for name, x in given.items()}, precision=precision)
     if unknown := [name for name in results if name not in expected]:
         raise ValueError(
             f"results has {unknown[0]!r}; these arguments determine only {', '.join(expected)}"

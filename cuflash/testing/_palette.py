@@ -133,8 +133,6 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
         case = replace(case, queries=queries, given=("out",) if "out" in case.given else ())
     else:
         case = draw(_decoding(variant, longest))
-    if "packed_pages" in variant.features:
-        case = replace(case, batch=(), layouts={})
 
     would_decode = variant.kind == "split" or "deterministic" in variant.features
     if would_decode and variant.kind not in ("decode", "paged"):

@@ -22,7 +22,6 @@ from cuflash._core.plan import Device, Kernel
 from cuflash._core.view import View
 from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import UnavailableError, find_device
-from cuflash.reference._pages import over_pages
 from cuflash.testing._caches import check_caches
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, Case, arguments, poisoned
@@ -207,7 +206,7 @@ def check(subject: Backend | Target, case: Call) -> float:
 def expected(arrays: Mapping[str, Array], options: Mapping[str, Any]) -> dict[str, Expected]:
     given = arguments(arrays, options)
     given.pop("out", None)
-    return over_pages(expect, given)
+    return expect(**given)
 
 
 def outcome_of(check: Callable[[], float]) -> float | str | Declined:

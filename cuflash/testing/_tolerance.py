@@ -33,6 +33,7 @@ from cuflash import reference
 from cuflash._core.arrays import Array
 from cuflash._cuda.arrays import to_host
 from cuflash.reference._attention import Dense, summed_at, summed_to, transpose
+from cuflash.reference._pages import over_pages
 from cuflash.testing._values import limits
 
 _SPREAD = 5
@@ -218,11 +219,19 @@ def _change(function: Callable[[Array], Array], x: Array, reach: Array) -> Array
 
 
 def expect(
+    q: Array, k: Array, v: Array, dout: Array = None, dlse: Array = None, **options: Any
+) -> dict[str, Expected]:
+    """What attention must give: "out" and "lse" and, with `dout`, the gradients of `wrt`."""
+    given = {"q": q, "k": k, "v": v, "dout": dout, "dlse": dlse, **options}
+    return over_pages(_expect_unpaged, given)
+
+
+def _expect_unpaged(
     q: Array,
     k: Array,
     v: Array,
-    dout: Array = None,
-    dlse: Array = None,
+    dout: Array,
+    dlse: Array,
     *,
     precision: str = "default",
     deterministic: bool = False,
@@ -230,7 +239,6 @@ def expect(
     return_max: bool = False,
     **options: Any,
 ) -> dict[str, Expected]:
-    """What attention must give: "out" and "lse" and, with `dout`, the gradients of `wrt`."""
     dense, rounding = Dense(q, k, v, **options), Arithmetic.of(q.dtype, precision)
     errors = _Errors(dense, rounding)
     out_error = _product(errors.of_dropped(_run(dense.k)), dense.v)

@@ -236,7 +236,7 @@ class _Recipe:
                 self.layouts[f"{name} pool"] = self.draw(layouts(4, writable=True))
 
     def packed_pages(self) -> None:
-        """`pages` for a case without a batch, whose queries it packs."""
+        """`pages`, with the queries packed."""
         self.pages(packed=True)
 
     def _pack(self, paged: bool = False) -> tuple[Array, Array]:
@@ -417,7 +417,8 @@ def variants(
     """
     case = draw(plain)
     packs = may_pack and "positions" in features and (only is None or "cu_seqlens" in only.options)
-    if packs and draw(among(False, False, True)):
+    mixed = "packed_pages" in features
+    if mixed or (packs and draw(among(False, False, True))):
         case = replace(case, batch=(), layouts={})  # so that it can be packed
     recipe = _Recipe(draw, case, features, wild, only)
     for feature in ("band", *features):
@@ -426,7 +427,7 @@ def variants(
         recipe.case, options=recipe.options, operands=recipe.operands, layouts=recipe.layouts
     )
     # Restrictions pile up, and a call that sees next to nothing shows little: keep only a few.
-    kept = recipe.random.random() < 0.15 or "packed_pages" in features
+    kept = recipe.random.random() < 0.15 or mixed  # `_visible` cannot pack queries alone
     assume(kept or _visible(case).sum() > 0.03 * math.prod(case.logits))
     return case
 

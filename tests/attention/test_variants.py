@@ -13,7 +13,6 @@ from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import cuflash
-from cuflash.reference._pages import over_pages
 from cuflash.testing._cases import Case, cases
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._tolerance import excess, expect
@@ -163,7 +162,7 @@ def missed(case, options):
         options = options - {"cu_seqlens"}  # the others' shapes would give its loss away
     options = {name for name in options & given.keys() if given[name] is not None}
     if options:
-        right = over_pages(expect, given | {"precision": "fast"})["out"]  # the widest tolerance
+        right = expect(**given, precision="fast")["out"]  # the widest tolerance
     for option in options:
         with np.errstate(all="ignore"):
             out = cuflash.reference.attention(**without(option, given)).astype(case.dtype)

@@ -18,7 +18,6 @@ from hypothesis import example, given, seed, settings
 import cuflash
 from cuflash._attention import bounds
 from cuflash._attention.schema import ROWS
-from cuflash.reference._pages import over_pages
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import by_name, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, arguments
@@ -71,9 +70,7 @@ class Backend:
             like = arrays.get(primal_of(name), arrays["q"])
             assert result.dtype == ("float32" if name in ("lse", "max") else like.dtype), name
         arrays.pop("out", None)
-        tolerance.assert_close(
-            results, over_pages(tolerance.expect, arguments(arrays, case.options))
-        )
+        tolerance.assert_close(results, tolerance.expect(**arguments(arrays, case.options)))
 
     def run(self, arrays, **options):
         """Like `call`."""
