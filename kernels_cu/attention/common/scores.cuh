@@ -98,6 +98,39 @@ class Visibility {
     }
   }
 
+  // A warp's rows mostly share one id. For each that they have, four ballots compare it with 128
+  // columns', in the orders of a quad's four lanes.
+  DEVICE void apply(const SegmentRule& rule, const Problem& problem, const Slab& slab) {
+    const auto id_at = [&](bool of_row, int row, int column) {
+      const Band& band = slab.work.band;
+      const Position at = slab.work.position<kKeyRows>(problem, 0, min(row, band.rows - 1),
+                                                       min(column, band.columns - 1));
+      return of_row == kKeyRows ? rule.of_key(at) : rule.of_query(at);
+    };
+    int own[2];
+    UNROLL for (int half = 0; half < 2; ++half) own[half] =
+        id_at(true, slab.own_row(problem, half).row, 0);
+    UNROLL for (int first = 0; first < kValues / 2; first += 32) {
+      int others[4];
+      UNROLL for (int lane = 0; lane < 4; ++lane) {
+        const int bit = min(first + lane_index(), kValues / 2 - 1);
+        others[lane] = id_at(false, 0, slab.visit.column + bit / 2 * 8 + 2 * lane + bit % 2);
+      }
+      bool done[2] = {};
+      NO_UNROLL while (const u32 lanes = __ballot_sync(kAllLanes, !(done[0] && done[1]))) {
+        const int id = __shfl_sync(kAllLanes, done[0] ? own[1] : own[0], __ffs(lanes) - 1);
+        u32 hidden = 0;
+        UNROLL for (int lane = 0; lane < 4; ++lane) {
+          const u32 differ = __ballot_sync(kAllLanes, others[lane] != id);
+          if (lane == lane_index() % 4) hidden = differ;
+        }
+        UNROLL for (int half = 0; half < 2; ++half) {
+          if (own[half] == id) bits[half] &= ~(u64(hidden) << first), done[half] = true;
+        }
+      }
+    }
+  }
+
   u64 bits[2] = {~0ull, ~0ull};
 };
 

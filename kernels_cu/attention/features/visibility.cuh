@@ -1,8 +1,8 @@
 // The rules that hide scores inside the band: block_mask, segment_ids, mask and mask_mod.
 //
-// A rule says whether it `allows` one position, and how much of a box of them it `covers`.
-// summarise.cu asks the second for each tile that bounds.cuh leaves in doubt, so that kernels skip
-// the empty tiles and ask the first only in the mixed ones.
+// A rule says whether it `allows` one position (or for segments, what must be equal there), and how
+// much of a box of them it `covers`. summarise.cu asks the second for each tile that bounds.cuh
+// leaves in doubt, so that kernels skip the empty tiles and ask the first only in the mixed ones.
 #pragma once
 #include "attention/features/mods.cuh"
 
@@ -56,20 +56,26 @@ struct BlockRule {
 struct SegmentRule {
   const Problem& problem;
 
-  DEVICE bool allows(const Position& at) const {
-    return problem.at<int>(problem.q_segments, at.example, at.query()) ==
-           problem.at<int>(problem.kv_segments, at.example, at.key());
+  // It allows the positions where these two are equal.
+  DEVICE int of_query(const Position& at) const {
+    return problem.at<int>(problem.q_segments, at.example, at.query());
+  }
+  DEVICE int of_key(const Position& at) const {
+    return problem.at<int>(problem.kv_segments, at.example, at.key());
   }
 
+  // A lane starts all its loads before it waits for one.
   DEVICE Coverage covers(const Box& box) const {
-    const Position at = box.corner;
-    return compare(ids(problem.q_segments, at.example, at.query(), box.queries),
-                   ids(problem.kv_segments, at.example, at.key(), box.keys));
+    Ids queries, keys;
+    NO_UNROLL for (int first = 0; first < max(box.queries, box.keys); first += 128) {
+      UNROLL for (int step = 0; step < 128; step += 32) {
+        const int n = first + step + lane_index();
+        const Position at = box.corner.moved(min(n, box.queries - 1), min(n, box.keys - 1));
+        queries.take(of_query(at)), keys.take(of_key(at));
+      }
+    }
+    return compare(queries.of_warp(), keys.of_warp());
   }
-
-  struct Ids {
-    int low, high;
-  };
 
   template <class Interval>
   static DEVICE Coverage compare(Interval queries, Interval keys) {
@@ -77,19 +83,20 @@ struct SegmentRule {
             min(queries.low, keys.low) != max(queries.high, keys.high)};
   }
 
-  DEVICE Ids ids(const Array& segments, int example, int first, int count) const {
-    const int start = problem.at<int>(segments, example, first);
-    Ids found = {start, start};
-    for (int i = lane_index(); i < count; i += 32) {
-      const int id = problem.at<int>(segments, example, first + i);
-      found = {min(found.low, id), max(found.high, id)};
+  struct Ids {
+    int low = 2147483647, high = -2147483647 - 1;
+
+    DEVICE void take(int id) { low = min(low, id), high = max(high, id); }
+
+    DEVICE Ids of_warp() const {
+      Ids all = *this;
+      UNROLL for (int step = 1; step < 32; step *= 2) {
+        all = {min(all.low, __shfl_xor_sync(kAllLanes, all.low, step)),
+               max(all.high, __shfl_xor_sync(kAllLanes, all.high, step))};
+      }
+      return all;
     }
-    UNROLL for (int step = 1; step < 32; step *= 2) {
-      found = {min(found.low, __shfl_xor_sync(kAllLanes, found.low, step)),
-               max(found.high, __shfl_xor_sync(kAllLanes, found.high, step))};
-    }
-    return found;
-  }
+  };
 };
 
 struct MaskRule {
