@@ -68,7 +68,8 @@ class Features:
         )
         # Whether the work between products is much more than a plain softmax's.
         self.needs_registers = self.changes_scores or "weight" in kinds
-        self.is_plain = not (self.needs_registers or self.sparse or self.ragged)
+        self.only_band = not (self.needs_registers or self.sparse)
+        self.is_plain = self.only_band and not self.ragged
         self.scales_vary = "scale" in views and any(views["scale"].strides[-2:])  # within a head
 
     def constants(self) -> Constants:
@@ -79,6 +80,7 @@ class Features:
             **{row.flag: True for row in self._in_use if row.flag},
             **{alias: FORMATS[problem.spec(name).dtype].cuda for alias, name in typed},
             **({"kReturnsMax": True} if "max" in self._views else {}),
+            "kMapped": problem.mapped_axes > 0 and not self.only_band,
             "kRagged": self.ragged,
             "kSparse": self.sparse,
             "kPackedPages": problem.packed and problem.pool is not None,
@@ -88,7 +90,7 @@ class Features:
         if self._mod_arguments:
             found |= {"kModArguments": len(self._mod_arguments), "kModRank": self._mod_rank}
             read = (self._views[x.operand] for x in self._mod_arguments if x.operand)
-            if any(abs(n) > INT[1] for view in read for n in (*view.shape, *view.strides)):
+            if any(abs(n) > INT[1] for view in read for n in (*view.shape, *view.bounds)):
                 found["ModIndex"] = "i64"
         return found
 
@@ -96,7 +98,9 @@ class Features:
         """For a kernel that sums along the keys or, with `key_rows`, the queries."""
         problem, (left, right) = self._problem, self._problem.reach
         width = math.inf if left is None or right is None else left + right
-        is_long = min(width, problem.queries if key_rows else problem.keys) > _LONGEST_PLAIN_SUM
+        heads = problem.group if key_rows and problem.arithmetic.refines else 1
+        terms = heads * min(width, problem.queries if key_rows else problem.keys)
+        is_long = terms > _LONGEST_PLAIN_SUM
         return {"kLongSums": True} if is_long and not problem.arithmetic.widens else {}
 
     def rules_vary(self) -> tuple[bool, bool]:
@@ -174,11 +178,15 @@ class Features:
     def _mod_argument(self, argument: mods.Argument) -> Value:
         if argument.operand is None:
             return {"real" if isinstance(argument.scalar, float) else "integer": argument.scalar}
-        sizes = self._views[argument.operand].shape[-argument.rank :]
+        view = self._views[argument.operand]
+        sizes = view.shape[-argument.rank :]
         if 0 in sizes:
             raise ValueError(f"{argument.operand} has shape {sizes}; it must not be empty")
-        padded = [*sizes, *[1] * (self._mod_rank - argument.rank)]
-        return {**self.array(argument.operand, self._mod_rank), "sizes": padded}
+        strides, spare = view.strides[-argument.rank :], self._mod_rank - argument.rank
+        return self.array(argument.operand) | {
+            "strides": [stride // view.itemsize for stride in strides] + [0] * spare,
+            "sizes": [*sizes, *[1] * spare],
+        }
 
 
 def _positions(problem: Problem) -> dict[str, Range]:

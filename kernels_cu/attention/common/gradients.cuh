@@ -79,17 +79,26 @@ DEVICE void training_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Sla
   const Visibility<kKeyRows, kValues> visible(problem, slab);
   BiasGradient dbias(problem, corner);
   Training<kKeyRows, kValues> training(problem, corner);
-  for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
-    const Real score = stats.shifted(logit.value, i);
-    const Real weight = stats.weight(score, i, problem), p = visible[i] ? weight : 0;
-    const Real difference = dropout.of(dp[i], dropout.keeps(i)) - stats.delta(i);
-    const Real dlogit = p == 0 ? 0 : score_gradient_of(p, difference);
-    training.for_each([&](auto& terms) { terms.set(i, logit, dlogit); });
-    dp[i] = through(logit.mod_slope, dlogit);
-    dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible[i]);
-    dp[i] *= logit.cap_slope;
-    s[i] = dropout.of(p, dropout.keeps(i));
-  });
+  const auto finish_values = [&](bool is_plain) __attribute__((always_inline)) {
+    for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
+      if (!is_plain && i % 8 == 0) __syncwarp();  // as with kCrowded, below
+      const Real score = is_plain ? logit.value : stats.shifted(logit.value, i);
+      const Real weight = stats.weight(score, i, problem), p = is_plain || visible[i] ? weight : 0;
+      const Real dlogit =
+          score_gradient_of(p, dropout.of(dp[i], dropout.keeps(i)) - stats.delta(i));
+      training.for_each([&](auto& terms) { terms.set(i, logit, dlogit); });
+      dp[i] = through(logit.mod_slope, dlogit);
+      dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], is_plain || visible[i]);
+      dp[i] *= logit.cap_slope;
+      s[i] = dropout.of(p, dropout.keeps(i));
+    });
+  };
+  // Most fragments have nothing hidden and no extreme query, and get code that asks about neither.
+  if (!stats.any_shifted() && !slab.visit.masked) {
+    finish_values(true);
+  } else {
+    finish_values(false);
+  }
   training.for_each([](auto& terms) { terms.add_all(); });
 }
 

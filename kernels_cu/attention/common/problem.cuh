@@ -32,6 +32,7 @@ constexpr bool kLongSums = PLANNED_OR(false);  // a walk may be too long for one
 constexpr bool kReturnsMax = PLANNED_OR(false);  // each row's largest logit is a result
 // work.cuh
 constexpr bool kOrigin = PLANNED_OR(false);  // the call is part of a larger problem
+constexpr bool kMapped = PLANNED_OR(false);  // jax.vmap has joined several calls
 // features/dropout.cuh
 constexpr bool kDropout = PLANNED_OR(false);  // some weights are dropped at random
 // features/mods.cuh
@@ -39,7 +40,7 @@ constexpr bool kScoreMod = PLANNED_OR(false);  // the user's expression changes 
 constexpr bool kMaskMod = PLANNED_OR(false);   // the user's expression hides scores
 constexpr int kModArguments = PLANNED_OR(1);   // of both together, and at least 1
 constexpr int kModRank = PLANNED_OR(1);        // the most axes of any, and at least 1
-using ModIndex = PLANNED_OR(int);              // holds their sizes and strides
+using ModIndex = PLANNED_OR(int);              // holds their sizes, and any offset in them
 // features/trained.cuh
 constexpr int kTraining = PLANNED_OR(0);  // this pass's SumStep for the arrays that it trains
 constexpr int kReads = PLANNED_OR(1);     // of those, and at least 1
@@ -54,7 +55,7 @@ struct Array {
 struct ModArgument {
   const u8* data;
   i64 batch[kBatchAxes];
-  ModIndex strides[kModRank], sizes[kModRank];
+  ModIndex strides[kModRank], sizes[kModRank];  // in elements
   i64 integer;
   Real real;
 };

@@ -89,6 +89,7 @@ struct Work : PieceOfWork<kSplitKeys> {
   // `tile` is a slot (see sequence.cuh) of kRows rows. A spare slot has row >= room.
   template <bool kKeyRows, int kRows>
   static DEVICE Work of(const Problem& problem, int example, int head, int tile, int gap = 1) {
+    static_assert(!kFewestQueries || kRows <= 2 * kFewestQueries, "see first_slot");
     const Sequence sequence = Sequence::of<kKeyRows>(problem, example, tile, kRows, gap);
     const Span rows = kKeyRows ? sequence.keys : sequence.queries;
     const Span columns = kKeyRows ? sequence.queries : sequence.keys;
@@ -111,7 +112,8 @@ struct Work : PieceOfWork<kSplitKeys> {
   template <bool kKeyRows>
   DEVICE Position position(const Problem& problem, int query_head, int at_row,
                            int at_column) const {
-    const int id = is_packed(problem) ? sequence : u32(example) % problem.examples_per_call;
+    const int own = kMapped ? u32(example) % problem.examples_per_call : example;
+    const int id = is_packed(problem) ? sequence : own;
     if constexpr (kKeyRows)
       return {example, id, query_head, at_column, at_row, column_start, row_start, q_offset};
     return {example, id, query_head, at_row, at_column, row_start, column_start, q_offset};

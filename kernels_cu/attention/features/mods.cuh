@@ -59,19 +59,20 @@ template <class T, int kRank, int kAxis = 0>
 struct Indexable {
   const ModArgument& array;
   const u8* data;
-  u32 place = 0;
+  ModIndex offset = 0;  // in elements, which makes for the fewest instructions
 
   template <class Index>
   DEVICE auto operator[](Index index) const {
-    const ModIndex at = clamp<decltype(index + ModIndex())>(index, 0, array.sizes[kAxis] - 1);
-    const u8* chosen = data + i64(at) * array.strides[kAxis];
-    const u32 chosen_place = place * u32(array.sizes[kAxis]) + u32(at);
+    using Wide = decltype(index + ModIndex());
+    const ModIndex at = max(min(Wide(index), Wide(array.sizes[kAxis] - 1)), Wide(0));
+    const ModIndex chosen =
+        kSameType<T, void> ? offset * array.sizes[kAxis] + at : offset + at * array.strides[kAxis];
     if constexpr (kAxis + 1 < kRank) {
-      return Indexable<T, kRank, kAxis + 1>{array, chosen, chosen_place};
+      return Indexable<T, kRank, kAxis + 1>{array, data, chosen};
     } else if constexpr (kSameType<T, void>) {
-      return chosen_place;
+      return u32(chosen);
     } else {
-      return widen(*reinterpret_cast<const T*>(chosen));
+      return widen(reinterpret_cast<const T*>(data)[chosen]);
     }
   }
 

@@ -49,7 +49,7 @@ struct Reads : Scope {
 
 // `chain`, with no guard where the compiler can see that the slope is 1 or -1, as it mostly is.
 DEVICE Real through(Real slope, Real gradient) {
-  return fabs(slope) == 1 || gradient != 0 ? slope * gradient : 0;
+  return (gradient == 0 ? copysign(Real(1), slope) : slope) * gradient;
 }
 
 // One read's terms in a warp's fragment.
@@ -58,6 +58,8 @@ class Terms {
   static_assert(kValues % 8 == 0);
   using Read = decltype(static_cast<mods::Reads*>(nullptr)->read_<kRead>());
   static constexpr mods::Varies kVaries = Read::kVaries;
+  static constexpr mods::Varies kByRow = kKeyRows ? mods::kKey : mods::kQuery,
+                                kByColumn = kKeyRows ? mods::kQuery : mods::kKey;
 
  public:
   DEVICE Terms(const Problem& problem, const Position& corner) : problem(problem), corner(corner) {}
@@ -65,82 +67,99 @@ class Terms {
   // `dlogit` is the gradient of value i's logit. Where that is 0, the mod may be singular.
   DEVICE void set(int i, const Logit& logit, Real dlogit) {
     logits[i] = logit;
-    terms[i] = through(read(i).logit.slope, dlogit);
+    Real term = through(read(i).logit.slope, dlogit);
     // The two passes of a deterministic call group the terms differently, so a peak must be no
     // smaller than any one term in its group.
-    if constexpr (kTraining == kFindPeaks) terms[i] = fabs(terms[i]) * array().headroom;
+    if constexpr (kTraining == kFindPeaks) term = fabs(term) * array().headroom;
+    sums[slot(i)] = slot(i) == i ? term : sums[slot(i)] + term;
   }
 
   // Every lane must call it.
   DEVICE void add_all() {
     // The places are found again, for no register was free to keep them.
     corner.i = opaque(corner.i), corner.j = opaque(corner.j);
-    const u32 call = array().calls > 1 ? u32(corner.example) / problem.examples_per_call : 0;
+    const u32 call = kMapped ? u32(corner.example) / problem.examples_per_call : 0;
     first = ((blockIdx.x & (array().copies - 1)) * array().calls + call) * array().size;
-    if constexpr (kVaries == (kKeyRows ? mods::kKey : mods::kQuery)) {
-      UNROLL for (int half = 0; half < 2; ++half) add_row(half);
-    } else if constexpr (kVaries == (kKeyRows ? mods::kQuery : mods::kKey)) {
-      UNROLL for (int i = 0; i < kValues; i += 8) add_columns(i);
+    if constexpr (kVaries == mods::kNever) {
+      add(place_at(0, 0), warp_sum(sums[0]), lane_index() == 0);
+    } else if constexpr (kVaries == kByRow) {
+      add_rows();
+    } else if constexpr (kVaries == kByColumn) {
+      add_columns();
     } else {
       add_runs();
     }
   }
 
  private:
+  // The first of a lane's values whose place is sure to be value i's. Its slot takes their sum.
+  //
+  //   0 1 . . 4 5 . . 8  9
+  //   2 3 . . 6 7 . . 10 11    8 rows down: 6 is on 0's diagonal
+  static DEVICE constexpr int slot(int i) {
+    if (kVaries == mods::kNever) return 0;
+    if (kVaries == kByRow) return 2 * half_of(i);
+    if (kVaries == kByColumn) return i - 2 * half_of(i);
+    return kVaries == mods::kDistance && half_of(i) && i >= 6 ? i - 6 : i;
+  }
+
   DEVICE const Trained& array() const { return problem.trained[kRead]; }
   DEVICE u32 place_of(int i) const { return read(i).place; }
+
+  // So many rows and columns from the corner, of a read that does not depend on the score.
+  DEVICE u32 place_at(int rows, int columns) const {
+    const Position at = kKeyRows ? corner.moved(columns, rows) : corner.moved(rows, columns);
+    return mods::Reads(problem, at, Logit{}).read_<kRead>().place;
+  }
 
   DEVICE Read read(int i) const {
     const Position at = corner.moved(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
     return mods::Reads(problem, at, logits[i]).read_<kRead>();
   }
 
-  DEVICE void add_row(int half) const {
-    Real sum = 0;
-    UNROLL for (int i = 2 * half; i < kValues; i += 4) sum += terms[i] + terms[i + 1];
-    add(place_of(2 * half), quad_sum(sum), lane_index() % 4 == 0);
+  // Of a lane's two rows. Even lanes end with the first, and odd ones with the second.
+  DEVICE void add_rows() const {
+    const Real own = traded(sums[0], sums[2], 1);
+    add(place_at(lane_index() % 2 * 8, 0), own + __shfl_xor_sync(kAllLanes, own, 2),
+        !(lane_index() & 2));
   }
 
-  // Of the 16 x 16 square from value i on. Each trade halves the columns that a lane answers for.
-  DEVICE void add_columns(int i) const {
-    Real sums[4];
-    u32 at[4];
-    UNROLL for (int n = 0; n < 4; ++n) {
-      const int top = i + n / 2 * 4 + n % 2;
-      sums[n] = terms[top] + terms[top + 2], at[n] = place_of(top);
-    }
-    UNROLL for (int kept = 2; kept > 0; --kept) {
-      const bool upper = lane_index() & 8 * kept;
-      UNROLL for (int n = 0; n < kept; ++n) {
-        const Real got = __shfl_xor_sync(kAllLanes, upper ? sums[n] : sums[n + kept], 8 * kept);
-        sums[n] = got + (upper ? sums[n + kept] : sums[n]), at[n] = upper ? at[n + kept] : at[n];
+  // Eight lanes share eight of each 32 columns, and each ends with one of them.
+  DEVICE void add_columns() const {
+    constexpr int kSpans = (kValues + 15) / 16;
+    Real spans[kSpans][8] = {};
+    UNROLL for (int n = 0; n < kValues / 2; ++n) spans[n / 8][n % 8] = sums[n / 2 * 4 + n % 2];
+    UNROLL for (int kept = 4; kept > 0; kept /= 2) {
+      UNROLL for (auto& span : spans) {
+        UNROLL for (int n = 0; n < kept; ++n) span[n] = traded(span[n], span[n + kept], 4 * kept);
       }
     }
-    add(at[0], sums[0] + __shfl_xor_sync(kAllLanes, sums[0], 4), !(lane_index() & 4));
+    const int column = lane_index() / 8 * 8 + lane_index() / 4 % 2;
+    UNROLL for (int n = 0; n < kSpans; ++n) add(place_at(0, 32 * n + column), spans[n][0], true);
+  }
+
+  // The two lanes that differ in `bit` add up their numbers. The lower gets the first sum.
+  static DEVICE Real traded(Real first, Real second, int bit) {
+    const bool upper = lane_index() & bit;
+    return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, bit);
   }
 
   // A whole warp often has one place, as it does beyond the ends of a clipped table. If not, a lane
   // holds its sum for as long as its place stays.
   DEVICE void add_runs() const {
-    // A lane's values:   0 1 . . 4 5 . . 8  9
-    //                    2 3 . . 6 7 . . 10 11    8 rows down: 6 is on 0's diagonal
-    const auto joins = [](int i) { return kVaries == mods::kDistance && half_of(i) && i >= 6; };
     const u32 common = warp_uniform(place_of(0));
     u32 differences = 0;
     Real sum = 0;
     UNROLL for (int i = 0; i < kValues; ++i) {
-      sum += terms[i];
-      if (!joins(i)) differences |= place_of(i) ^ common;
+      if (slot(i) == i) sum += sums[i], differences |= place_of(i) ^ common;
     }
-    if (kVaries == mods::kNever || !__any_sync(kAllLanes, differences))
-      return add(common, warp_sum(sum), lane_index() == 0);
+    if (!__any_sync(kAllLanes, differences)) return add(common, warp_sum(sum), lane_index() == 0);
     u32 place = place_of(0);
     sum = 0;
     UNROLL for (int i = 0; i < kValues; ++i) {
-      if (joins(i)) continue;
+      if (slot(i) != i) continue;
       add(place, sum, place_of(i) != place);
-      sum = (place_of(i) != place ? 0 : sum) + terms[i], place = place_of(i);
-      if (i + 6 < kValues && joins(i + 6)) sum += terms[i + 6];
+      sum = (place_of(i) != place ? 0 : sum) + sums[i], place = place_of(i);
     }
     add(place, sum, true);
   }
@@ -154,8 +173,8 @@ class Terms {
   const Problem& problem;
   Position corner;
   Logit logits[kValues];  // kept only as far as a place depends on the score
-  Real terms[kValues];
-  u32 first;  // of this block's and this call's sums
+  Real sums[kValues];     // of the terms, by `slot`
+  u32 first;              // of this block's and this call's sums
 };
 
 // The Terms of every read, from kRead on.

@@ -110,6 +110,7 @@ constexpr auto max(A a, B b) {
 #define THREE(T) (T x, T y, T z)
 FUNCTION(atan, ONE, (x))
 FUNCTION(ceil, ONE, (x))
+FUNCTION(copysign, TWO, (x, y))
 FUNCTION(cosh, ONE, (x))
 FUNCTION(exp, ONE, (x))
 FUNCTION(exp2, ONE, (x))
