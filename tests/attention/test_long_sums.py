@@ -37,8 +37,18 @@ def test_small_terms_reach_the_output_and_dv(backend):
         assert (share < 1.01).all()
 
 
+@on_kernels
+def test_high_precision_counts_the_terms_of_a_whole_group(backend):
+    dout = np.ascontiguousarray(swamped().reshape(6, -1, 32).swapaxes(0, 1))
+    keys = np.zeros((16, 1, 32), "bfloat16")
+    arrays = {"q": np.zeros_like(dout), "k": keys, "v": keys, "dout": dout}
+    share = np.float32(backend.run(arrays, precision="high", **OPTIONS)["dv"]) * 2**16 * 16 / LONG
+    assert (share > 0.6).all()
+    assert (share < 1.01).all()
+
+
 @on(HOPPER, EMULATED[1])
-def test_so_they_do_in_decoding(backend):
+def test_small_terms_reach_the_output_in_decoding(backend):
     few, many = (np.zeros((n, 1, 32), "bfloat16") for n in (1, LONG))
     values = swamped()
     values[-49] = values[-1]  # so that the same warp has both

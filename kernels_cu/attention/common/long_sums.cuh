@@ -9,13 +9,17 @@
 
 constexpr int kLongestPlainSum = 16384, kRunColumns = 4096;  // see planning/features.py
 
-DEVICE bool is_long(const Work& work) { return kLongSums && work.band.columns > kLongestPlainSum; }
+// A walk for dK and dV may cross the columns once for each of several `heads`. Only high precision
+// counts them, for at a few thousand tokens it would slow most grouped calls.
+DEVICE bool is_long(const Work& work, int heads = 1) {
+  return kLongSums && work.band.columns * (kHighPrecision ? heads : 1) > kLongestPlainSum;
+}
 
 // Whether a walk that has made so many visits of kColumns should start afresh.
 template <int kColumns>
-DEVICE bool ends_run(const Work& work, u32 visits) {
+DEVICE bool ends_run(const Work& work, u32 visits, int heads = 1) {
   constexpr int kVisits = kRunColumns / (kColumns > 64 ? 128 : kColumns > 32 ? 64 : 32);
-  return kLongSums && visits % kVisits == 0 && is_long(work);
+  return kLongSums && visits % kVisits == 0 && is_long(work, heads);
 }
 
 // A value that stays in local memory, because the compiler cannot tell where it lies. It must be a
