@@ -60,6 +60,13 @@ struct Ring {
   // For a whole warp, which counts as one writer.
   DEVICE void publish_warp(Cursor<kStages>& cursor) { arrive_as_warp(full, cursor); }
 
+  // The same, once `bytes` of its TMA copies have reported to the stage's `full`.
+  DEVICE void publish_warp(Cursor<kStages>& cursor, u32 bytes) {
+    __syncwarp();
+    if (lane_index() == 0) mbarrier_arrive_expecting(full[cursor.stage()], bytes);
+    cursor.advance();
+  }
+
   // Waits for the item, and returns its stage.
   DEVICE int acquire(Cursor<kStages> cursor) {
     mbarrier_wait(full[cursor.stage()], cursor.parity());

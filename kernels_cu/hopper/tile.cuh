@@ -78,7 +78,7 @@ struct alignas(1024) SharedTile {
     const u32 lane = opaque(lane_index());  // or each target would keep a register for good
     const int own_row = lane / kLanes, own_column = lane % kLanes * 8;
     const u32 start = swizzle(offset(own_row, own_column));
-    origin += own_column * sizeof(T);
+    origin = reinterpret_cast<const u8*>(opaque(i64(origin + own_column * sizeof(T))));
     UNROLL for (int top = 0; top < kRows; top += 16) {
       int own[16 / kRowsAtOnce];  // all are fetched before the first copy waits for one
       UNROLL for (int row = 0; row < 16; row += kRowsAtOnce) {

@@ -4,9 +4,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import cuflash
-from cuflash._attention.planning import shares
+from cuflash._attention.planning import pages, shares
 from cuflash._core.datasheets import named_device
 from cuflash._core.plan import Policy
 from cuflash.testing._cases import Layout, poisoned
@@ -23,6 +25,21 @@ def test_pages_of_any_size_in_any_view(backend):
     reversed_pages = Layout(swap=(-3, -2), steps=((-4, -1),))
     for page_size, layout in [(1, Layout()), (7, reversed_pages), (16, Layout()), (1000, Layout())]:
         check(backend, *paged([400, 0, 33], page_size, queries=140, layout=layout), causal=True)
+
+
+@on(HOPPER, EMULATED[0])
+def test_boxes_of_any_height_between_gathered_ends(backend):
+    reversed_pages = Layout(swap=(-3, -2), steps=((-4, -1),))
+    for page_size, layout in [(8, Layout()), (96, reversed_pages), (256, Layout())]:
+        check(backend, *paged([700, 384], page_size, queries=70, layout=layout), window=(450, 0))
+
+
+@given(st.integers(1, 2**30), st.integers(0, 2**31 - 1), st.integers(-1, 0))
+def test_a_page_sizes_reciprocal_divides_every_key(size, key, nudge):
+    call = mock.Mock(**{"problem.pool": (1, size)})
+    table, key = pages.page_table(call), max(key // size * size + nudge, 0)
+    assert table["reciprocal"] < 2**32
+    assert key * table["reciprocal"] >> table["shift"] == key // size
 
 
 @on_kernels
@@ -50,7 +67,7 @@ def test_each_packed_sequence_goes_to_one_kernel(backend, options):
         check_packed(backend, *inputs, causal=True, **options)
 
 
-def kernels(queries, sequences=0, frugal=False, **options):
+def plan_of(queries, sequences=0, frugal=False, **options):
     q, pool = np.empty((queries, 32, 128), "bfloat16"), np.empty((64, 16, 8, 128), "bfloat16")
     rows = (sequences,) * bool(sequences)
     options |= {"page_table": np.zeros((*rows, 512), np.int32), "kv_lengths": np.ones(rows, int)}
@@ -61,16 +78,26 @@ def kernels(queries, sequences=0, frugal=False, **options):
         cuflash.attention(q, pool, pool, **options)
 
     (plan,) = plans_of(attend, named_device("H100"), Policy(frugal))
-    main = (x for x in plan.kernels if "pipelines" in x.file)
+    return plan
+
+
+def kernels(*sizes, **options):
+    main = (x for x in plan_of(*sizes, **options).kernels if "pipelines" in x.file)
     return [(x.name.removeprefix("attention_"), dict(x.constants)["kTileQ"]) for x in main]
+
+
+def test_decoding_needs_nothing_of_the_launch_that_it_runs_beside():
+    options = {"mask_mod": lambda b, h, i, j: j % 512 < 256}
+    names = [x.name.removeprefix("attention_") for x in plan_of(2144, 97, **options).kernels]
+    assert names == ["summarise", "summarise", "balance", "hopper_forward", "decode", "combine"]
 
 
 def test_which_kernels_run():
     assert kernels(2048) == [("hopper_forward", 128)]
     assert [name for name, _ in kernels(2048, backend="portable")] == ["portable_forward"]
-    assert kernels(2048 + 96, 97) == [("decode", 16), ("hopper_forward", 128)]
+    assert kernels(2048 + 96, 97) == [("hopper_forward", 128), ("decode", 16)]
     assert kernels(512, 512) == kernels(4) == [("decode", 16)]
-    assert kernels(8 * 64, 64) == [("decode", 32), ("hopper_forward", 128)]
+    assert kernels(8 * 64, 64) == [("hopper_forward", 128), ("decode", 32)]
     assert kernels(2048, frugal=True) == [("decode", 64)]  # which needs no scratch
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cuflash._attention.pipelines.portable import register_budget, resident_blocks, within_budget
-from cuflash._attention.planning import split
+from cuflash._attention.planning import shares, split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.planning.pages import cache, page_table
 from cuflash._core.formats import HALVES
@@ -16,9 +16,6 @@ _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer t
 _WORK_BYTES = 128
 _BYTES_IN_FLIGHT = 64 * 1024
 _BLOCKS_TOGETHER = 2  # on a multiprocessor, so that one loads while the other starts or ends
-# Balanced pieces round up to more than two for each multiprocessor, and one that had to wait for
-# room would run alone at the end.
-_BALANCED_BLOCKS_TOGETHER = 3
 
 # Rows, keys and warps, by the rows needed. The later ones are for wide heads and small GPUs.
 _NARROW_SHAPES = ((32, 32, 4), (32, 16, 2))
@@ -97,11 +94,12 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
     best = max(fitting, key=lambda tiles: tiles.blocks_together(call))
     if not best.blocks_together(call):
         return "no tile of the decoding kernel fits in shared memory"
-    # Pages are as fast with fewer stages at any batch size, so there one kernel serves them all.
     if call.problem.options.deterministic or not (call.problem.pool or split.lengths_differ(call)):
         return [best]
     shallower = (best._replace(stages=stages) for stages in _STAGES if stages <= best.stages)
-    return [max(shallower, key=lambda x: x.blocks_together(call, _BALANCED_BLOCKS_TOGETHER))]
+    light = max(shallower, key=lambda x: x.blocks_together(call, split.BALANCED_BLOCKS_TOGETHER))
+    # Blocks that waited for room run alone at the end, and then need the deeper stages.
+    return list(dict.fromkeys([best, light] if split.is_crowded(call) else [light, best]))
 
 
 def plan(call: Planning, tiles: Tiles) -> None:
@@ -114,9 +112,10 @@ def plan(call: Planning, tiles: Tiles) -> None:
     )
     together = 1 if tiles.keeps_up_alone(call) else tiles.blocks_together(call)
     values: Value = call.problem_values()
-    if not call.policy.frugal:
-        values = call.map_tiles(tiles.rows, tiles.columns, key_rows=False, packs_heads=True)
-    pieces = split.for_decoding(call, tiles.rows, together)
+    with shares.preparing(builder, problem):
+        if not call.policy.frugal:
+            values = call.map_tiles(tiles.rows, tiles.columns, key_rows=False, packs_heads=True)
+        pieces = split.for_decoding(call, tiles.rows, together)
     kernel = call.kernel(
         "pipelines/decode",
         threads=tiles.warps * WARP_THREADS,
@@ -150,5 +149,5 @@ def _long_sums(call: Planning, tiles: Tiles) -> Constants:
     # Left alone, the compiler would spend a whole block's room on the end of a segment.
     is_light = tiles.rows == SLAB_ROWS and call.element in HALVES and call.value_dim <= 128
     if found and is_light and not (call.features.needs_registers or call.features.sparse):
-        found["kResident"] = tiles.blocks_together(call, _BALANCED_BLOCKS_TOGETHER)
+        found["kResident"] = tiles.blocks_together(call, split.BALANCED_BLOCKS_TOGETHER)
     return found

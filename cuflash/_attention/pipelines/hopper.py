@@ -1,6 +1,9 @@
 """What the Hopper pipelines share: who can run them, their budgets, and their tensor maps."""
 
+import math
+
 from cuflash._attention.planning.call import Planning
+from cuflash._attention.planning.pages import cache
 from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import HALVES
@@ -14,6 +17,7 @@ BOOKKEEPING_BYTES = 768  # barriers, works and visits
 FRAGMENT_REGISTERS = 192
 
 _GROUP_THREADS = 128
+_SWIZZLED_ROWS = 8  # after which a tile's swizzle repeats
 _WIDEST_PRODUCT = 256  # of wgmma
 _CLAIMED_ROWS = 2**30  # see attention/sources/tma_tensor.cuh
 _WRAP_BYTES = 2**64 // _CLAIMED_ROWS
@@ -36,9 +40,11 @@ def threads(rows: int) -> int:
 
 def can_load(view: View) -> bool:
     """Whether TMA can read a view with vector rows. Its rows must ascend, and its planes be few."""
-    if view.shape[-3] > 1 and not 0 < view.strides[-3] < _WRAP_BYTES:
-        return False
-    return _planes(view).total <= MAX_PLANES
+    return _ascends(view, -3) and _planes(view).total <= MAX_PLANES
+
+
+def _ascends(view: View, row_axis: int) -> bool:
+    return view.shape[row_axis] <= 1 or 0 < view.strides[row_axis] < _WRAP_BYTES
 
 
 def _planes(view: View) -> Planes:
@@ -49,7 +55,7 @@ def tma_tensor(call: Planning, name: str, tile_rows: int, tile_columns: int) -> 
     """The values of `struct TmaTensor`, whose header explains the map's axes."""
     view = call.views[name]
     planes = _planes(view)
-    tensor = planes.tensor_map(view, -3, tile_rows, 32 if tile_columns % 64 else 64)
+    tensor = planes.tensor_map(view, -3, tile_rows, _panel_columns(tile_columns))
     if call.features.ragged:
         (columns, rows, plane_count), (row_stride, _) = tensor.shape, tensor.strides
         tensor = tensor._replace(
@@ -58,6 +64,38 @@ def tma_tensor(call: Planning, name: str, tile_rows: int, tile_columns: int) -> 
             box=(*tensor.box, 1, 1),
         )
     return _tma_values(call, name, tensor, planes)
+
+
+def box_rows(call: Planning, tile_rows: int) -> int:
+    """Of sources/page_boxes.cuh, or 0 if TMA cannot copy this call's pages."""
+    if not call.problem.pool:
+        return 0
+    rows, pools = math.gcd(call.problem.pool[1], tile_rows), (call.views[name] for name in "kv")
+    suit = all(_ascends(x, -4) and _pool_planes(x).total <= MAX_PLANES for x in pools)
+    return rows if suit and rows % _SWIZZLED_ROWS == 0 else 0
+
+
+def pool(call: Planning, name: str, tile_rows: int, tile_columns: int) -> Value:
+    """The values of `struct Pool`."""
+    view, values = call.views[name], {"cache": cache(call, name)}
+    if not (rows := box_rows(call, tile_rows)):
+        return values
+    planes = _pool_planes(view)
+    tensor = planes.tensor_map(view, -4, rows, _panel_columns(tile_columns))
+    return values | {
+        "boxes": _tma_values(call, name, tensor, planes),
+        "page_planes": view.steps[-2] // planes.stride,
+        "box_rows": rows,
+    }
+
+
+def _pool_planes(view: View) -> Planes:
+    """Its axes are (..., page size, Hkv, pool, D)."""
+    return Planes.of(view, [*range(len(view.shape) - 4), -3, -2])
+
+
+def _panel_columns(tile_columns: int) -> int:
+    return 32 if tile_columns % 64 else 64
 
 
 def score_tile_bytes(call: Planning, queries: int, keys: int, stages: int, others: int) -> int:
@@ -72,7 +110,7 @@ def score_tile_bytes(call: Planning, queries: int, keys: int, stages: int, other
 def score_tensor(call: Planning, queries: int, keys: int) -> Value:
     bias = call.views["bias"]
     planes = _score_planes(bias)
-    tensor = planes.tensor_map(bias, -2, queries, 32 if keys % 64 else 64)
+    tensor = planes.tensor_map(bias, -2, queries, _panel_columns(keys))
     return _tma_values(call, "bias", tensor, planes)
 
 

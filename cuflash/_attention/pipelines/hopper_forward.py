@@ -1,13 +1,14 @@
 """Plans hopper_forward.cu."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import Planning
-from cuflash._attention.planning.pages import cache, can_gather, page_table
+from cuflash._attention.planning.pages import can_gather, page_table
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, Value, round_up
 
@@ -44,6 +45,8 @@ def configs(call: Planning) -> list[ForwardTiles] | Refusal:
     speeds = {ForwardTiles(*row): x for (row,), x in tile_table.listed(call, "forward").items()}
     if call.problem.options.deterministic:  # the width orders the sums, so it must not vary
         speeds = {tiles: x for tiles, x in speeds.items() if tiles.columns == usual.columns}
+    if call.problem.pool:  # a third math warpgroup would leave the gathering warps no registers
+        speeds = {tiles: x for tiles, x in speeds.items() if tiles.rows == usual.rows}
     return tile_table.ranked(call.problem, speeds) or [usual]
 
 
@@ -72,6 +75,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         tiles.shared_bytes(call),
         wgmma_widths=(tiles.columns, call.value_dim),
         kPaged=call.problem.pool is not None,
+        kPageBoxes=hopper.box_rows(call, tiles.columns) > 0,
         kSplitKeys=pieces.most > 1,
         kTileQ=tiles.rows,
         kTileK=tiles.columns,
@@ -86,7 +90,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
     most = schedule.works if call.policy.frugal else call.device.multiprocessors
     counter = call.builder.zeros(4) if schedule.works > most else None
     call.builder.launch(
-        kernel,
+        replace(kernel, starts_early=call.problem.share == "long"),
         min(schedule.works, most),
         q=hopper.tma_tensor(call, "q", tiles.rows, call.head_dim),
         **_sources(call, tiles),
@@ -99,7 +103,8 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
 
 
 def _sources(call: Planning, tiles: ForwardTiles) -> dict[str, Value]:
-    if call.problem.pool:
-        return {"k_pool": cache(call, "k"), "v_pool": cache(call, "v"), "pages": page_table(call)}
     widths = {"k": call.head_dim, "v": call.value_dim}
+    if call.problem.pool:
+        pools = {f"{x}_pool": hopper.pool(call, x, tiles.columns, widths[x]) for x in widths}
+        return pools | {"pages": page_table(call)}
     return {name: hopper.tma_tensor(call, name, tiles.columns, widths[name]) for name in widths}

@@ -2,8 +2,8 @@
 
 For some head dims, tile_table.json lists a few choices of tiles, each with its speed on the scores
 that it computes, wasted ones included. A call takes the choice that should finish first at its own
-lengths. Other head dims, calls with features or high precision, and backward passes that do not sum
-dQ by atomics go by rule.
+lengths. Other head dims, calls with features other than pages or with high precision, and backward
+passes that do not sum dQ by atomics go by rule.
 """
 
 import functools
@@ -27,7 +27,8 @@ _NARROWEST = 64  # what fits these head dims fits narrower ones
 
 
 def listed(call: Planning, direction: str) -> Mapping[Launches, float]:
-    if call.arithmetic.refines or not call.features.is_plain:
+    suits = call.features.only_band if call.problem.pool else call.features.is_plain
+    if call.arithmetic.refines or not suits:
         return {}
     table = parse(call.policy.tile_table or shipped())
     return table.get(entry(direction, call.head_dim, call.value_dim), {})

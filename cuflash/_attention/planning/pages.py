@@ -3,8 +3,10 @@
 import math
 
 from cuflash._attention.planning.call import Planning
-from cuflash._core.plan import Value
+from cuflash._core.plan import Value, ceil_div
 from cuflash._core.view import View
+
+_KEY_BITS = 31
 
 
 def cache(call: Planning, name: str) -> Value:
@@ -16,7 +18,14 @@ def page_table(call: Planning) -> Value:
     if call.problem.pool is None:
         return None
     pages, page_size = call.problem.pool
-    return {"ids": call.features.array("page_table"), "page_size": page_size, "pool_pages": pages}
+    shift = _KEY_BITS + (page_size - 1).bit_length()
+    return {
+        "ids": call.features.array("page_table"),
+        "page_size": page_size,
+        "pool_pages": pages,
+        "reciprocal": ceil_div(2**shift, page_size),
+        "shift": shift,
+    }
 
 
 def can_gather(pool: View) -> bool:

@@ -4,6 +4,9 @@ Only the device knows how many queries each has. So both kernels may run, and ea
 other's sequences (sequence.cuh).
 """
 
+import contextlib
+from collections.abc import Iterator
+
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import Constants, PlanBuilder
 
@@ -23,7 +26,19 @@ def of(builder: PlanBuilder, problem: Problem) -> list[Problem]:
         return [problem]
     long = problem._replace(share="long")
     differ = problem.packed or problem.has("q_lengths")
-    return [problem._replace(share="short"), long] if differ else [long]
+    return [long, problem._replace(share="short")] if differ else [long]
+
+
+@contextlib.contextmanager
+def preparing(builder: PlanBuilder, problem: Problem) -> Iterator[None]:
+    """For the steps whose results decode.cu reads.
+
+    With the short share it does not wait for the launch before it, which is the long share's. So
+    they go ahead of that.
+    """
+    held = [builder.steps.pop()] if problem.share == "short" and builder.steps else []
+    yield
+    builder.steps += held
 
 
 def constants(problem: Problem) -> Constants:

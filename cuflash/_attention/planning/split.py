@@ -7,14 +7,18 @@ from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import Problem, visible_pairs
 from cuflash._core.plan import WARP_THREADS, Constants, Value, ceil_div, round_up
 
+# Balanced pieces round up to more than two for each multiprocessor, and all should start at once.
+BALANCED_BLOCKS_TOGETHER = 3
+
 _MOST_PIECES = 128
 _LEAST_PREFILL_KEYS = 1024  # in a piece; fewer would not pay for writing and merging its parts
 _LEAST_DECODE_KEYS = 256
 _FIXED_KEYS, _MOST_FIXED_PIECES = 2048, 32  # under deterministic=True; kSegmentKeys too
 _SEGMENT_WAVES, _SEGMENT_BYTES = 4, 2**28  # of blocks and of scratch, past which none is a piece
 _BALANCED_WAVES = 2  # blocks for each multiprocessor, where the pieces are unequal
+_CROWDED_WAVES = 4  # the same in a crowded batch, whose last pieces should be short
 _FULL_ENOUGH = 0.8  # the share of the multiprocessors' time that equal pieces must use
-_BALANCE_THREADS = 256
+_BALANCE_THREADS = 1024
 _COMBINE_THREADS = 128
 _COMBINE_COLUMNS = 32
 
@@ -78,7 +82,8 @@ def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     if call.policy.frugal:
         return _evenly(call, units, 1)
     most = min(ceil_div(keys, _LEAST_DECODE_KEYS), _MOST_PIECES)
-    target = _BALANCED_WAVES * (multiprocessors // problem.kv_heads)
+    waves = _CROWDED_WAVES if is_crowded(call) else _BALANCED_WAVES
+    target = waves * (multiprocessors // problem.kv_heads)
     if lengths_differ(call) and min(target, most) > 1:
         return _balanced(call, units, most, target)
     blocks = call.examples * problem.kv_heads * ceil_div(rows, tile_rows)
@@ -95,8 +100,17 @@ def by_segments(problem: Problem) -> bool:
 
 def lengths_differ(call: Planning) -> bool:
     """Whether they may, among the batch's sequences. Only the device knows."""
-    sequences = call.examples * max(call.problem.sequences, 1)
-    return call.problem.has("kv_lengths") and sequences > 1
+    return call.problem.has("kv_lengths") and _sequences(call) > 1
+
+
+def is_crowded(call: Planning) -> bool:
+    """Whether there are more key heads in the batch than blocks that can start at once."""
+    room = BALANCED_BLOCKS_TOGETHER * call.device.multiprocessors
+    return _sequences(call) * call.problem.kv_heads > room
+
+
+def _sequences(call: Planning) -> int:
+    return call.examples * max(call.problem.sequences, 1)
 
 
 def combine(call: Planning, split: Split) -> None:

@@ -86,7 +86,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   Shared& shared = shared_memory<Shared>();
   const Problem& problem = params.problem;
   const u32 key_heads = problem.heads / problem.group, slot = blockIdx.x / key_heads;
-  follow_previous_kernel();
+  // The short sequences need nothing of the kernel for the long ones, so they take the
+  // multiprocessors that it leaves. One block waits for it, for the sake of later kernels.
+  if (!kMostQueries || blockIdx.x == gridDim.x - 1) follow_previous_kernel();
   const int unit = params.split.owner(slot);
   if (unit < 0) return;
   const Work work = params.split.work(problem, unit, blockIdx.x % key_heads);

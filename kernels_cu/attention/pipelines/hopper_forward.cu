@@ -24,7 +24,7 @@
 //   v      a value tile               after its P V, one step later
 //
 // With kPaged, the producer copies neither K nor V. One more warp for each reads the work ring,
-// walks the same tiles, and is that ring's second writer.
+// walks the same tiles, and is that ring's second writer (sources/page_boxes.cuh).
 //
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
 //
@@ -35,11 +35,12 @@
 // Planner. cuflash/_attention/pipelines/hopper_forward.py.
 #include "attention/common/results.cuh"
 #include "attention/common/schedule.cuh"
-#include "attention/sources/page_gather.cuh"
+#include "attention/sources/page_boxes.cuh"
 #include "attention/sources/score_tiles.cuh"
 #include "attention/sources/tma_tensor.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
+#include "ptx/grid.cuh"
 
 constexpr int kTileK = PLANNED;                 // the keys in a tile
 constexpr int kQStages = PLANNED;               // of the q ring
@@ -52,13 +53,13 @@ struct Params {
   Schedule schedule;
   Results results;
   TmaTensor scores;
-  Cache k_pool, v_pool;
+  Pool k_pool, v_pool;
   PageTable pages;
 };
 
 constexpr int kMathGroups = kTileQ / kGroupRows;
 constexpr int kWorkStages = 4;
-constexpr int kProducerRegisters = kPaged ? 40 : (kMathGroups == 2 ? 24 : 32);
+constexpr int kProducerRegisters = kPaged ? 56 : (kMathGroups == 2 ? 24 : 32);
 
 struct Shared {
   SharedTile<Element, kTileQ, kHeadDim> q[kQStages];
@@ -137,17 +138,16 @@ DEVICE void gather(const Params& params, Shared& shared, Tiles& tiles, Ring<kKvS
     const Work& work = shared.works[work_at.stage()];
     Walk<false, kTileQ, kTileK> walk(problem, work);
     walk.visit_at_least_one(work);
-    PageGather<kTileQ, kTileK> source(kValues ? params.v_pool : params.k_pool, params.pages,
-                                      problem, work);
-    shared.work_ring.release(work_at);
+    auto source = pages_of<kTileQ, kTileK>(kValues ? params.v_pool : params.k_pool, params.pages,
+                                           problem, work);
     source.look_up(walk.next().column);
     for (bool more = true; more;) {
-      source.load(tiles[ring.claim(at)], kValues ? problem.value_dim : problem.head_dim);
+      const int stage = ring.claim(at), columns = kValues ? problem.value_dim : problem.head_dim;
+      ring.publish_warp(at, source.load(tiles[stage], columns, ring.full[stage]));
       more = walk.remaining;
       if (more) source.look_up(walk.next().column);
-      source.finish();
-      ring.publish_warp(at);
     }
+    shared.work_ring.release(work_at);
   }
   if constexpr (!kValues) ring.claim(at), ring.publish_warp(at);
 }
@@ -247,6 +247,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.v_ring.init(1 + kPaged, kMathWarps);
     fence_async_proxy();
   }
+  if constexpr (kFewestQueries) follow_previous_kernel();  // decode.cu may then run beside this one
   __syncthreads();
   specialise<kMathGroups, kProducerRegisters>(
       [&] { produce(params, shared); },

@@ -1,16 +1,24 @@
-// Pages of any size for Hopper's tiles. TMA would need a copy for each page, and could not give
-// zeros for the stale rows of the last one, so a warp gathers the rows by cp.async.
+// Pages of any size for Hopper's tiles: a warp gathers their rows by cp.async.
 #pragma once
 #include "attention/sources/page_table.cuh"
+#include "attention/sources/tma_tensor.cuh"
 #include "hopper/tile.cuh"
+
+// The pages of K, or of V. All but the last field are for page_boxes.cuh.
+struct Pool {
+  TmaTensor boxes;  // a page's rows, with a plane for each page too
+  int page_planes;  // from one page to the next
+  int box_rows;     // they divide a page, and a tile
+  Cache cache;
+};
 
 // Reads K, or V, for one work of kQueries. No row is read that none of them sees, nor its page id.
 template <int kQueries, int kKeys>
 class PageGather {
  public:
-  DEVICE PageGather(const Cache& cache, const PageTable& pages, const Problem& problem,
+  DEVICE PageGather(const Pool& pool, const PageTable& pages, const Problem& problem,
                     const Work& work)
-      : cache(cache),
+      : cache(pool.cache),
         pages(pages),
         seen(work.band.seen_by_any(work.row, kQueries)),
         start(cache.start(problem, work)),
@@ -22,26 +30,23 @@ class PageGather {
     UNROLL for (int i = 0; i < kPlaces; ++i) ids[i] = sees(i) ? pages.id(line, key + 32 * i) : 0;
   }
 
-  // Starts copying the rows that were looked up.
+  // Copies the rows that were looked up. Returns the bytes that the barrier must still expect.
   template <class Tile>
-  DEVICE void load(Tile& tile, int columns) const {
+  DEVICE u32 load(Tile& tile, int columns, Mbarrier&) const {
     // One shuffle hands on a row's place, if that is 32 bits. The planner sees that it is.
     const int shift = __ffs(int(cache.page | cache.rows.row | 1 << 30)) - 1;
     int places[kPlaces];
     UNROLL for (int i = 0; i < kPlaces; ++i) {
-      const int row = u32(key + 32 * i) % pages.page_size;
+      const int row = pages.row_of(key + 32 * i);
       const int place =
           pages.clamped(ids[i]) * int(cache.page >> shift) + row * int(cache.rows.row >> shift);
       places[i] = sees(i) ? place : kNoRow;
     }
     tile.gather(start, 1 << shift, places, columns);
     copy_async_commit();
-  }
-
-  // Afterwards, a barrier may hand the tile to wgmma.
-  static DEVICE void finish() {
     copy_async_wait<0>();
     fence_async_proxy();
+    return 0;
   }
 
  private:

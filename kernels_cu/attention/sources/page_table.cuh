@@ -8,6 +8,10 @@ constexpr bool kPaged = PLANNED_OR(false);  // whether there is a page table
 struct PageTable {
   Array ids;  // (pages), or with kPackedPages (sequence, pages)
   int page_size, pool_pages;
+  u32 reciprocal, shift;  // 2^shift / page_size, rounded up. It divides any key exactly
+
+  DEVICE u32 page_of(u32 key) const { return u64(key) * reciprocal >> shift; }
+  DEVICE u32 row_of(u32 key) const { return key - page_of(key) * page_size; }
 
   // The ids of a work's sequence.
   DEVICE const u8* line(const Problem& problem, const Work& work) const {
@@ -16,7 +20,7 @@ struct PageTable {
   }
 
   DEVICE int id(const u8* line, u32 key) const {
-    return *reinterpret_cast<const int*>(line + key / page_size * ids.strides[kPackedPages]);
+    return *reinterpret_cast<const int*>(line + page_of(key) * ids.strides[kPackedPages]);
   }
 
   // So that no id leads outside the pool. Do it late, for it waits for the table.

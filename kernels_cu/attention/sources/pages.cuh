@@ -23,7 +23,7 @@ class CacheSource {
     if constexpr (kPaged) {
       UNROLL for (int i = 0; i < kPlaces; ++i) {
         const u32 key = nearest_seen(first + 32 * i + lane_index());
-        places[i] = {pages.id(ids, key), key % pages.page_size};
+        places[i] = {pages.id(ids, key), pages.row_of(key)};
       }
     }
   }
