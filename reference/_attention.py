@@ -67,6 +67,8 @@ def attention_vjp(
     **options: Any,
 ) -> tuple[Any, Callable[..., Gradients]]:
     """`cuflash.attention_vjp` in float64. It takes `attention`'s arguments, but no `page_table`."""
+    if options.pop("page_table", None) is not None:
+        raise ValueError("page_table is given, and a paged call has no gradients")
     dense = Dense(q, k, v, **options)
     asked = [dense.lse] * bool(return_lse) + [dense.max] * bool(return_max)
     out, more = dense.like_q(dense.out), [dense.like_q(x)[..., 0] for x in asked]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from cuflash.reference._pages import table_of
 from cuflash.reference._variant import Floats, Tokens, _both
 
 
@@ -40,6 +41,8 @@ def append_kv(
 ) -> None:
     """`cuflash.append_kv` as on a GPU: in place, and a row that has no place is dropped."""
     *batch, count = np.shape(k)[:-2]
+    if page_table is not None:
+        table = table_of(page_table, tuple(batch), cu_seqlens, {"k_cache": k_cache})
     starts, kv_starts = _both(cu_seqlens)
     new = Tokens(tuple(batch), count, starts, None)
     keys = new.each(kv_lengths) - new.each(new.rooms) + new.index
@@ -48,8 +51,7 @@ def append_kv(
         old = Tokens(tuple(batch), k_cache.shape[-3], kv_starts, None)
         rooms = new.each(old.rooms)
     else:
-        table, (pages, size) = np.asarray(page_table), k_cache.shape[:2]
-        table = np.broadcast_to(table, (*new.rooms.shape, table.shape[-1]))
+        pages, size = k_cache.shape[:2]
         rooms = np.array(table.shape[-1] * size)
     for token in map(tuple, np.argwhere(new.real & (keys >= 0) & (keys < rooms))):
         example, key = examples[token], keys[token]

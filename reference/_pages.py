@@ -23,19 +23,22 @@ def over_pages(
     given = dict(given)
     if (table := given.pop("page_table", None)) is None:
         return function(**given)
-    rows, width = np.shape(given["q"])[:-2], np.shape(table)[-1]
+    rows = np.shape(given["q"])[:-2]
+    pools = {name: given[name] for name in "kv" if name in given}
+    table = table_of(table, rows[:-1], given.get("cu_seqlens"), pools)
+    width = table.shape[-1]
     keys = width * np.shape(given["k"])[1]
     seen = keys_seen(rows, keys, given)
 
     def call(ids: ArrayLike, seen: Bools, **more: Any) -> _Results:
-        caches = {x: gather_pages(given[x], ids, rows[:-1]) for x in "kv" if x in given}
+        caches = {name: gather_pages(pool, ids, rows[:-1]) for name, pool in pools.items()}
         for cache in caches.values():
             cache[~seen] = 0
         return function(**given | caches | more)
 
     if given.get("cu_seqlens") is None:
         return call(table, seen)
-    starts, table = np.asarray(given["cu_seqlens"]), np.broadcast_to(table, (len(seen), width))
+    starts = np.asarray(given["cu_seqlens"])
     results = call(np.zeros(width), np.zeros(keys, bool), cu_seqlens=(starts, 0 * starts))
     for number, span in enumerate(Tokens((), rows[0], starts, None).spans):
         packing = starts, keys * (np.arange(len(starts)) > number)
@@ -43,6 +46,29 @@ def over_pages(
         for whole, own in zip(_arrays_in(results), _arrays_in(found), strict=True):
             whole.swapaxes(0, query_axis)[span] = own.swapaxes(0, query_axis)[span]
     return results
+
+
+def table_of(
+    page_table: ArrayLike, batch: tuple[int, ...], starts: Any, pools: Mapping[str, ArrayLike]
+) -> NDArray[Any]:
+    """With a line for each example or packed sequence. Refuses what cannot go with a table."""
+    for name, pool in pools.items():
+        if np.ndim(pool) != 4:
+            raise ValueError(
+                f"{name} has shape {np.shape(pool)}; with a page_table it must be "
+                "(pool, page size, Hkv, D)"
+            )
+    if starts is not None and any(np.ndim(offset) for offset in starts):
+        raise ValueError(
+            "cu_seqlens holds several arrays; with a page_table it must be the offsets of q alone"
+        )
+    table, lines = np.asarray(page_table), batch if starts is None else (len(starts) - 1,)
+    try:
+        return np.broadcast_to(table, (*lines, table.shape[-1]))
+    except (IndexError, ValueError):
+        raise ValueError(
+            f"page_table has shape {table.shape}; it must be (..., pages), with {lines} before that"
+        ) from None
 
 
 def keys_seen(rows: tuple[int, ...], keys: int, options: Mapping[str, Any]) -> Bools:

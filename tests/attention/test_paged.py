@@ -140,6 +140,29 @@ def test_a_bad_paged_call_is_refused(changes, error, message):
         cuflash.attention(**paged([20, 7], 16)[0] | changes)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"cu_seqlens": ([0, 2, 3], [0, 20, 27])}, "offsets of q alone"),
+        ({"cu_seqlens": [[0, 2, 3], [0, 20]]}, "offsets of q alone"),
+        ({"page_table": np.zeros((3, 2), int)}, r"page_table has shape \(3, 2\).* \(2,\)"),
+        ({"page_table": 0}, r"page_table has shape \(\)"),
+        ({"k": np.zeros((16, 1, 4))}, "k(_cache)? has shape .*pool, page size"),
+    ],
+)
+def test_the_reference_refuses_a_bad_paged_call(changes, message):
+    given = {"cu_seqlens": [0, 2, 3], "kv_lengths": [20, 7], "page_table": [[0, 1], [2, 3]]}
+    given |= changes
+    q, pool = np.zeros((3, 1, 4)), given.pop("k", np.zeros((4, 16, 1, 4)))
+    for function, arrays in [
+        (cuflash.reference.attention, (q, pool, pool)),
+        (cuflash.reference.attention_weights, (q, pool)),
+        (cuflash.reference.append_kv, (pool, None, q, None)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            function(*arrays, **given)
+
+
 @pytest.mark.gpu
 def test_debugging_checks_page_ids_on_the_device(monkeypatch):
     monkeypatch.setenv("CUFLASH_DEBUG", "1")
@@ -155,8 +178,9 @@ def test_gradients_are_refused():
     from cuflash.jax import attention
 
     arrays = paged([20, 7], 16)[0]
-    with pytest.raises(ValueError, match="no gradients"):
-        cuflash.attention_vjp(**arrays)
+    for library in (cuflash, cuflash.reference):
+        with pytest.raises(ValueError, match="no gradients"):
+            library.attention_vjp(**arrays)
     with pytest.raises(ValueError, match="no gradients"):
         jax.grad(lambda q: attention(**arrays | {"q": q}).sum())(arrays["q"])
 
