@@ -116,6 +116,11 @@ class _Mod:
         except TypeError as error:
             call = ", ".join([*self._VARIABLES, *(f"{name}=..." for name in arguments)])
             raise TypeError(f"{type(self).__name__} cannot trace f({call}): {error}") from error
+        except OverflowError as error:
+            raise ValueError(
+                f"{type(self).__name__}'s function has an integer too large for the value that it "
+                f"meets ({error}); convert that value first, as in x.astype(np.uint64)"
+            ) from error
         try:
             return spell(formula), formula
         except ModError as error:

@@ -34,11 +34,11 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     np.logical_or: lambda x, y: (x != 0) | (y != 0),
     np.logical_xor: lambda x, y: (x != 0) ^ (y != 0),
     np.divmod: lambda x, y: (x // y, x % y),
-    np.clip: lambda x, *bounds, **named: Symbol.clip(x, *bounds, **named),
-    np.round: lambda x: np.rint(x) if x.dtype == REAL else x,
-    np.zeros_like: lambda x, dtype=None: np.full_like(x, 0, dtype),
-    np.ones_like: lambda x, dtype=None: np.full_like(x, 1, dtype),
-    np.full_like: lambda x, fill_value, dtype=None: x.lift(fill_value).astype(dtype or x.dtype),
+    np.clip: lambda a, *bounds, **named: Symbol.clip(a, *bounds, **named),
+    np.round: lambda a, decimals=0: a.round(decimals),
+    np.zeros_like: lambda a, dtype=None: np.full_like(a, 0, dtype),
+    np.ones_like: lambda a, dtype=None: np.full_like(a, 1, dtype),
+    np.full_like: lambda a, fill_value, dtype=None: a.lift(fill_value).astype(dtype or a.dtype),
 }
 # Those whose result may not fit its type, if that is narrower than C's.
 _WRAPS = {np.add, np.subtract, np.multiply, np.floor_divide, np.negative, np.absolute}
@@ -122,6 +122,14 @@ class Symbol(NDArrayOperatorsMixin):
         raised = self if low is None else np.maximum(self, low)
         return raised if high is None else np.minimum(raised, high)
 
+    def round(self, decimals: int = 0) -> Any:
+        if decimals:
+            raise TraceError("numpy.round cannot take decimals; write np.rint(10 * x) / 10")
+        return np.rint(self) if self.dtype == REAL else self
+
+    def __round__(self, digits: int | None = None) -> NoReturn:  # JAX's values can
+        raise TypeError("round() cannot take a traced value; write np.round(x)")
+
     def __bool__(self) -> NoReturn:
         raise TraceError(
             "if, and, or, not, in, a chained comparison, min() and max() cannot take a traced "
@@ -142,7 +150,7 @@ class Symbol(NDArrayOperatorsMixin):
             "ScoreMod(f, table=table)"
         )
 
-    __array__ = __index__
+    __array__, __trunc__ = __index__, __float__
 
 
 class Table(NDArrayOperatorsMixin):
@@ -184,6 +192,12 @@ class Table(NDArrayOperatorsMixin):
     __array_ufunc__ = __array_function__ = __bool__ = __array__
 
 
+_INSTEAD_OF_METHODS: dict[type, str] = {
+    Symbol: "a traced value is one number, so write np.abs(x), x.clip(a, b) or x.astype(float)",
+    Table: "an array can only be indexed, so do that first, or do the rest before passing it",
+}
+
+
 def trace(
     function: Callable[..., Any], variables: tuple[str, ...], arguments: Mapping[str, Any]
 ) -> Formula:
@@ -191,7 +205,13 @@ def trace(
     tape: _Tape = {}
     given = [Symbol(tape, _leaf("name", REAL if x == "score" else INT64, x)) for x in variables]
     named = {name: as_argument(given[0], name, value) for name, value in arguments.items()}
-    result = given[0].lift(function(*given, **named))
+    try:
+        result = given[0].lift(function(*given, **named))
+    except AttributeError as error:
+        if type(error.obj) not in _INSTEAD_OF_METHODS:
+            raise
+        hint = _INSTEAD_OF_METHODS[type(error.obj)]
+        raise TraceError(f".{error.name} cannot be traced; {hint}") from None
     if "score" not in variables and result.dtype == REAL:
         raise TraceError("it returns a float; a mask must be a bool, as a comparison is")
     result = result.astype(REAL if "score" in variables else BOOL)

@@ -58,6 +58,10 @@ def doubling(x, times):
         ("np.sum(s)", r"numpy\.sum cannot"),
         ("np.add.reduce(s)", r"numpy\.add\.reduce"),
         ("np.where(i)", r"numpy\.where"),
+        ("np.round(s, 1)", r"numpy\.round cannot take decimals"),
+        ("math.trunc(s)", "functions of math"),
+        ("s - (i - j).abs()", r"\.abs cannot be traced.*np\.abs\(x\)"),
+        ("s + t.T[j, h]", r"\.T cannot be traced; an array can only be indexed"),
         ("s + t[h]", "uses t as a number; that needs 1 more"),
         ("s * (t[h] == 0)", "uses t as a number"),
         ("t[h, i, j]", "too many indices"),
@@ -91,6 +95,12 @@ def test_a_function_of_the_wrong_kind_is_refused():
     MaskMod(lambda b, h, i, j: kept.append(i + 1) or True)
     with pytest.raises(TypeError, match="kept from another call"):
         MaskMod(lambda b, h, i, j: j < kept[0])
+
+
+def test_an_integer_that_does_not_fit_is_refused():
+    with pytest.raises(ValueError, match=r"too large.*astype\(np\.uint64\)"):
+        MaskMod(lambda b, h, i, j: i * 0x9E3779B97F4A7C15 >> 63)
+    MaskMod(lambda b, h, i, j: i.astype(np.uint64) * 0x9E3779B97F4A7C15 >> 63)
 
 
 def test_a_change_in_place_cannot_be_seen_under_another_name():
@@ -190,6 +200,7 @@ def every_function(s, b, h, i, j):
     total += np.log1p(np.sqrt(1 + s**2)) + np.logaddexp(s, y) + np.logaddexp(0, x) + y**x
     total -= np.hypot(x, y) + np.minimum(x, y + 1) + np.maximum(-2, x) + (x + 7.5) % 3 + 9 % (7 + x)
     steps = sum(f(y) for f in (np.floor, np.ceil, np.rint, np.trunc, np.sign)) + (x - 4.5) // 3
+    steps += (3 * y).round() - np.round(i, 0) % 2
     return np.where((i - j) % 5 == 1, -np.inf, total - steps / 3 + abs(x - 2))
 
 
