@@ -87,6 +87,8 @@ class Symbol(NDArrayOperatorsMixin):
         if function is np.where:
             args = self.lift(args[0]).astype(BOOL), *args[1:]
         *types, result = _signature(function, *map(_type_of, args))
+        if result == BOOL and {*types} == {INT64, UINT64}:
+            return _compare_mixed(function, *map(self.lift, args))
         if result is not REAL and (exact := _on_integers(function, result, *args)) is not None:
             return exact
         if function is np.power and type(args[1]) in (int, float) and args[1] in (2, 3, 4):
@@ -269,8 +271,6 @@ def _signature(function: Any, *operands: Any) -> tuple[DType, ...]:
         *types, result = map(_own, function.resolve_dtypes((*operands, None)))
     except TypeError as error:
         raise TraceError(error) from None
-    if types[0] != types[-1]:
-        raise TraceError("it compares a uint64 with a signed integer; convert one with astype")
     if (
         result == BOOL and types[0].kind in "iu" and types[0].itemsize < 8
     ):  # a uint8 may be compared with -1
@@ -295,6 +295,12 @@ def _on_integers(function: Any, dtype: DType, x: Any, y: Any = None, *_: Any) ->
     if function in (np.floor_divide, np.remainder) and type(y) is int and y in _POWERS_OF_2:
         return x >> (y.bit_length() - 1) if function is np.floor_divide else x & (y - 1)
     return None
+
+
+def _compare_mixed(function: Any, x: Symbol, y: Symbol) -> Any:
+    """A uint64 with a signed integer. C would take a negative one for a huge one."""
+    signed, if_negative = (y, function(0, -1)) if x.dtype == UINT64 else (x, function(-1, 0))
+    return np.where(signed < 0, if_negative, function(x.astype(UINT64), y.astype(UINT64)))
 
 
 def _power(x: Symbol, exponent: int) -> Any:

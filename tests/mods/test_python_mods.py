@@ -71,7 +71,6 @@ def doubling(x, times):
         ("2**h", r"2\.0 \*\* x"),
         ("s & 1", "bitwise_and"),
         ("(i < j) - (j < i)", "boolean subtract"),
-        ("i.astype(np.uint64) < j", "uint64 with a signed"),
         ("s.astype(np.float16)", "converts to float16"),
         ("None", "NoneType where a number"),
     ],
@@ -267,12 +266,16 @@ def as_function(body):
     return eval(f"lambda b, h, i, j, {', '.join(VALUES)}: {body}", {"np": np})
 
 
+MIXED = ["a_u8[j] > j - 4", "a_i8[j] <= a_u8[7 - j]", "a_u8[j] == j - 2", "a_i1[j] != a_u8[j]"]
+
+
 def pairs():
     """The operators that C reads otherwise, on integers of each width that it tells apart."""
     operands = ["(j - 4)", "a_i4[j]", "a_u4[7 - j]", "a_i8[j]", "a_u8[j]", "a_u8[7 - j]"]
     yield from ("a_i8[j] * 2**40 != 0", "a_i8[j] + 2**62 > 0", "i * i * i * 4096 - 2**62 < 0")
     for op in ("//", "%", "<<", ">>"):
         yield from (f"{a} {op} {b}" for a in operands for b in (*operands[:3], operands[5], "3"))
+    yield from MIXED
 
 
 @functools.cache
@@ -296,6 +299,7 @@ def drawn():
     for body in pairs():
         add(body)
     assert len(found) > 300
+    assert found.keys() >= {*MIXED}
     return found
 
 
