@@ -49,6 +49,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "remainder": np.remainder,
     "logaddexp": np.logaddexp,
     "relu": lambda x: np.maximum(0, x),
+    "relu6": lambda x: np.minimum(6, np.maximum(0, x)),
 }
 _SLICING = ("dynamic_slice", "slice", "squeeze")
 
@@ -113,14 +114,14 @@ class Translation:
         if inner := params.get("jaxpr" if name == "jit" else "call_jaxpr"):
             own, _, place = inner.jaxpr.debug_info.func_src_info.partition(" at ")
             is_jax = place.startswith(os.path.dirname(jax.__file__) + os.sep)
+            if name != "jit" and fixed and any(isinstance(x, jax.Array) for x in args):
+                return _evaluate(equation, args)  # its body alone has another derivative
             if is_jax and own in _FUNCTIONS and not whole:
                 dtype = equation.outvars[0].aval.dtype  # their bodies would promote to it
                 scalars = (
                     x if type(x) is int else _converted(self._scalar(x), dtype) for x in args
                 )
                 return [_FUNCTIONS[own](*scalars)]
-            if name != "jit" and fixed and any(isinstance(x, jax.Array) for x in args):
-                return _evaluate(equation, args)  # its body alone has another derivative
             if name == "jit" or (fixed and is_jax):
                 return self._run(inner, args)
             raise TypeError(f"{own} has a derivative rule of its own, which cannot be traced")

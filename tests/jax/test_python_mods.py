@@ -36,6 +36,7 @@ def names():
         " + ".join(f"jnp.{name}(1 + s / 9)" for name in ONE_INPUT.split()),
         " + ".join(f"jax.nn.{x}(s)" for x in ("relu", "sigmoid", "softplus", "log_sigmoid")),
         " + ".join(f"jax.nn.{x}(s)" for x in ("gelu", "silu", "elu", "leaky_relu", "hard_tanh")),
+        "jax.nn.relu6(3 * s) + jax.nn.hard_sigmoid(2 * s) + jax.nn.hard_silu(s)",
         "jnp.arctan(s) + jax.lax.rsqrt(1.0 + j) + 2.0**s + s**3 + (s + 9) ** -2 + jnp.round(s * 2)",
         "jnp.where((i >= j) & ~(j == 3) | (i > 2) ^ (j <= 1), s, -jnp.inf) + jnp.isfinite(s)",
         "jnp.minimum(i, 2) // 3 + i % -4 + (i << 2) + (i >> 1) + s // 0.7 + s % 0.7 + i / 4",

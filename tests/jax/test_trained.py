@@ -162,7 +162,8 @@ def test_a_function_of_a_whole_array_keeps_its_own_derivative(wrap):
 
     def bias(w):
         gates = jax.nn.log_sigmoid(w).cumsum(-1) + jax.nn.softplus(w) + jax.nn.relu(w)
-        return gates + rounded(w) + jax.nn.relu6(w[0, 0]) * jnp.arange(24)
+        slope = jax.nn.relu6(w[0, 0]) + jax.nn.relu(w[0, 1]) + jax.nn.softplus(w[0, 2])
+        return gates + rounded(w) + slope * jnp.arange(24)
 
     def inside(w):
         return (attention(Q, K, V, score_mod=lambda s, b, h, i, j: s + bias(w)[h, j]) * DOUT).sum()
