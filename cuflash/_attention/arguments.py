@@ -164,9 +164,12 @@ def check_wrt(problem: Problem, wrt: Any) -> tuple[str, ...]:
     offered = {x: name for x in problem.operand_gradients if (name := trained_argument(x))}
     offered |= {str(ROWS[name].gradient): name for name in USUAL_WRT if problem.has(name)}
     if unknown := [name for name in wrt if name not in offered.values()]:
+        mod = problem.options.score_mod
+        is_number = mod is not None and unknown[0] in dict(mod.scalars)
+        hint = ". To train a number, pass it as an array of shape (1,)" * is_number
         raise ValueError(
             f"wrt has {unknown[0]!r}; it may name bias, sinks and the score mod's float arrays, "
-            f"of which this call has {sorted({*offered.values()})}"
+            f"of which this call has {sorted({*offered.values()})}{hint}"
         )
     wanted = [gradient for gradient, name in offered.items() if name in wrt]
     for gradient in wanted:

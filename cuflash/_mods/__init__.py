@@ -317,9 +317,10 @@ def _check_scalar(label: str, value: Any) -> int | float:
     if isinstance(value, float | np.floating | ml_dtypes.bfloat16):
         return float(value)
     if not isinstance(value, int | np.integer | np.bool_):
+        hint = ", so pass x[None] and read it as x[0]" * (getattr(value, "shape", None) == ())
         raise TypeError(
             f"{label} is of type {type(value).__name__}; it must be an int, float or bool on the "
-            "host, or an array with at least one axis"
+            f"host, or an array with at least one axis{hint}"
         )
     if not -(2**31) <= int(value) < 2**31:
         raise ValueError(f"{label} is {value}; an integer must fit in 32 bits, or lie in an array")

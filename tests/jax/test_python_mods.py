@@ -124,6 +124,11 @@ def test_closed_over_values_may_be_traced(transform):
         assert_close(transform(both_passes)(jnp.asarray(HEAT), gain, TABLE), expected(gain))
 
 
+def test_a_traced_scalar_by_keyword_is_told_to_take_an_axis():
+    with pytest.raises(TypeError, match=r"gain is of type .*pass x\[None\]"):
+        jax.jit(lambda x: ScoreMod(lambda s, b, h, i, j, gain: s * gain, gain=x))(2.0)
+
+
 def test_they_may_be_mapped():
     gains = np.float32([0.5, 1.25])
     results = jax.vmap(both_passes, (None, 0, None))(jnp.asarray(HEAT), gains, TABLE)

@@ -185,7 +185,7 @@ def test_assert_attention_close_takes_dmod():
         (["table"], ValueError, r"wrt has 'table'.* this call has \['w'\]"),
         (["bias"], ValueError, "wrt has 'bias'"),
         (["ids"], ValueError, "wrt has 'ids'"),
-        (["gain"], ValueError, "wrt has 'gain'"),
+        (["gain"], ValueError, r"wrt has 'gain'.*an array of shape \(1,\)"),
     ],
 )
 def test_a_wrong_name_is_refused(wrt, error, message):
