@@ -19,9 +19,9 @@ LONG, FEW = 6 * 4096, 17
 OPTIONS = {"deterministic": True}  # which keeps the keys in one piece
 
 
-def swamped():
+def swamped(count=LONG):
     """Two huge terms that cancel. A float32 sum that holds one of them absorbs all the rest."""
-    terms = np.full((LONG, 1, 32), 2.0**-16, np.float32)
+    terms = np.full((count, 1, 32), 2.0**-16, np.float32)
     terms[0], terms[-1] = 2.0**15, -(2.0**15)
     return terms.astype("bfloat16")
 
@@ -49,11 +49,11 @@ def test_high_precision_counts_the_terms_of_a_whole_group(backend):
 
 @on(HOPPER, EMULATED[1])
 def test_small_terms_reach_the_output_in_decoding(backend):
-    few, many = (np.zeros((n, 1, 32), "bfloat16") for n in (1, LONG))
-    values = swamped()
+    few, many = (np.zeros((n, 1, 32), "bfloat16") for n in (1, 4 * LONG))
+    values = swamped(4 * LONG)  # four warps share the keys out
     values[-49] = values[-1]  # so that the same warp has both
     values[-1] = values[1]
-    with mock.patch.object(split, "_LEAST_DECODE_KEYS", LONG):  # as in a large batch: one piece
+    with mock.patch.object(split, "_LEAST_DECODE_KEYS", 4 * LONG):  # as in a large batch: one piece
         out = backend.run({"q": few, "k": many, "v": values})["out"]
     assert (np.float32(out) * 2**16 > 0.9).all()
 

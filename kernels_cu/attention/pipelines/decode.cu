@@ -7,7 +7,7 @@
 // Neighbouring blocks take the other key heads of the same keys, which lie beside them in memory.
 //
 // It passes over the tiles that rules hide from all its rows, if the plan gives it a tile map.
-// With kLongSums the softmax starts afresh at each segment of keys (Segments, in partials.cuh).
+// With kLongSums the softmax starts afresh every few thousand keys (Segments, in partials.cuh).
 //
 // Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of
 // rows. Warps with the same slab share out each tile's keys, and merge their sums at the end.
@@ -41,6 +41,8 @@ struct Params {
 
 constexpr int kSlabs = kTileQ / kSlabRows, kWarpKeys = kTileK / (kWarps / kSlabs);
 constexpr int kSegmentTiles = kSegmentKeys / kTileK;
+// Between fresh starts. Each costs traffic, so they are rare unless the bits must be the segments'.
+constexpr int kRunTiles = kBySegments ? kSegmentTiles : kRunColumns / kWarpKeys;
 static_assert(!kBySegments || (kLongSums && kWarps == kSlabs), "warps' parts would merge last");
 
 // Each warp's keys are the rows of a tile of their own, so that they are a whole operand.
@@ -146,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     softmax.update(s[0], problem, Slab{shared.work, visit, slab_offset()}).apply(o[0]);
     accumulate<kWeightParts>(o, s, stage.v[share].columns<kRight>());
     next = first_live(line, tile + 1, tiles.end);
-    if (kLongSums && u32(tile ^ next) >= kSegmentTiles && next < tiles.end &&
+    if (kLongSums && u32(tile ^ next) >= kRunTiles && next < tiles.end &&
         (kBySegments || is_long(shared.work)))
       segments.take(softmax, o[0], problem, ended++ == 0);
   }
