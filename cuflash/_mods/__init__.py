@@ -76,13 +76,13 @@ class _Mod:
             if getattr(value, "ndim", 0):
                 self._arrays[name] = value
             else:
-                scalars[name] = _check_scalar(f"{kind}'s {name}", value)
+                number = _check_scalar(f"{kind}'s {name}", value)
+                scalars[name] = bool(number) if callable(expression) and _is_bool(value) else number
         if self._arrays and type(self) in MODS.values():
             mark_as_data(type(self))
         if callable(expression):
             if numpy is not None:
                 raise TypeError(f"{kind} has a function and numpy=; only a line of C needs a twin")
-            scalars |= {x: bool(n) for x, n in scalars.items() if _is_bool(arguments[x])}
             self._function = expression
             expression, numpy = self._traced(expression, scalars | self._arrays)
         else:
@@ -90,8 +90,8 @@ class _Mod:
         self._spec = ModSpec(
             expression,
             scalars=tuple(scalars.items()),
-            floats=tuple(name for name, value in scalars.items() if isinstance(value, float)),
-            arrays=tuple((name, array.ndim) for name, array in self._arrays.items()),
+            floats=tuple([name for name, value in scalars.items() if isinstance(value, float)]),
+            arrays=tuple([(name, array.ndim) for name, array in self._arrays.items()]),
             twin=numpy,
         )
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 _BUILT_IN = "abs all any bool divmod enumerate float int len max min pow range round sum zip"
-_FIXED = (np, math, np.where, np.clip, *(getattr(builtins, name) for name in _BUILT_IN.split()))
+_FIXED = (None, np, math, np.where, np.clip, *(getattr(builtins, name) for name in _BUILT_IN.split()))
 _FIXED_IDS = {id(each) for each in _FIXED}
 _EFFECTS = ("IMPORT_NAME", "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _DEEPEST = 8  # which also ends the walk through a recursive function
@@ -36,19 +36,25 @@ def _of(value: Any, depth: int) -> object:
     kind = type(value)
     if id(value) in _FIXED_IDS or (kind is np.ufunc and getattr(np, value.__name__, None) is value):
         return id(value)
-    if kind in (int, float, bool, str) or value is None or isinstance(value, np.number):
-        return kind, repr(value)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
+    if depth and kind is FunctionType and not value.__dict__:
+        return value.__code__, *[_of(each, depth - 1) for each in _reached(value)]
     if depth and kind is tuple:
         return tuple([_of(each, depth - 1) for each in value])
-    if not (depth and kind is FunctionType) or value.__dict__:
+    if kind in (int, float, bool, str) or isinstance(value, np.number):
+        return kind, repr(value)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
+    raise _Mutable
+
+
+def _reached(function: Any) -> list[Any]:
+    if (names := _global_names(function.__code__)) is None:
         raise _Mutable
-    if (names := _global_names(value.__code__)) is None:
-        raise _Mutable
-    known = value.__globals__
-    reached = [known[x] if x in known else value.__builtins__[x] for x in names]
-    reached += [cell.cell_contents for cell in value.__closure__ or ()]
-    reached += value.__defaults__, value.__kwdefaults__ and tuple(value.__kwdefaults__.items())
-    return value.__code__, *[_of(each, depth - 1) for each in reached]
+    known = function.__globals__
+    reached = [known[x] if x in known else function.__builtins__[x] for x in names]
+    if function.__closure__:
+        reached += [cell.cell_contents for cell in function.__closure__]
+    if function.__defaults__ or function.__kwdefaults__:
+        reached += function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+    return reached
 
 
 @functools.lru_cache(maxsize=1024)
