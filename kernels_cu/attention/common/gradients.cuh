@@ -81,7 +81,7 @@ DEVICE void training_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Sla
   Training<kKeyRows, kValues> training(problem, corner);
   const auto finish_values = [&](bool is_plain) __attribute__((always_inline)) {
     for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
-      if (!is_plain && i % 8 == 0) __syncwarp();  // as with kCrowded, below
+      if (!is_plain && i % 4 == 0) __syncwarp();  // or statistics would be loaded far ahead
       const Real score = is_plain ? logit.value : stats.shifted(logit.value, i);
       const Real weight = stats.weight(score, i, problem), p = is_plain || visible[i] ? weight : 0;
       const Real dlogit =

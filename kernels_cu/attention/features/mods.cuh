@@ -53,6 +53,18 @@ DEVICE auto quotient(A a, B b) -> decltype(a / b) {
   return rough;
 }
 
+// The compiler may move such a load far ahead, so the kernels that start early do without it.
+template <class T>
+DEVICE T read_only(const T* element) {
+  if constexpr (kPacksHeads || kFewestQueries || kSameType<T, bool>) {
+    return *element;
+  } else if constexpr (kIs16Bit<T>) {
+    return {__ldg(&element->bits)};
+  } else {
+    return __ldg(element);
+  }
+}
+
 // An array argument with kAxis of its kRank indices applied. Each is clamped into its axis. With a
 // T of void, it gives an element's place in row-major order instead of the element.
 template <class T, int kRank, int kAxis = 0>
@@ -72,7 +84,7 @@ struct Indexable {
     } else if constexpr (kSameType<T, void>) {
       return u32(chosen);
     } else {
-      return widen(reinterpret_cast<const T*>(data)[chosen]);
+      return widen(read_only(reinterpret_cast<const T*>(data) + chosen));
     }
   }
 

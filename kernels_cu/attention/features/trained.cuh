@@ -81,7 +81,7 @@ class Terms {
     const u32 call = kMapped ? u32(corner.example) / problem.examples_per_call : 0;
     first = ((blockIdx.x & (array().copies - 1)) * array().calls + call) * array().size;
     if constexpr (kVaries == mods::kNever) {
-      add(place_at(0, 0), warp_sum(sums[0]), lane_index() == 0);
+      add(place_at(0, 0), warp_sum(sums[0] + sums[2]), lane_index() == 0);
     } else if constexpr (kVaries == kByRow) {
       add_rows();
     } else if constexpr (kVaries == kByColumn) {
@@ -97,8 +97,7 @@ class Terms {
   //   0 1 . . 4 5 . . 8  9
   //   2 3 . . 6 7 . . 10 11    8 rows down: 6 is on 0's diagonal
   static DEVICE constexpr int slot(int i) {
-    if (kVaries == mods::kNever) return 0;
-    if (kVaries == kByRow) return 2 * half_of(i);
+    if (kVaries == mods::kNever || kVaries == kByRow) return 2 * half_of(i);
     if (kVaries == kByColumn) return i - 2 * half_of(i);
     return kVaries == mods::kDistance && half_of(i) && i >= 6 ? i - 6 : i;
   }

@@ -84,6 +84,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   return result;
 }
 
+template <class T>
+T __ldg(const T* source) {
+  return *source;
+}
+
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline unsigned __float_as_uint(float x) { return emulator::bit_cast<unsigned>(x); }
