@@ -179,6 +179,12 @@ SUITES = {
         rows=partial(compare, key="ms"),
         needs="jax on a gpu",
     ),
+    "derivatives": Suite(
+        "forward mode and a gradient penalty, in TFLOP/s of the forward pass",
+        _with_jax("_derivatives"),
+        {},
+        needs="jax on a gpu",
+    ),
     "ring": Suite(
         "the steps of ring attention, all on one GPU",
         _with_jax("_ring"),

@@ -5,6 +5,7 @@ Importing the package needs neither CuPy nor JAX. The JAX functions are in `cufl
 
 from cuflash import _attention, reference
 from cuflash._attention.api import Gradients, attention, attention_vjp, explain
+from cuflash._attention.jvp import attention_jvp
 from cuflash._attention.merge import merge_attention
 from cuflash._attention.weights import attention_weights
 from cuflash._block_mask import BlockMask
@@ -26,6 +27,7 @@ __all__ = [
     "ScoreMod",
     "append_kv",
     "attention",
+    "attention_jvp",
     "attention_vjp",
     "attention_weights",
     "explain",

@@ -244,6 +244,7 @@ def explain(
     return_lse: bool = False,
     return_max: bool = False,
     wrt: Sequence[str] | None = None,
+    derivatives: bool = False,
     device: str | None = None,
 ) -> Explanation:
     """What `attention` and `attention_vjp` would do with these arguments. Nothing is launched.
@@ -253,6 +254,7 @@ def explain(
     Args:
         v: Without it, the call explained is `attention_weights`.
         wrt: As `backward` takes it. Training a mod's arrays takes other kernels.
+        derivatives: Also explain `attention_jvp`, and what JAX runs for a second derivative.
         device: Plan for this GPU instead of where the arrays are: "H100", "A100", "RTX 4090",
             "RTX 5090", "B200" and others, which a wrong name lists. It need not be present.
 
@@ -262,7 +264,9 @@ def explain(
     """
     problem, inputs, _ = check_arguments(locals() | {"v": k if v is None else v})
     results, gradients = results_of(return_lse, return_max), check_wrt(problem, wrt)
-    return explanation_of(problem, inputs, results, gradients, device, weights=v is None)
+    if check_flag("derivatives", derivatives):
+        refuse_paged_gradients(problem)
+    return explanation_of(problem, inputs, results, gradients, device, v is None, derivatives)
 
 
 def results_of(return_lse: bool, return_max: bool) -> tuple[str, ...]:
@@ -271,7 +275,7 @@ def results_of(return_lse: bool, return_max: bool) -> tuple[str, ...]:
 
 
 def as_returned(arrays: Mapping[str, Array], results: tuple[str, ...]) -> Any:
-    return tuple([arrays[name] for name in results]) if results[1:] else arrays["out"]
+    return tuple([arrays[name] for name in results]) if results[1:] else arrays[results[0]]
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> CheckedCall:

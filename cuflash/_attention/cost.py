@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from cuflash._attention.operations import BACKWARD, FORWARD, WEIGHTS
+from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP, WEIGHTS
 from cuflash._attention.problem import Problem, visible_pairs
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Device, Plan, ceil_div
@@ -12,7 +12,8 @@ from cuflash._core.plan import Device, Plan, ceil_div
 def count_flops(problem: Problem, operation: Operation) -> int:
     """The multiplications and additions of the matrix products, over the band of scores only."""
     # Forward: q k^T and p v. Backward: q k^T again, dq and dk; dout v^T and dv.
-    by_head_dim, by_value_dim = {FORWARD: (1, 1), BACKWARD: (3, 2), WEIGHTS: (1, 0)}[operation]
+    counts = {FORWARD: (1, 1), BACKWARD: (3, 2), WEIGHTS: (1, 0), JVP: (3, 3), HVP: (13, 8)}
+    by_head_dim, by_value_dim = counts[operation]
     width = by_head_dim * problem.head_dim + by_value_dim * problem.value_dim
     return 2 * visible_pairs(problem) * width
 
@@ -34,14 +35,18 @@ def count_traffic(
     once = bytes_of(problem, arrays) + 2 * plan.scratch_bytes
     if operation is WEIGHTS:  # beside them, the repeats are little
         return once
-    if operation is FORWARD:
+    streamed: tuple[str, ...]
+    if operation is not BACKWARD:
         tile_name, kept, streamed = "kTileQ", problem.queries * problem.group, ("k", "v")
     else:
         tile_name, kept, streamed = "kTileK", problem.keys, ("q", "dout")
+    if operation in (JVP, HVP):
+        streamed += ("tk", "tv")
     heads, size = math.prod(problem.batch_shape) * problem.kv_heads, bytes_of(problem, streamed)
     tiles = [dict(kernel.constants).get(tile_name) for kernel in plan.kernels]
     if size <= heads * device.l2_bytes or not any(tiles):
         return once
     waves = ceil_div(kept, int(next(filter(None, tiles))) * device.multiprocessors)
     visible = visible_pairs(problem) / (heads * problem.group * problem.queries * problem.keys)
-    return once + round(size * (waves - 1) * visible)
+    sweeps = 3 if operation is HVP else 1
+    return once + round(sweeps * size * (waves - 1) * visible)

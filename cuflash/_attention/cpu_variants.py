@@ -28,6 +28,8 @@ class Scores(NamedTuple):
     cap_slope: Array
     mod_slope: Array
     reads: list[tuple[str, Array, Array]]  # a gradient's name, flat places in it, and their slopes
+    cap_curve: Array = 0  # the derivative of `cap_slope`, by the scaled product
+    mod_curve: Array = 0  # and of `mod_slope`, if it was asked for
 
 
 class Sequence:
@@ -121,7 +123,14 @@ class Sequence:
             yield np.asarray(self._twin("mask_mod")(**at), bool)
 
     def scores(
-        self, products: Array, rows: slice, columns: slice, visible: Array, *, slopes: bool
+        self,
+        products: Array,
+        rows: slice,
+        columns: slice,
+        visible: Array,
+        *,
+        slopes: bool,
+        curve: bool = False,
     ) -> Scores:
         """From q k^T, in the order: scale, soft cap, bias, ALiBi, score mod, masks."""
         operands, options, wide = self.operands, self.problem.options, products.dtype
@@ -130,12 +139,14 @@ class Sequence:
             tile_of(operands["scale"], rows, columns).astype(wide) if "scale" in operands else 1
         )
         logits, cap_slope, mod_slope = self.problem.scale * factor * products, factor, 1
+        cap_curve = mod_curve = 0
         if options.softcap:
             cap = options.softcap
             if "softcap" in operands:
                 cap = cap * operands["softcap"][..., None, None].astype(wide)
             capped = np.tanh(logits / cap)
             logits, cap_slope = cap * capped, factor * (1 - capped * capped)
+            cap_curve = -2 * capped * cap_slope * factor / cap if curve else 0
         if "bias" in operands:
             bias = tile_of(operands["bias"], rows, columns).astype(wide)
             logits, visible = logits + bias, visible & (bias != -np.inf)
@@ -145,6 +156,9 @@ class Sequence:
             logits = logits - operands["alibi_slopes"][..., None, None] * distance
         if options.score_mod:
             score = Dual(logits, {SCORE: wide.type(1)}) if slopes else logits
+            if curve:
+                nested = self._twin("score_mod")(score=Dual(score, score.slopes), **at)
+                mod_curve = parts(parts(nested)[1].get(SCORE, 0))[1].get(SCORE, 0)
             changed, by = parts(self._twin("score_mod")(score=score, **at))
             logits, mod_slope = (
                 np.broadcast_to(changed, logits.shape).astype(wide),
@@ -155,7 +169,7 @@ class Sequence:
             heads = np.arange(self.problem.heads)[:, None, None]
             reads.append(("dalibi_slopes", heads, -distance * mod_slope))
         np.copyto(logits, -np.inf, where=~visible)
-        return Scores(logits, cap_slope, mod_slope, reads)
+        return Scores(logits, cap_slope, mod_slope, reads, cap_curve, mod_curve)
 
     def sink(self, wide: Any) -> Array:
         """Each head's extra logit, as (..., H, 1, 1)."""

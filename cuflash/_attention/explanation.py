@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from cuflash._attention import cpu, cpu_variants, cpu_weights
+from cuflash._attention import cpu, cpu_tangents, cpu_variants, cpu_weights
 from cuflash._attention.cost import bytes_of, count_flops, count_traffic
-from cuflash._attention.operations import BACKWARD, FORWARD, WEIGHTS
+from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP, WEIGHTS
 from cuflash._attention.problem import Problem
-from cuflash._attention.schema import DEFAULTS, ROWS
+from cuflash._attention.schema import DEFAULTS, MOVING, ROWS, tangent
 from cuflash._core.arrays import Arrays
 from cuflash._core.checks import check_automatic
 from cuflash._core.datasheets import datasheet_of, named_device
@@ -55,7 +55,8 @@ class Explanation:
         """Each kernel's whole CUDA C++ as the compiler gets it, in turn; or the NumPy path's."""
         if self._device is None:
             own = cpu_weights if self._passes[0].operation is WEIGHTS else cpu
-            return "\n".join(map(inspect.getsource, (own, cpu_variants)))
+            more = [cpu_tangents] if self._passes[-1].operation is HVP else []
+            return "\n".join(map(inspect.getsource, (own, cpu_variants, *more)))
         return "\n".join(
             f"// ==== {k.file} for {k.arch} ====\n{assemble(k)}" for k in self._kernels
         )
@@ -123,6 +124,7 @@ def explanation_of(
     gradients: tuple[str, ...],
     device: str | None,
     weights: bool,
+    derivatives: bool,
 ) -> Explanation:
     gradients += tuple(filter(None, (ROWS[name].gradient for name in results)))
     passes = [
@@ -130,6 +132,14 @@ def explanation_of(
         _Pass("forward, saving for backward", FORWARD, (*inputs, *results, *problem.saved)),
         _Pass("backward", BACKWARD, (*inputs, "out", *problem.saved, *gradients)),
     ][: 1 if problem.pool else None]  # a paged call has no gradients
+    if derivatives:
+        if weights:
+            raise ValueError("derivatives is True and v is None; the weights come alone")
+        read = (*inputs, *(tangent(ROWS[name]) for name in MOVING if name in inputs))
+        passes += [
+            _Pass("forward mode", JVP, (*read, "out", "tout")),
+            _Pass("second derivatives", HVP, (*read, "dout", *problem.gradients)),
+        ]
     if weights:
         if results[1:]:
             raise ValueError(f"return_{results[1]} is True and v is None; the weights come alone")
@@ -140,7 +150,7 @@ def explanation_of(
         gpu = find_device(ordinal)
     else:
         check_automatic("backend", problem.options.backend)
-        return Explanation(problem, None, passes[::2])
+        return Explanation(problem, None, passes[:1] + passes[2:])
     views = {name: View.of(name, array) for name, array in inputs.items()}
     passes = [
         x._replace(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from cuflash._attention.pipelines import FAMILIES, PIPELINES, Pipeline
-from cuflash._attention.planning import dbias, shares, spans
+from cuflash._attention.planning import dbias, shares, spans, tangents
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.features import broadcast_operands
 from cuflash._attention.problem import Problem
@@ -22,6 +22,8 @@ _TILED = {  # what a pipeline reads, and writes, as rows of vectors
     "forward": (("q", "k", "v"), ("out",)),
     "backward": (("q", "k", "v", "out", "dout"), ("dq", "dk", "dv")),
     "weights": (("q", "k"), ()),
+    "jvp": (("q", "k", "v", "tq", "tk", "tv", "uq", "uk", "uv"), ("out", "tout")),
+    "hvp": (("q", "k", "v", "tq", "tk", "tv", "dout"), ("dq", "dk", "dv")),
 }
 
 
@@ -36,25 +38,43 @@ def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vi
     if chosen := _choose(builder, problem, views):
         views = {**views, **dbias.targets(builder, problem, views)}
         return _plan(builder, chosen["backward"], problem, views)
+    _clear_gradients(builder, problem, views)
+
+
+def plan_jvp(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
+    """Reads q, k, v and any of their tangents. Writes tout, and any of out, lse and tlse."""
+    if chosen := _choose(builder, problem, views, "jvp"):
+        _plan(builder, chosen["jvp"], problem, tangents.completed(builder, problem, views))
+
+
+def plan_hvp(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
+    """Reads what `plan_jvp` does, dout and any dlse. Writes the gradients' tangents, as dq etc."""
+    if chosen := _choose(builder, problem, views, "hvp"):
+        views = tangents.completed(builder, problem, views) | dbias.targets(builder, problem, views)
+        return _plan(builder, chosen["hvp"], problem, views)
+    _clear_gradients(builder, problem, views)
+
+
+def _clear_gradients(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     for name in sorted(views.keys() & {*problem.gradients, *problem.operand_gradients}):
         staging.fill(builder, views[name] if views[name].shape else views[name].with_new_axis(0))
 
 
 def plan_weights(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q and k. Writes weights."""
-    if (chosen := _choose(builder, problem, views)) and problem.keys:
+    if (chosen := _choose(builder, problem, views, "weights")) and problem.keys:
         _plan(builder, chosen["weights"], problem, views)
 
 
 def _choose(
-    builder: PlanBuilder, problem: Problem, views: Mapping[str, View]
+    builder: PlanBuilder, problem: Problem, views: Mapping[str, View], only: str = ""
 ) -> dict[str, _Chosen]:
     """Sets the family, and gives its pipelines for each direction, or none without queries."""
     _check_limits(problem)
     backend = problem.options.backend
     for family in FAMILIES if backend == "auto" else [backend]:
         refusal = FAMILIES[family](problem, builder.device)
-        found = refusal or _pipelines(family, builder, problem, views)
+        found = refusal or _pipelines(family, builder, problem, views, only)
         if not isinstance(found, Refusal):
             why = "it is the fastest that can run" if backend == "auto" else "backend= asks for it"
             builder.reasons.append(f"The {family} family is used because {why}.")
@@ -67,7 +87,7 @@ def _choose(
 
 
 def _pipelines(
-    family: str, builder: PlanBuilder, problem: Problem, views: Mapping[str, View]
+    family: str, builder: PlanBuilder, problem: Problem, views: Mapping[str, View], only: str
 ) -> dict[str, _Chosen] | Refusal:
     """The two passes of a call that saves state ask alike, so that they get one family."""
     if 0 in (*problem.batch_shape, problem.queries):
@@ -75,7 +95,7 @@ def _pipelines(
     primals = {name: view for name, view in views.items() if problem.row(name).name == name}
     primals, chosen = broadcast_operands(problem, primals), dict[str, _Chosen]()
     passes = ("forward", "backward")[: 1 + ("stats" in views)]
-    for direction in ["weights"] if "weights" in views else passes:
+    for direction in [only] if only else passes:
         for share in shares.of(builder, problem) if direction == "forward" else [problem]:
             found = _first(family, direction, Planning(builder, share, primals))
             if isinstance(found, Refusal):
@@ -117,10 +137,11 @@ def _check_limits(problem: Problem) -> None:
 def _plan(
     builder: PlanBuilder, chosen: _Chosen, problem: Problem, views: Mapping[str, View]
 ) -> None:
-    inputs, outputs = _TILED[chosen[0][0].direction]
+    inputs, outputs = ([x for x in side if x in views] for side in _TILED[chosen[0][0].direction])
     # A tensor map cannot be empty. The kernels give this row no weight.
     if problem.keys == 0 and not problem.pool:
-        views = {**views, **{name: _one_row(builder, views[name]) for name in ("k", "v")}}
+        keys = (name for name in views if name[-1] in "kv" and name in (*inputs, "v"))
+        views = {**views, **{name: _one_row(builder, views[name]) for name in keys}}
     ready = dict(views)
     for name in inputs:
         is_pool = problem.pool and name != "q"  # which is gathered row by row

@@ -1,6 +1,7 @@
 """What an attention call asks for, checked once and apart from any array library."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -68,10 +69,10 @@ class Problem(NamedTuple):
         return max(((1, *self.spec("q_starts").shape)[-1] - 1), 0) if self.packed else 0
 
     def row(self, name: str) -> Operand:
-        """What the schema says of one of the call's arrays, or of its gradient."""
+        """What the schema says of one of the call's arrays, or of a derivative of it."""
         option, dot, argument = name.partition(".")
         if dot:
-            option = "score_mod" if option == "dmod" else option
+            option = "score_mod" if option[1:] == "mod" else option
             return mod_array(option, argument, dict(getattr(self.options, option).arrays)[argument])
         if name not in ROWS:
             raise KeyError(f"attention has no array named {name!r}")
@@ -238,7 +239,8 @@ def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: 
         keys = (0, *specs["page_table"].shape)[-1] * pool[1]
         k, v = (x._replace(shape=(*q.shape[:-3], keys, *x.shape[-2:])) for x in (k, v))
     problem = describe(q, k, v, options)
-    operands = tuple((name, x) for name, x in specs.items() if problem.row(name) not in TENSORS)
+    rows = {name: row for name in specs if (row := problem.row(name)) not in TENSORS}
+    operands = tuple((name, specs[name]) for name, row in rows.items() if row.name == name)
     return problem._replace(operands=operands, mapped_axes=mapped_axes, pool=pool)
 
 
@@ -247,6 +249,14 @@ def refuse_paged_gradients(problem: Problem) -> None:
         raise ValueError(
             "page_table is given, and a paged call has no gradients; "
             "gather the pages into k and v of shape (..., S, Hkv, D) to differentiate"
+        )
+
+
+def refuse_unknown_curve(problem: Problem) -> None:
+    """A line of C that takes dual numbers apart says nothing of its second derivative."""
+    if (mod := problem.options.score_mod) and re.search(r"\bDual\b|\.\s*slope\b", mod.expression):
+        raise NotImplementedError(
+            f"score_mod {mod.expression!r} sets its own slope, so it has no second derivative"
         )
 
 

@@ -5,7 +5,7 @@ rows. Rules that join several of them are in problem.py and arguments.py.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args, get_type_hints
 
 import numpy as np
@@ -123,12 +123,30 @@ USUAL_WRT = ("bias", "sinks")
 BIAS_SUMS = (Operand("dbias_sums", _SCORES), Operand("dbias_peaks", _SCORES))
 """Scratch in which the backward pass sums dbias."""
 
+DIRECTIONS = "tu"
+"""A tangent is named as the gradient is, with one of these for the "d". Only a second derivative
+in forward mode has both, and its results are "tout" and "tlse" too."""
+
+MOVING = ("q", "k", "v", *USUAL_WRT)
+"""The inputs that have forward mode and second derivatives."""
+
+
+def tangent(row: Operand, direction: str = "t") -> str:
+    return direction + str(row.gradient)[1:]
+
+
+def directions_in(names: Container[str]) -> str:
+    """Those of a call that has arrays of these names."""
+    return DIRECTIONS if any(DIRECTIONS[1] + name in names for name in MOVING) else DIRECTIONS[0]
+
+
 ROWS = {
     name: row
     for row in (*TENSORS, *OPERANDS, *BIAS_SUMS)
     for name in filter(None, (row.name, row.gradient))
 }
-"""By name. A gradient has the row of its array."""
+"""By name. A gradient or a tangent has the row of its array."""
+ROWS |= {tangent(row, x): row for row in ROWS.values() if row.gradient for x in DIRECTIONS}
 
 
 KEYWORDS: dict[str, list[Operand]] = {}

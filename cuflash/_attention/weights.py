@@ -40,9 +40,13 @@ def attention_weights(q: Array, k: Array, **options: Any) -> Array:
 
 def as_attention(q: Array, k: Array, options: Mapping[str, Any]) -> dict[str, Any]:
     """All the arguments of an attention call with the same weights. Nothing reads its v."""
+    return {"q": q, "k": k, "v": k, **with_defaults(options, "attention_weights takes q, k")}
+
+
+def with_defaults(options: Mapping[str, Any], takes: str) -> dict[str, Any]:
+    """All the options of attention. `takes` words a function's other arguments, for an error."""
     if unknown := [name for name in options if name not in _DEFAULTS]:
         raise TypeError(
-            f"{unknown[0]} is given; attention_weights takes q, k and only these options: "
-            f"{', '.join(_DEFAULTS)}"
+            f"{unknown[0]} is given; {takes} and only these options: {', '.join(_DEFAULTS)}"
         )
-    return {"q": q, "k": k, "v": k, **_DEFAULTS, **options}
+    return {**_DEFAULTS, **options}

@@ -1,5 +1,6 @@
 """Dual numbers for NumPy: running a score mod's twin on them gives its derivatives too."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -57,7 +58,10 @@ SCORE = Source()
 
 
 class Dual(NDArrayOperatorsMixin):
-    """Values, and their derivatives. Each slope and its places broadcast against the values."""
+    """Values, and their derivatives. Each slope and its places broadcast against the values.
+
+    The values may be dual numbers themselves, and the slopes' own slopes are then second ones.
+    """
 
     def __init__(self, value: Array, slopes: Mapping[Source, Array]) -> None:
         self.value, self.slopes = value, slopes
@@ -141,7 +145,9 @@ def _slopes_where(condition: Array, a: Any, b: Any) -> dict[Source, Array]:
 
 def _times(partial: Array, slope: Array) -> Array:
     """A product that is 0 where `slope` is, so that sqrt(max(score, 0)) has no NaN in its slope."""
-    return np.where(slope == 0, 0, partial * slope)
+    value, slopes = parts(slope)
+    is_flat = functools.reduce(np.logical_and, (x == 0 for x in slopes.values()), value == 0)
+    return np.where(is_flat, 0, partial * slope)
 
 
 def _unknown(name: str) -> TypeError:

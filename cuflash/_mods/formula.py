@@ -92,7 +92,7 @@ def _evaluate(step: Step, args: list[Any], variables: Mapping[str, Any]) -> Any:
         case "number":
             return float(step.text) if real else step.dtype.type(int(step.text))
         case "cast":
-            return np.asarray(parts(args[0])[0]).astype(step.dtype)
+            return np.asarray(parts(parts(args[0])[0])[0]).astype(step.dtype)
         case "name":
             value = variables[step.text]
         case "element":

@@ -1,6 +1,5 @@
 """`attention` for JAX: the checks, and the forward and backward passes as a `custom_vjp`."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -16,11 +15,13 @@ from cuflash._attention.problem import Problem, refuse_paged_gradients, seed_wor
 from cuflash._attention.schema import ROWS, TENSORS, Backend
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
+from cuflash._core.checks import check_flag
 from cuflash._core.formats import Precision
 from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash._mods.formula import Formula
 from cuflash._mods.twins import twins_of
 from cuflash.jax._arrays import Arrays, take_array, take_arrays
+from cuflash.jax._derivatives import gradients_for
 from cuflash.jax._primitive import run
 from cuflash.jax._traced import Window, cap_operand, split_scale, split_window, with_traced
 
@@ -56,6 +57,7 @@ def attention(
     backend: Backend = "auto",
     return_lse: bool = False,
     return_max: bool = False,
+    forward_mode: bool = False,
 ) -> Any:
     """Exact attention, softmax(scale * q k^T) v, without ever forming the T x S matrix.
 
@@ -63,14 +65,16 @@ def attention(
     or a mod too, and so may `scale`, `softcap` and the sides of `window`; the other options are
     Python values. It works under `jit`, `grad`, `vmap`, `scan`, `checkpoint` and `shard_map`, and
     on arrays that are sharded by batch or heads. q, k, v, `scale`, `bias`, `alibi_slopes`, `sinks`
-    and all that a score mod reads have gradients. There is no forward mode and there are no second
-    derivatives.
+    and all that a score mod reads have gradients. All but the slopes and a mod's arrays also have
+    second derivatives, and with `forward_mode` tangents.
 
     Args:
         q: (..., T, H, D).
         k: (..., S, Hkv, D). Query head h reads key head h // (H / Hkv).
         v: (..., S, Hkv, Dv).
         seed: For `dropout`: an integer or a PRNG key, either of which may be traced.
+        forward_mode: Allow `jax.jvp` and `jax.jacfwd` of the call itself. Without it the call is
+            a `custom_vjp`, on which JAX forbids them. Gradients run the same kernels either way.
 
     Returns:
         The output, (..., T, H, Dv), or a tuple of it and whichever of lse and max are asked for.
@@ -78,6 +82,7 @@ def attention(
 
     Raises:
         ValueError, TypeError: For a wrong shape, dtype or option, while tracing or lowering.
+        NotImplementedError: For a derivative that is not built, such as a third one.
     """
     arguments = dict(locals())
     arguments["scale"], traced_scale = split_scale(scale)
@@ -92,7 +97,8 @@ def attend_with(
     problem, inputs = with_traced(*check(arguments), scale, window)
     function = attend if may_jit(problem) else _attend
     wanted = results_of(arguments["return_lse"], arguments.get("return_max", False))
-    return as_returned(function(problem, wanted, inputs), wanted)
+    forward_mode = check_flag("forward_mode", arguments["forward_mode"])
+    return as_returned(function(problem, wanted, inputs, forward_mode), wanted)
 
 
 def may_jit(problem: Problem) -> bool:
@@ -130,9 +136,12 @@ def _as_words(seed: Any) -> Any:
     return words if words.shape == (2,) else jax.random.bits(seed, (2,), jnp.uint32)
 
 
-def _attend(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
+def _attend(
+    problem: Problem, wanted: tuple[str, ...], inputs: Arrays, forward_mode: bool = False
+) -> Arrays:
     """Attention on checked arrays. Of the problem, only the options, dtype and ranks count."""
-    return _attention(problem, wanted, as_operands(problem, inputs))
+    function = _run_forward if forward_mode else _attention
+    return function(problem, wanted, as_operands(problem, inputs))
 
 
 def as_operands(problem: Problem, inputs: Arrays) -> Arrays:
@@ -145,33 +154,21 @@ def as_operands(problem: Problem, inputs: Arrays) -> Arrays:
     return inputs
 
 
-attend = jax.jit(_attend, static_argnums=(0, 1))
+attend = jax.jit(_attend, static_argnums=(0, 1, 3))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
+def _run_forward(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
     return run("attention_forward", problem.options, inputs, wanted)
 
 
 def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[Arrays, _Saved]:
     refuse_paged_gradients(problem)
     inputs = {name: primal.value for name, primal in primals.items()}
-    gradients = dict.fromkeys(BACKWARD.always_writes)  # as keys, they pass through JAX untraced
-    for name, primal in primals.items():
-        if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.floating):
-            if name == "scale":
-                raise NotImplementedError(
-                    "scale varies along both the queries and the keys, and such a scale has no "
-                    "gradient in cuflash; wrap it in jax.lax.stop_gradient"
-                )
-            if name == "softcap":
-                raise NotImplementedError(
-                    "softcap has no gradient in cuflash; wrap it in jax.lax.stop_gradient or, to "
-                    "learn it, write it as a score mod"
-                )
-            if gradient := problem.row(name).gradient:  # a mask is flat in its arrays
-                problem.reads(gradient)
-                gradients[gradient] = None
+    moved = (
+        n for n, x in primals.items() if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
+    )
+    # As keys, they pass through JAX untraced.
+    gradients = dict.fromkeys([*BACKWARD.always_writes, *gradients_for(problem, moved)])
     results = run("attention_forward", problem.options, inputs, wanted + problem.saved)
     state = {name: results[name] for name in ("out", *problem.saved)}
     return {name: results[name] for name in wanted}, (inputs, state, gradients)
@@ -187,4 +184,5 @@ def _backward(problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangen
     return (dict.fromkeys(inputs) | {problem.row(name).name: x for name, x in gradients.items()},)
 
 
+_attention = jax.custom_vjp(_run_forward, nondiff_argnums=(0, 1))
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from cuflash._attention.operations import BACKWARD, FORWARD, WEIGHTS
+from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP, WEIGHTS
 from cuflash._attention.problem import Problem, describe_all
 from cuflash._attention.schema import Options
 from cuflash._core.arrays import ArraySpec, DType
@@ -40,9 +40,10 @@ def _describe_matmul(specs: _Specs, stored: Mapping[str, Any], _: int) -> matmul
 
 
 OPERATIONS = {
-    FORWARD.name: FORWARD._replace(describe=_describe_attention),
-    BACKWARD.name: BACKWARD._replace(describe=_describe_attention),
-    WEIGHTS.name: WEIGHTS._replace(describe=_describe_attention),
+    **{
+        x.name: x._replace(describe=_describe_attention)
+        for x in (FORWARD, BACKWARD, WEIGHTS, JVP, HVP)
+    },
     MATMUL.name: MATMUL._replace(describe=_describe_matmul),
 }
 

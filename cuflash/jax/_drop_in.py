@@ -61,6 +61,7 @@ def dot_product_attention(
         "mask": _optional(mask),
         "bias": _as_bias(bias, q),
         "return_lse": bool(return_residual),
+        "forward_mode": True,
     }
     result, rows = attend_with(arguments, scales, window), jnp.shape(query)[:-1]
     if not return_residual:
@@ -163,7 +164,7 @@ def flax_attention(
     precision = "fast" if fastest and q.dtype == jnp.float32 else "default"
     options: dict[str, Any] = {"causal": causal, "q_offset": 0, "precision": precision}
     attend: Callable[..., jax.Array] = functools.partial(
-        attention, dropout=dropout, seed=dropout_rng, **options
+        attention, dropout=dropout, seed=dropout_rng, forward_mode=True, **options
     )
     arrays = {"q": q, "k": k, "v": v, "bias": _as_bias(bias, q), "mask": _optional(mask, bool)}
     if dropout and broadcast_dropout:

@@ -1,19 +1,19 @@
-"""`matmul` for JAX: a `custom_vjp` whose gradients are two more products, and copy nothing."""
+"""`matmul` for JAX: its derivatives are more products, and copy nothing."""
 
 import functools
 import math
-from typing import Any, TypeAlias
+import operator
+from dataclasses import replace
+from typing import Any
 
 import jax
 
 from cuflash._core.arrays import ArraySpec
 from cuflash._core.formats import Precision
+from cuflash._matmul.api import MATMUL
 from cuflash._matmul.problem import KernelName, Options, check_options, describe
-from cuflash.jax._arrays import take_arrays, wide
-from cuflash.jax._primitive import run
-
-_Flips: TypeAlias = tuple[bool, bool]  # which of two factors are to be transposed
-_Pair: TypeAlias = tuple[jax.Array, jax.Array]
+from cuflash.jax._arrays import Arrays, take_arrays, wide
+from cuflash.jax._primitive import RULES, Rules, Signature, run
 
 
 def matmul(
@@ -26,8 +26,8 @@ def matmul(
 ) -> jax.Array:
     """The matrix product, as `numpy.matmul` defines it, summed in float32 and rounded once.
 
-    The arguments are those of `cuflash.matmul`. It works under `jit`, `grad` (to any order),
-    `vmap`, `scan`, `checkpoint` and `shard_map`, and has no forward mode. The backward pass first
+    The arguments are those of `cuflash.matmul`. It works under `jit`, `vmap`, `scan`, `checkpoint`
+    and `shard_map`, and has derivatives of any order in both modes. The backward pass first
     converts the result's cotangent to the inputs' dtype.
 
     Raises:
@@ -42,41 +42,42 @@ def matmul(
         x = x.reshape(math.prod(x.shape[:-1]), problem.depth)
     rank = max(x.ndim, y.ndim)
     x, y = (array.reshape((1,) * (rank - array.ndim) + array.shape) for array in (x, y))
-    out: jax.Array = _compiled(options, (False, False), x, y)
+    out: jax.Array = _compiled(options, x, y)
     return out.reshape(problem.spec("out").shape)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(options: Options, flips: _Flips, a: jax.Array, b: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(options: Options, a: jax.Array, b: jax.Array) -> jax.Array:
     """a b, for arrays of the same rank."""
-    names = ("a^T" if flips[0] else "a", "b^T" if flips[1] else "b")
-    return run("matmul", options, dict(zip(names, (a, b), strict=True)), ("out",))["out"]
+    return run(MATMUL.name, options, {"a": a, "b": b}, ("out",))["out"]
 
 
-def _forward(options: Options, flips: _Flips, a: jax.Array, b: jax.Array) -> tuple[Any, _Pair]:
-    return _product(options, flips, a, b), (a, b)
+def _jvp(signature: Signature, operands: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
+    terms = [signature(operands | {name: tangent})["out"] for name, tangent in moved.items()]
+    return signature(operands), {"out": functools.reduce(operator.add, terms)} if terms else {}
 
 
-def _backward(options: Options, flips: _Flips, saved: _Pair, dout: jax.Array) -> _Pair:
-    (a, b), (flip_a, flip_b) = saved, flips
-    dout = dout.astype(a.dtype)
+def _transpose(
+    signature: Signature, operands: dict[str, Any], linear: list[str], cotangents: Arrays
+) -> Arrays:
+    (name,), (a, b) = linear, operands.values()
+    flip_a, flip_b = (x.endswith("^T") for x in operands)
+    of = operands[name].aval
+    dout = cotangents["out"].astype(of.dtype)
+    if name[0] == "a":  # dout b^T
+        factors = [(dout, False), (b, not flip_b)]
+    else:  # a^T dout
+        factors = [(a, not flip_a), (dout, False)]
+    if name.endswith("^T"):  # (x y)^T = y^T x^T
+        factors = [(x, not flipped) for x, flipped in factors[::-1]]
+    repeats = tuple(i for i in range(of.ndim - 2) if of.shape[i] != dout.shape[i])
+    dtype = wide(of.dtype) if repeats else of.dtype
+    product = replace(signature, options=signature.options._replace(out_dtype=dtype.name))
+    terms = product({n + "^T" * flipped: x for n, (x, flipped) in zip("ab", factors, strict=True)})
+    total = terms["out"].sum(repeats, keepdims=True).astype(of.dtype)
+    if any(of.sharding.spec):  # with explicit mesh axes, it is part of the type
+        total = jax.sharding.reshard(total, of.sharding)  # type: ignore[no-untyped-call]
+    return {name: total}
 
-    def gradient(of: jax.Array, flipped: bool, factors: _Pair, flips: _Flips) -> jax.Array:
-        if flipped:  # (x y)^T = y^T x^T
-            factors, flips = factors[::-1], (not flips[1], not flips[0])
-        repeats = tuple(i for i in range(of.ndim - 2) if of.shape[i] != dout.shape[i])
-        dtype = wide(of.dtype) if repeats else of.dtype
-        terms: jax.Array = _compiled(options._replace(out_dtype=dtype.name), flips, *factors)
-        total = terms.sum(repeats, keepdims=True).astype(of.dtype)
-        sharding = jax.typeof(of).sharding  # with explicit mesh axes, it is part of the type
-        if any(sharding.spec):
-            total = jax.sharding.reshard(total, sharding)  # type: ignore[no-untyped-call]
-        return total
 
-    da = gradient(a, flip_a, (dout, b), (False, not flip_b))  # dout b^T
-    db = gradient(b, flip_b, (a, dout), (not flip_a, False))  # a^T dout
-    return da, db
-
-
-_product.defvjp(_forward, _backward)
-_compiled = jax.jit(_product, static_argnums=(0, 1))
+RULES[MATMUL.name] = Rules(_jvp, _transpose)

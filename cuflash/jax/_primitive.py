@@ -1,4 +1,4 @@
-"""The JAX primitive behind every operation: its types, its `vmap` rule and its lowerings."""
+"""The JAX primitive behind every operation: its types, its transformations and its lowerings."""
 # mypy: allow-untyped-calls
 
 import functools
@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ _BITS = "stats"  # unsigned to JAX, or `jax.debug_infs` would stop at the infini
 
 
 @dataclass(frozen=True)
-class _Signature:
+class Signature:
     """The parameter of the primitive: a `CustomCall` without its shapes.
 
     JAX's caches hold a callable parameter weakly, so they do not keep a mod's twin alive.
@@ -40,6 +40,8 @@ class _Signature:
     operands: tuple[str, ...]
     results: tuple[str, ...]
     mapped_axes: int = 0
+    unread: tuple[str, ...] = ()  # operands that only its derivatives need
+    refusal: str = ""  # why it cannot run, if it is there only to be transposed
 
     def on(self, arrays: Sequence[Any]) -> CustomCall:
         specs = {n: ArraySpec(x.shape, x.dtype) for n, x in zip(self.operands, arrays, strict=True)}
@@ -56,13 +58,26 @@ class _Signature:
         return dict(zip(self.results, results, strict=True))
 
 
+class Rules(NamedTuple):
+    """An operation's derivatives. Arrays go by name, and a zero is left out."""
+
+    # (operands, their tangents) -> (results, their tangents)
+    jvp: Callable[[Signature, Arrays, Arrays], tuple[Arrays, Arrays]]
+    # (operands, the names of those that are unknown, the results' cotangents) -> the unknowns'
+    transpose: Callable[[Signature, dict[str, Any], list[str], Arrays], Arrays]
+
+
+RULES: dict[str, Rules] = {}
+"""By operation. The module that offers one adds its rules."""
+
+
 def run(operation: str, options: Any, operands: Arrays, results: tuple[str, ...]) -> Arrays:
     """Applies one of `OPERATIONS` to arrays by name, and gives the named results."""
-    return _Signature(operation, options, (), results)(operands)
+    return Signature(operation, options, (), results)(operands)
 
 
 @functools.partial(jax.jit, static_argnames="signature")
-def _compiled(*operands: jax.Array, signature: _Signature) -> Any:
+def _compiled(*operands: jax.Array, signature: Signature) -> Any:
     if not isinstance(operands[0], jax.core.Tracer):  # JAX reruns it untraced, to find the cause
         raise FloatingPointError(
             f"invalid value (nan or inf) encountered in cuflash's {signature.operation}"
@@ -70,7 +85,7 @@ def _compiled(*operands: jax.Array, signature: _Signature) -> Any:
     return _primitive.bind(*operands, signature=signature)
 
 
-def _evaluate(*operands: jax.Array, signature: _Signature) -> Any:
+def _evaluate(*operands: jax.Array, signature: Signature) -> Any:
     """An eager call. It lends twins only while it runs, so its cached program serves any twin."""
     options, loans = _twins.lend(signature.options, f"{_twins.PROCESS}.{threading.get_ident()}")
     with jax.disable_jit(False):
@@ -87,7 +102,7 @@ def _result_specs(call: CustomCall) -> list[ArraySpec]:
     ]
 
 
-def _result_types(*operands: Any, signature: _Signature) -> list[Any]:
+def _result_types(*operands: Any, signature: Signature) -> list[Any]:
     if any(jax.export.is_symbolic_dim(size) for operand in operands for size in operand.shape):
         raise NotImplementedError("cuflash plans for fixed shapes: export one program for each")
     call = signature.on(operands)
@@ -99,7 +114,7 @@ def _result_types(*operands: Any, signature: _Signature) -> list[Any]:
 
 
 def _vmap(
-    operands: Sequence[jax.Array], axes: Sequence[int | None], *, signature: _Signature
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, signature: Signature
 ) -> tuple[Sequence[jax.Array], list[int]]:
     leading = (
         operand[None] if axis is None else jnp.moveaxis(operand, axis, 0)
@@ -124,21 +139,42 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | N
     return [True] * len(equation.invars), equation.replace(outvars=[*kept.values()], params=params)
 
 
-def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError(
-        "cuflash has no second derivatives and no forward mode; it has first derivatives in "
-        "reverse mode (jax.grad, jax.vjp, jax.jacrev)"
-    )
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, signature: Signature) -> Any:
+    operands = dict(zip(signature.operands, primals, strict=True))
+    moved = _nonzero(signature.operands, tangents)
+    results, found = RULES[signature.operation].jvp(signature, operands, moved)
+    return [results[x] for x in signature.results], [
+        found[x] if x in found else ad.Zero(jax.typeof(results[x]).to_tangent_aval())
+        for x in signature.results
+    ]
 
 
-def _lower(on_platform: Callable[..., Any], ctx: Any, *values: Any, signature: _Signature) -> Any:
-    call, lowered = signature.on(ctx.avals_in), functools.partial(on_platform, signature=signature)
+def _transpose(cotangents: Sequence[Any], *arrays: Any, signature: Signature) -> list[Any]:
+    operands, found = dict(zip(signature.operands, arrays, strict=True)), {}
+    if given := _nonzero(signature.results, cotangents):
+        linear = [name for name, x in operands.items() if ad.is_undefined_primal(x)]
+        found = RULES[signature.operation].transpose(signature, operands, linear, given)
+    return [found.get(name) for name in operands]
+
+
+def _nonzero(names: Sequence[str], tangents: Sequence[Any]) -> Arrays:
+    pairs = zip(names, tangents, strict=True)
+    return {n: x for n, x in pairs if not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0}
+
+
+def _lower(on_platform: Callable[..., Any], ctx: Any, *values: Any, signature: Signature) -> Any:
+    if signature.refusal:
+        raise NotImplementedError(signature.refusal)
+    read = [i for i, name in enumerate(signature.operands) if name not in signature.unread]
+    signature = replace(signature, operands=tuple(signature.operands[i] for i in read), unread=())
+    call = signature.on([ctx.avals_in[i] for i in read])
+    lowered = functools.partial(on_platform, signature=signature)
     if _sharding.is_partitioned(call, ctx.module_context.axis_context):
         lowered = _sharding.partitioned(call, lowered, signature)
-    return mlir.lower_fun(lowered)(ctx, *values)
+    return mlir.lower_fun(lambda *arrays: lowered(*(arrays[i] for i in read)))(ctx, *values)
 
 
-def _lower_with_twins(ctx: Any, *values: Any, signature: _Signature) -> Any:
+def _lower_with_twins(ctx: Any, *values: Any, signature: Signature) -> Any:
     """XLA's executable owns its host callbacks, for as long as it exists or is running."""
     options, loans = _twins.lend(signature.options, uuid.uuid4().hex)
     module = ctx.module_context
@@ -150,14 +186,14 @@ def _lower_with_twins(ctx: Any, *values: Any, signature: _Signature) -> Any:
     return _lower(_lower_for_cpu, ctx, *values, signature=replace(signature, options=options))
 
 
-def _lower_for_cpu(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
+def _lower_for_cpu(*operands: jax.Array, signature: Signature) -> Sequence[jax.Array]:
     call = signature.on(operands)
     OPERATIONS[call.operation].check_cpu(call.problem())
     _handlers.finish_before_exit()
     return _custom_call(call, operands)
 
 
-def _lower_for_cuda(*operands: jax.Array, signature: _Signature) -> Sequence[jax.Array]:
+def _lower_for_cuda(*operands: jax.Array, signature: Signature) -> Sequence[jax.Array]:
     call = replace(signature, options=without_twins(signature.options)).on(operands)
     plan = call.plan(find_device())
     if not plan.steps:  # the results are empty, and XLA may refuse an empty CUDA graph
@@ -179,6 +215,7 @@ _primitive.def_abstract_eval(_result_types)
 batching.primitive_batchers[_primitive] = _vmap
 partial_eval.dce_rules[_primitive] = _drop_unused
 prim_requires_devices_during_lowering.add(_primitive)  # for `custom_partitioning`
-ad.primitive_jvps[_primitive] = _refuse_derivative
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
 mlir.register_lowering(_primitive, _lower_with_twins, platform="cpu")
 mlir.register_lowering(_primitive, functools.partial(_lower, _lower_for_cuda), platform="cuda")

@@ -24,6 +24,7 @@ from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash.jax._arrays import Arrays, take_arrays, wide
 from cuflash.jax._attention import attend, check
 from cuflash.jax._merge import merge, weight
+from cuflash.jax._reverse_only import reverse_only
 
 _State = TypeVar("_State")
 _Pieces: TypeAlias = list[Arrays]  # the runs of consecutive tokens that a device holds
@@ -66,6 +67,7 @@ def ring_attention(
     Raises:
         ValueError, TypeError: As `attention` does, and for dropout on shares whose length is not
             a multiple of 16.
+        NotImplementedError: For forward mode, or a second derivative.
     """
     problem, inputs = check(locals())
     wanted = results_of(return_lse, return_max)
@@ -184,6 +186,7 @@ class Ring(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _ring_attention(ring: Ring, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
+    inputs = reverse_only("ring_attention", inputs)
     inputs = take_arrays(**inputs, rank=jax.lax.axis_index(ring.axis_name))
     queries, keys = (
         ring.deal({name: inputs[name] for name in names if name in inputs})

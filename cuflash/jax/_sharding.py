@@ -15,6 +15,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from cuflash._attention.problem import Problem
+from cuflash._attention.schema import ROWS
 from cuflash.jax._arrays import Arrays, wide
 from cuflash.jax._call import CustomCall
 
@@ -108,7 +109,8 @@ class _Split:
 
 def _on_one_key_head(run: _Run, operands: Arrays, head: Any) -> Arrays:
     """With more devices than key heads, each holds them all and reads one."""
-    own = {name: jax.lax.dynamic_slice_in_dim(operands[name], head, 1, -2) for name in "kv"}
+    by_key = (name for name in operands if name in ROWS and "Hkv" in ROWS[name].core)
+    own = {name: jax.lax.dynamic_slice_in_dim(operands[name], head, 1, -2) for name in by_key}
     results = run(operands | own)
     is_own = (jnp.arange(operands["k"].shape[-2]) == head)[:, None]
     return results | {n: jnp.where(is_own, results[n], 0) for n in results.keys() & {"dk", "dv"}}
@@ -127,9 +129,8 @@ def result_shardings(call: CustomCall, shardings: Sequence[NamedSharding]) -> li
     split, results = _Split(call, mesh, [*given.values()]), []
     for name in call.results:
         spec = split.spec(name)
-        if (
-            primal := split.problem.row(name).name
-        ) != name:  # JAX wants a gradient to have its primal's type
+        primal = split.problem.row(name).name
+        if primal != name and primal in given:  # JAX wants a derivative to have its primal's type
             own = [_mesh_axes(entry) for entry in given[primal]][call.mapped_axes :]
             free = set(itertools.chain(*own)).isdisjoint
             spec = [axes if free(axes) else () for axes in spec[: call.mapped_axes]] + own

@@ -28,6 +28,8 @@ from cuflash.testing._cases import POISON, Case, arguments, poisoned
 from cuflash.testing._guards import guarded_memory
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._problems import DTYPES, OPTIONS, attention_problems
+from cuflash.testing._tangent_tolerance import expect_derivatives
+from cuflash.testing._tangents import derivatives, derivatives_kernels, fuzzed_tangents
 from cuflash.testing._tolerance import Expected, assert_close, excess, expect
 from cuflash.testing._weights import expect_weights, fuzzed_weights, weights_kernels
 
@@ -64,14 +66,20 @@ class Backend:
 
     def run(self, arrays: dict[str, Array], case: Call) -> dict[str, Array]:
         options = {**case.options, "return_lse": case.return_lse}
+        tangents = fuzzed_tangents(arrays)
         check_caches(arrays, case.options, None if self.name == "numpy" else to_gpu)
         if self.name == "numpy":
             results = call(cuflash, arrays, **options) | fuzzed_weights(arrays, **options)
+            if tangents:
+                results |= derivatives(arrays | tangents, **options)
         else:
             on_gpu = {name: to_gpu(array) for name, array in arrays.items()}
+            moved = on_gpu | {name: to_gpu(array) for name, array in tangents.items()}
             with guarded_memory():
                 results = call(cuflash, on_gpu, backend=self.name, **options)
                 results |= fuzzed_weights(on_gpu, backend=self.name, **options)
+                if tangents:
+                    results |= derivatives(moved, backend=self.name, **options)
             if "out" in arrays:
                 copy_back(arrays["out"], on_gpu["out"])
         if "out" in arrays:
@@ -96,6 +104,8 @@ class Backend:
             for operation, made in passes.items()
         )
         kernels = {kernel for plan in plans for kernel in (*plan.kernels, *plan.spares)}
+        if tangents := fuzzed_tangents(inputs):
+            kernels |= derivatives_kernels(given | tangents, device)
         return kernels | weights_kernels(given, device)
 
 
@@ -197,6 +207,8 @@ def check(subject: Backend | Target, case: Call) -> float:
     right = expected(kept, case.options)
     if "weights" in results:
         right |= expect_weights(kept, **case.options)
+    if "tout" in results:
+        right |= expect_derivatives(kept | fuzzed_tangents(kept), **case.options)
     worst = max(_worst(x, right[name]) for name, x in results.items())
     if worst > 1:
         assert_close(results, right)

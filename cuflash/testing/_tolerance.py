@@ -142,6 +142,7 @@ class _Errors:
     def __init__(self, dense: Dense, rounding: Arithmetic) -> None:
         self.dense, self.rounding = dense, rounding
         self.step = _FUNCTION_ULPS / 2 * rounding.working  # of a sum, or of a change of base
+        self.capped: Array = 0
         self.cap_slope: Array = 0
         keys = dense.k.shape[-2]
         self.dropped = dense.weights * dense.kept
@@ -184,6 +185,7 @@ class _Errors:
         if cap := variant.softcap:  # |tanh''| < 1, and the derivative is 1 - tanh^2
             error = error * np.minimum(1, dense.cap_slope() + error / cap)
             error += (rounding.tanh + self.step) * abs(dense.capped)
+            self.capped = error
             self.cap_slope = (2 * abs(dense.capped) + error) * error / cap**2 + self.step
         if variant.bias is not None or variant.alibi_slopes is not None:
             bias = 0 if variant.bias is None else _size(np.asarray(variant.bias, np.float64))

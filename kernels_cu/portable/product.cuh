@@ -97,14 +97,15 @@ DEVICE void add_step(Real (&d)[kSlabs][kValues], const Factor<kLeft> (&left)[kSl
 }
 
 // d = a x b, from two tiles. Floats take so many instructions that their loop is not unrolled
-// whole. Nor is the deepest one of a narrow d, whose loads would run ahead until they spill.
-template <int kSlabs, int kValues, class A, class B>
+// whole. Nor is the deepest one of a narrow d, whose loads would run ahead until they spill. With
+// kAdds, d += a x b.
+template <bool kAdds = false, int kSlabs, int kValues, class A, class B>
 DEVICE void multiply(Real (&d)[kSlabs][kValues], A a, B b) {
   static_assert(A::kDepth == B::kDepth);
   constexpr int kUnrolled = kSameType<Element, float>          ? 32
                             : B::kDepth == 256 && kValues == 8 ? 128
                                                                : B::kDepth;
-  clear(d);
+  if constexpr (!kAdds) clear(d);
   NO_UNROLL for (int done = 0; done < B::kDepth; done += kUnrolled) {
     UNROLL for (int depth = 0; depth < kUnrolled; depth += kStep) {
       Factor<kLeft> left[kSlabs];

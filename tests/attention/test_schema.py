@@ -22,7 +22,18 @@ from cuflash._core.arrays import ArraySpec
 from cuflash._cuda.source import read_source
 from tests.support import ROOT
 
-NOT_OPTIONS = {"q", "k", "v", "return_lse", "return_max", "out", "wrt", "device"}
+NOT_OPTIONS = {
+    "q",
+    "k",
+    "v",
+    "return_lse",
+    "return_max",
+    "out",
+    "wrt",
+    "device",
+    "forward_mode",
+    "derivatives",
+}
 
 
 def functions():

@@ -122,6 +122,15 @@ def jax_arrays():
     )
 
 
+def test_the_derivatives_pass_their_checks(rows_of):
+    xp = jax_arrays()
+    from cuflash.bench._derivatives import cases
+
+    rows = rows_of(xp, "derivatives", lambda xp: cases(xp, [replace(SMALL, length=40)]))
+    assert [row["pass"] for row in rows] == ["jvp", "penalty"]
+    assert all(0 < row["error"] < 0.02 and row["xla"] > 0 for row in rows)
+
+
 def test_the_steps_of_the_ring_add_up_to_the_one_device_result(rows_of):
     xp = jax_arrays()
     from cuflash.bench._ring import cases

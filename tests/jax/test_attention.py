@@ -191,18 +191,13 @@ def test_a_gpu_family_is_refused_on_the_cpu():
 
 
 @pytest.mark.parametrize(
-    ("transform", "error", "message"),
-    [
-        (lambda f: lambda x: jax.jvp(f, (x,), (x,)), TypeError, "forward-mode"),
-        (lambda f: jax.jit(jax.jacfwd(f)), TypeError, "forward-mode"),
-        (jax.hessian, NotImplementedError, "no second derivatives"),
-        (lambda f: jax.grad(jax.grad(f)), NotImplementedError, "no second derivatives"),
-    ],
-    ids=["jvp", "jacfwd", "hessian", "grad-grad"],
+    "transform",
+    [lambda f: lambda x: jax.jvp(f, (x,), (x,)), lambda f: jax.jit(jax.jacfwd(f))],
+    ids=["jvp", "jacfwd"],
 )
-def test_other_derivatives_are_refused(transform, error, message):
+def test_forward_mode_needs_its_flag(transform):
     q, k, v, _, _ = draw()
-    with pytest.raises(error, match=message):
+    with pytest.raises(TypeError, match="forward-mode"):
         transform(lambda gain: causal(gain * q, k, v).sum())(jnp.ones((), q.dtype))
 
 
@@ -248,4 +243,4 @@ def test_the_options_are_those_of_attention_vjp():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert options(cuflash.jax.attention) == options(cuflash.attention_vjp)
+    assert options(cuflash.jax.attention)[:-1] == options(cuflash.attention_vjp)

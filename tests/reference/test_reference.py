@@ -9,6 +9,8 @@ from cuflash import reference
 from cuflash.reference._dropout import kept, philox
 from cuflash.testing._calls import call
 from cuflash.testing._cases import Case, arguments
+from cuflash.testing._tangent_tolerance import expect_derivatives
+from cuflash.testing._tangents import drawn_tangents, split
 from cuflash.testing._variants import Normal, Pattern, variants
 
 
@@ -87,6 +89,36 @@ def test_every_variants_gradients_match_finite_differences(data):
         way = random.normal(size=arrays[name].shape)
         slope = (loss(name, step * way) - loss(name, -step * way)) / (2 * step)
         assert (results[f"d{name}"] * way).sum() == pytest.approx(slope, rel=1e-6, abs=1e-6), name
+
+
+@given(data=st.data())
+def test_every_variants_tangents_match_finite_differences(data):
+    """Of the results, of their tangents, and of the gradients, along one random direction."""
+    names = ["positions", "masks", "softcap", "alibi", "bias", "sinks", "dropout", "smooth_mod"]
+    features = [name for name in names if not data.draw(st.booleans())]
+    plain = st.sampled_from([Case("float64", (2,), 9, keys, 2, 2, 3, 2) for keys in (9, 12)])
+    case, step = data.draw(variants(plain, features)), 1e-4
+    arrays = case.arrays()
+    arrays |= {x: arrays[x].astype(float) for x in ("bias", "sinks") if x in arrays}
+    moved = drawn_tangents(arrays)
+    exact = expect_derivatives(arrays | moved, **case.options)
+
+    def shifted(way, distance):
+        return arrays | {
+            x[1:]: arrays[x[1:]] + distance * y for x, y in moved.items() if x[0] == way
+        }
+
+    def tangents(own):
+        given = split(own, case.options)[0] | {x: y for x, y in moved.items() if x[0] == "t"}
+        found = reference.attention_jvp(**given, return_lse=True)[1]
+        return dict(zip(("tout", "tlse"), found, strict=True))
+
+    for way, function in (("t", lambda own: call(reference, own, **case.options)), ("u", tangents)):
+        above, below = (function(shifted(way, x)) for x in (step, -step))
+        for name in above:
+            high, low = (np.where(x[name] == -np.inf, 0, x[name]) for x in (above, below))
+            slope = (high - low) / (2 * step)
+            np.testing.assert_allclose(exact["t" + name].value, slope, 1e-4, 1e-4, False, name)
 
 
 @pytest.mark.parametrize(

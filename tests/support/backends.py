@@ -22,6 +22,7 @@ from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import by_name, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, arguments
 from cuflash.testing._guards import guarded_memory
+from cuflash.testing._tangents import derivatives
 from cuflash.testing._weights import weights_by
 from tests.support import emulator, executors
 
@@ -79,6 +80,9 @@ class Backend:
     def weights(self, arrays, **options):
         weigh = functools.partial(weights_by, cuflash, backend=self.family, **options)
         return self._watched(weigh, {n: x for n, x in arrays.items() if n != "out"})["weights"]
+
+    def derivatives(self, arrays, **options):
+        return self._watched(functools.partial(derivatives, backend=self.family, **options), arrays)
 
     def matmul(self, a, b, out=None, **options):
         if out is not None:

@@ -18,6 +18,8 @@ from cuflash.testing._caches import assert_rotated
 from cuflash.testing._calls import call, to_gpu
 from cuflash.testing._cases import Case, Layout, poisoned
 from cuflash.testing._subjects import expected
+from cuflash.testing._tangent_tolerance import expect_derivatives
+from cuflash.testing._tangents import derivatives, drawn_tangents
 from cuflash.testing._tolerance import assert_close
 from cuflash.testing._variants import Normal, Pattern, Segments
 from cuflash.testing._weights import expect_weights, weights_by
@@ -63,6 +65,18 @@ def weights(case):
     return attention("portable", case)._replace(
         run=partial(weights_by, cuflash, **case.options),
         check=lambda arrays, found: assert_close(found, expect_weights(arrays, **case.options)),
+    )
+
+
+def moving(family, case):
+    def inputs(seed):
+        arrays = attention(family, case).inputs(seed)
+        return arrays | drawn_tangents(arrays)
+
+    return Call(
+        inputs,
+        partial(derivatives, backend=family, **case.options),
+        lambda arrays, found: assert_close(found, expect_derivatives(arrays, **case.options)),
     )
 
 
@@ -228,6 +242,7 @@ def _calls():
     for family in ("hopper", "portable"):
         for name, case in _ATTENTION.items():
             yield f"{family} attention {name}", attention(family, case)
+        yield f"{family} derivatives", moving(family, _PLAIN)
         yield f"{family} matmul ragged", matmul(family, "bfloat16", 131, 203, 77, gives_out=True)
         yield f"{family} matmul deep", matmul(family, "float16", 37, 45, 4104)
         yield f"{family} matmul float32", matmul(family, "float32", 131, 70, 77)

@@ -14,7 +14,7 @@ from hypothesis import Phase, find, given, settings
 
 from cuflash import testing
 from cuflash._attention import cpu as _cpu
-from cuflash._attention import cpu_weights
+from cuflash._attention import cpu_tangents, cpu_weights
 from cuflash._cli import main
 from cuflash._core.datasheets import named_device
 from cuflash._core.operation import Operation
@@ -187,6 +187,13 @@ def test_fuzzes_the_weights_and_replays_their_finding(fuzz, monkeypatch):
     assert testing.replay(finding["save"]) <= 1
 
 
+def test_fuzzes_the_derivatives(fuzz, monkeypatch):
+    monkeypatch.setattr(_subjects, "backends", lambda: [Backend("numpy")])
+    monkeypatch.setattr(_fuzz, "_SHRINK_TRIALS", 0)
+    monkeypatch.setattr(cpu_tangents, "_divisor", lambda total: 1.01 * np.maximum(total, 1))
+    assert fuzz(None, status=1)["finding"]["message"].startswith("t")
+
+
 @pytest.mark.gpu
 def test_fuzzes_the_kernels_in_two_jobs(fuzz):
     narrow = ("--backend", "portable", "--variants", "1", "--examples", "20")
@@ -256,7 +263,11 @@ def test_a_variants_cases_share_their_kernels(family, variant, most):
         found = set().union(*(backend.kernels(trial.case, device) for trial in trials))
         weights = {kernel for kernel in found if kernel.name == "attention_weights"}
         assert len(weights) == 1
-        return {x for x in found - weights if x.file != "copy.cu"}  # all variants share a few
+        moved = {kernel for kernel in found if kernel.name.endswith(("jvp", "hvp"))}
+        assert len(moved) <= (12 if "bias" in variant.features else 5)
+        return {
+            x for x in found - weights - moved if x.file != "copy.cu"
+        }  # all variants share a few
 
     tuned = named_device("H100")
     one_tile = Policy(tile_table=_tune.dump({}, tuned.name))

@@ -21,6 +21,7 @@ import cuflash
 from cuflash._core.datasheets import named_device
 from cuflash._cuda import compile as compiler
 from cuflash.testing import _mods as mods
+from cuflash.testing._tangents import derivatives
 from tests.support import executors
 from tests.support.executors import plans_of
 
@@ -113,6 +114,13 @@ def weights(call):
     return partial(cuflash.attention_weights, *call.args[:2], **call.keywords)
 
 
+def moving(call, directions="t"):
+    """Its forward mode and second derivatives likewise."""
+    arrays = dict(zip("qkv", call.args, strict=True))
+    arrays |= {x + name: array for x in directions for name, array in arrays.items()}
+    return partial(derivatives, arrays | {"dout": arrays["q"]}, causal=True, **call.keywords)
+
+
 def packed_pages(queries=3):
     q, pool = np.empty((queries, HEADS, 128), BFLOAT16), np.empty((512, 16, 1, 128), BFLOAT16)
     indices = {"page_table": np.zeros((2, 256), np.int32), "kv_lengths": _LENGTHS}
@@ -154,6 +162,8 @@ def hopper_calls():
     for dim, shape in ((128, (HEADS,)), (128, (2, HEADS)), (64, (2, HEADS))):
         dense = np.empty((*shape, TOKENS, TOKENS), BFLOAT16)
         yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
+    yield "derivatives 64", moving(attention(BFLOAT16, (64, 64)))
+    yield "derivatives 128", moving(attention(BFLOAT16, (128, 128)), "tu")
     yield "prefill paged beside decoding", partial(packed_pages, TOKENS)
     yield "attention 64 long", attention(BFLOAT16, (64, 64), tokens=2**17)
     yield (
@@ -251,6 +261,7 @@ def portable_calls():
     yield "weights features", weights(attention(BFLOAT16, (256, 256), **scores))
     yield "weights paged float32", weights(forward(np.float32, 256, 1, HEADS, page_size=16))
     yield "weights doubles", weights(attention(np.float32, (128, 128), precision="high", **scores))
+    yield "derivatives", moving(attention(BFLOAT16, (128, 128), backend="portable"))
 
 
 def labelled_kernels(every_arch):

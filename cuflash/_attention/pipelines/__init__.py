@@ -8,6 +8,8 @@ from cuflash._attention.pipelines import (
     hopper,
     hopper_backward,
     hopper_forward,
+    hvp,
+    jvp,
     portable,
     portable_backward,
     portable_forward,
@@ -28,7 +30,7 @@ class Planner(Protocol):
 
 class Pipeline(NamedTuple):
     planner: Planner
-    direction: Literal["forward", "backward", "weights"]
+    direction: Literal["forward", "backward", "weights", "jvp", "hvp"]
     families: tuple[str, ...]
     can_load: Callable[[View], bool] = lambda view: True  # of views with vector rows
 
@@ -43,5 +45,7 @@ PIPELINES = (
     Pipeline(portable_forward, "forward", ("portable",)),
     Pipeline(portable_backward, "backward", ("portable",)),
     Pipeline(weights, "weights", ("hopper", "portable")),
+    Pipeline(jvp, "jvp", ("hopper", "portable")),
+    Pipeline(hvp, "hvp", ("hopper", "portable")),
 )
 """Fastest first. A call takes the first of its family that has a config for it."""

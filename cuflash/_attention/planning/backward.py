@@ -127,7 +127,7 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
     for name, sums in trained.items():
         sums.finish(call, name)
     if "dsinks" in call.views:
-        _finish_sinks(call, workspace["dsinks"], slabs)
+        finish_sinks(call, workspace["dsinks"], slabs)
 
 
 def _plan_pass(
@@ -192,7 +192,7 @@ def _sum_step(call: Planning, one: Pass) -> int:
     return FIND_PEAKS if "k" in one.gradients else ADD_INTEGERS if one.gradients == "q" else 0
 
 
-def _finish_sinks(call: Planning, shares: Value, slabs: int) -> None:
+def finish_sinks(call: Planning, shares: Value, slabs: int) -> None:
     dsinks = call.views["dsinks"]
     calls = math.prod(dsinks.shape[:-1])
     call.builder.launch(

@@ -30,10 +30,11 @@ struct Rescale {
 
 class OnlineSoftmax {
  public:
-  // Replaces one tile's products Q K^T with the weights that multiply V.
-  template <int kValues>
+  // Replaces one tile's products Q K^T with the weights that multiply V. With kBare it takes
+  // scores that are already made, and leaves the weights without their gain and dropout.
+  template <bool kBare = false, int kValues>
   DEVICE Rescale update(Real (&scores)[kValues], const Problem& problem, const Slab& slab) {
-    make_scores<false>(scores, problem, slab, [](auto...) {});
+    if constexpr (!kBare) make_scores<false>(scores, problem, slab, [](auto...) {});
     const Real c = problem.exponent_scale;
     Real highest[4] = {maximum[0], scores[1], maximum[1], scores[3]};  // two chains a row
     UNROLL for (int i = 0; i < kValues; ++i) highest[i % 4] = fmax(highest[i % 4], scores[i]);
@@ -63,8 +64,8 @@ class OnlineSoftmax {
       scores[i] = exp2_approx(fma(scores[i], c, -offset[half_of(i)]));
       sum[half_of(i)] += scores[i];
     }
-    if constexpr (kNeedsGain) scale_rows(scores, kPeak, kPeak);
-    if constexpr (kDropout) {
+    if constexpr (kNeedsGain && !kBare) scale_rows(scores, kPeak, kPeak);
+    if constexpr (kDropout && !kBare) {
       UNROLL for (int half = 0; half <= kPacksHeads; ++half) {
         const Position corner = slab.corner<false>(problem, half);
         // A packed row may lie anywhere in its 16.

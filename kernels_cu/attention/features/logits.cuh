@@ -13,6 +13,8 @@ struct Logit {
   Real mod_slope;
   Real before_mod = 0;
   Real head_slope = 0;  // its derivative by the head's own parameter, which is ALiBi's slope
+  Real cap_bend = 0;    // the derivative of cap_slope by the product, over cap_slope
+  Real mod_curve = 0;   // the derivative of mod_slope
 };
 
 // The hardware's tanh is good to 11 bits, which a cap of 30 would turn into errors of 1% in P.
@@ -71,6 +73,7 @@ class Logits {
     if constexpr (kSoftcap) {
       const Real capped = capping_tanh(mul_rn(product, scale_over_cap));
       logit = {mul_rn(cap, capped), fma(-capped, capped, Real(1)), 1};
+      logit.cap_bend = -2 * capped * scale_over_cap * factor;
     }
     if constexpr (kScales) logit.cap_slope *= factor;
     if constexpr (kScoreTiles) {
@@ -88,6 +91,7 @@ class Logits {
           mods::Scope(problem, corner.moved(di, dj)).score_mod({logit.value, 1});
       const bool hidden = kBias && logit.value == minus_infinity();  // no mod brings that key back
       logit.value = hidden ? logit.value : changed.value, logit.mod_slope = changed.slope;
+      logit.mod_curve = changed.curve;
     }
     return logit;
   }

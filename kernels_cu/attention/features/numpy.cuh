@@ -72,7 +72,8 @@ DEVICE Real floor_dividef(Dual a, Dual b) { return divide(a.value, b.value).quot
 DEVICE Real remainderf(Real a, Real b) { return divide(a, b).remainder; }
 DEVICE Dual remainderf(Dual a, Dual b) {
   const Division<Real> parts = divide(a.value, b.value);
-  return {parts.remainder, a.slope - chain(parts.quotient, b.slope)};
+  return {parts.remainder, a.slope - chain(parts.quotient, b.slope),
+          a.curve - chain(parts.quotient, b.curve)};
 }
 
 // A count that is negative or too large shifts every bit out.
@@ -107,16 +108,17 @@ DEVICE Real rint(Dual x) { return ::rint(x.value); }
 DEVICE Real trunc(Dual x) { return ::trunc(x.value); }
 DEVICE Real sign(Dual x) { return x > 0 ? 1 : x < 0 ? -1 : x.value; }
 
-#define FUNCTION(name, result, derivative)       \
-  DEVICE Real name(Real x) { return result; }    \
-  DEVICE Dual name(Dual a) {                     \
-    const Real x = a.value;                      \
-    return {result, chain(derivative, a.slope)}; \
+#define FUNCTION(name, result, first, second) \
+  DEVICE Real name(Real x) { return result; } \
+  DEVICE Dual name(Dual a) {                  \
+    const Real x = a.value;                   \
+    return compose(result, first, second, a); \
   }
-FUNCTION(expm1, ::expm1(x), ::exp(x))
-FUNCTION(arctan, ::atan(x), reciprocal_approx(1 + x * x))
-FUNCTION(sinh, ::sinh(x), ::cosh(x))
-FUNCTION(cosh, ::cosh(x), ::sinh(x))
+FUNCTION(expm1, ::expm1(x), ::exp(x), ::exp(x))
+FUNCTION(arctan, ::atan(x), reciprocal_approx(1 + x * x),
+         -2 * x * reciprocal_approx((1 + x * x) * (1 + x * x)))
+FUNCTION(sinh, ::sinh(x), ::cosh(x), ::sinh(x))
+FUNCTION(cosh, ::cosh(x), ::sinh(x), ::cosh(x))
 #undef FUNCTION
 
 }  // namespace np

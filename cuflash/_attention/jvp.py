@@ -1,0 +1,62 @@
+"""`attention_jvp` on NumPy and CuPy arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cuflash._attention.api import _prepare, _take, as_returned, results_of
+from cuflash._attention.operations import JVP
+from cuflash._attention.problem import Problem, refuse_paged_gradients
+from cuflash._attention.weights import with_defaults
+from cuflash._core.arrays import Array, Arrays
+from cuflash._cuda import executor
+
+
+def attention_jvp(
+    q: Array,
+    k: Array,
+    v: Array,
+    tq: Array | None,
+    tk: Array | None,
+    tv: Array | None,
+    *,
+    tbias: Array | None = None,
+    tsinks: Array | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """Attention and its derivative along one direction, in one sweep: forward mode.
+
+    Args:
+        q, k, v: As for `attention`.
+        tq, tk, tv, tbias, tsinks: Each has its array's shape and dtype, or is None for zeros.
+        return_lse: Also return each row's log-sum-exp, and its tangent.
+        **options: Those of `attention`, but for `out`, `return_max` and `page_table`.
+
+    Returns:
+        (out, tout), or ((out, lse), (tout, tlse)). A row that sees no key has a tout of 0, and a
+        tlse of 0 or its sink's tangent.
+
+    Raises:
+        ValueError, TypeError: For a wrong shape, dtype, device or option, before any launch.
+    """
+    given = {"tq": tq, "tk": tk, "tv": tv, "tbias": tbias, "tsinks": tsinks}
+    options = with_defaults(options, "attention_jvp takes arrays, their tangents, return_lse")
+    problem, inputs, words = _prepare({"q": q, "k": k, "v": v, **options})
+    results = results_of(return_lse, False)
+    moved = tuple(["t" + name for name in results])
+    arrays = executor.run(
+        JVP, problem, with_tangents(problem, inputs, given), results + moved, words
+    )
+    return as_returned(arrays, results), as_returned(arrays, moved)
+
+
+def with_tangents(problem: Problem, inputs: Arrays, tangents: Mapping[str, Any]) -> Arrays:
+    """The inputs, and those of the tangents that are given, checked."""
+    refuse_paged_gradients(problem)
+    arrays = dict(inputs)
+    for name, value in tangents.items():
+        if value is not None:
+            if (primal := problem.row(name).name) not in (*inputs, "out", "lse"):
+                raise ValueError(f"{name} is given and {primal} is None; a tangent needs its array")
+            arrays[name] = _take(problem, name, value, inputs["q"])
+    return arrays

@@ -1,0 +1,103 @@
+"""What the planners of jvp.cu and hvp.cu share: the tiles of steps.cuh."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cuflash._attention.pipelines.portable import TIGHT_BUDGET, choose, register_budget
+from cuflash._attention.planning.backward import slab_stats_bytes
+from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._core.formats import HALVES
+from cuflash._core.plan import WARP_THREADS, Refusal, Value, round_up
+
+# Rows and columns, fastest first on a Hopper GPU. The first that fills a multiprocessor with warps
+# is taken, and two small blocks fill each other's pauses. Wide heads leave room for only one.
+_NARROW_SHAPES = ((64, 128), (64, 64), (64, 32))
+_SHAPES = ((128, 64), (128, 32), (128, 16), (64, 64), (64, 32), (64, 16), (32, 16))
+_NARROW = 64
+_WGMMA_ROWS = 64
+_WIDEST_WGMMA = 128  # beyond it the sums spill, and wgmma cannot work on spilled ones
+_TILE_ALIGNMENT = 128
+
+
+class Load(NamedTuple):
+    """What one kernel holds. Widths are those of all such tiles, side by side."""
+
+    file: str
+    key_rows: bool
+    kept: int  # the width of the tiles of rows
+    streamed: int  # and of columns
+    sums: int  # and of the results
+    fragments: int  # how many matrices of scores a step has
+    reads_stats: bool = False
+    crowded: bool = False  # whether its work between products takes many registers
+
+
+@dataclass(frozen=True)
+class Steps:
+    load: Load
+    rows: int
+    columns: int
+    stages: int
+
+    @property
+    def warps(self) -> int:
+        return self.rows // SLAB_ROWS
+
+    def registers(self, call: Planning) -> int:
+        """A thread's share of the sums and fragments. Split floats need room for their parts."""
+        fragments = self.load.fragments + call.arithmetic.splits_floats
+        width = self.load.sums + fragments * self.columns
+        return SLAB_ROWS * width * call.real_bytes // 4 // WARP_THREADS
+
+    def shared_bytes(self, call: Planning) -> int:
+        load, columns = self.load, self.stages * self.columns
+        slabs = 2 * load.reads_stats * (columns if load.key_rows else self.rows) // SLAB_ROWS
+        stats = round_up(slabs * slab_stats_bytes(call.real_bytes), _TILE_ALIGNMENT)
+        return (self.rows * load.kept + columns * load.streamed) * call.element.bytes + stats
+
+    def launch(self, call: Planning, constants: dict[str, int], **params: Value) -> None:
+        key_rows, wgmma = self.load.key_rows, _uses_wgmma(call)
+        kernel = call.kernel(
+            self.load.file,
+            threads=self.warps * WARP_THREADS,
+            shared_bytes=self.shared_bytes(call),
+            wgmma_widths=(self.columns, call.head_dim, call.value_dim) if wgmma else (),
+            kWgmma=wgmma,
+            kSplitFloats=call.arithmetic.splits_floats,
+            kStages=self.stages,
+            kColumns=self.columns,
+            **constants,
+            **call.features.long_sums(key_rows=key_rows),
+        )
+        schedule = call.schedule(self.rows, key_rows=key_rows)
+        call.builder.launch(
+            kernel,
+            schedule.works,
+            **call.tensors("q", "k", "v", "dout"),
+            problem=call.map_tiles(self.rows, self.columns, key_rows=key_rows),
+            schedule=schedule._asdict(),
+            **params,
+        )
+
+
+def _uses_wgmma(call: Planning) -> bool:
+    return call.builder.family == "hopper" and max(call.head_dim, call.value_dim) <= _WIDEST_WGMMA
+
+
+def fit(call: Planning, load: Load, most_columns: int = 128) -> Steps | Refusal:
+    wgmma, budget = _uses_wgmma(call), register_budget(call)
+    if not wgmma or load.crowded:
+        budget = min(budget, TIGHT_BUDGET)
+
+    def candidates() -> Iterator[Steps]:
+        widest = min(most_columns, 128 if wgmma else 64 if call.element in HALVES else 32)
+        is_narrow = wgmma and max(call.head_dim, call.value_dim) <= _NARROW
+        for rows, columns in (*_NARROW_SHAPES * is_narrow, *_SHAPES):
+            if columns <= widest and not (wgmma and rows % _WGMMA_ROWS):
+                yield from (Steps(load, rows, columns, stages) for stages in (2, 1))
+
+    return choose(call, candidates(), budget) or (
+        f"head dims of {call.problem.head_dim} and {call.problem.value_dim} in "
+        f"{call.problem.dtype} leave no tile of this derivative room in shared memory"
+    )
