@@ -14,7 +14,14 @@ from typing import Any
 import numpy as np
 
 _BUILT_IN = "abs all any bool divmod enumerate float int len max min pow range round sum zip"
-_FIXED = (None, np, math, np.where, np.clip, *(getattr(builtins, name) for name in _BUILT_IN.split()))
+_FIXED = (
+    None,
+    np,
+    math,
+    np.where,
+    np.clip,
+    *(getattr(builtins, name) for name in _BUILT_IN.split()),
+)
 _FIXED_IDS = {id(each) for each in _FIXED}
 _EFFECTS = ("IMPORT_NAME", "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _DEEPEST = 8  # which also ends the walk through a recursive function
