@@ -76,14 +76,16 @@ def test_a_short_sequence_has_the_same_bits_in_a_long_batch(backend):
 
 
 def test_only_long_calls_pay():
-    def long_kernels(tokens, **options):
-        q = np.empty((tokens, 4, 64), "bfloat16")
+    def long_kernels(tokens, queries=None, **options):
+        k = np.empty((tokens, 4, 64), "bfloat16")
+        q = k[:queries]
 
         def both_passes():
-            cuflash.attention_vjp(q, q[:, :1], q[:, :1], **options)[1](q)
+            cuflash.attention_vjp(q, k[:, :1], k[:, :1], **options)[1](q)
 
         plans = plans_of(both_passes, named_device("H100"))
         return sum("kLongSums" in dict(x.constants) for plan in plans for x in plan.kernels)
 
     assert long_kernels(16385) == 2
+    assert long_kernels(2**16, queries=128) == 0  # split into short pieces
     assert long_kernels(16384) == long_kernels(2**20, window=(4096, 0)) == 0

@@ -83,7 +83,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         kKvStages=tiles.kv_stages,
         kTakeTurns=tiles.take_turns,
         kScoreTiles=tiled,
-        **call.features.long_sums(key_rows=False),
+        **call.features.long_sums(key_rows=False, pieces=pieces.most),
     )
     problem = call.map_tiles(tiles.rows, tiles.columns, key_rows=False)
     schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)

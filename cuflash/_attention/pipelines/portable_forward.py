@@ -68,7 +68,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         kSplitKeys=pieces.most > 1,
         kTileQ=tiles.rows,
         kTileK=tiles.columns,
-        **call.features.long_sums(key_rows=False),
+        **call.features.long_sums(key_rows=False, pieces=pieces.most),
     )
     schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)
     call.builder.launch(

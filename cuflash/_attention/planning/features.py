@@ -94,13 +94,13 @@ class Features:
                 found["ModIndex"] = "i64"
         return found
 
-    def long_sums(self, *, key_rows: bool) -> Constants:
-        """For a kernel that sums along the keys or, with `key_rows`, the queries."""
+    def long_sums(self, *, key_rows: bool, pieces: int = 1) -> Constants:
+        """For a kernel that sums along the keys or, with `key_rows`, the queries, in `pieces`."""
         problem, (left, right) = self._problem, self._problem.reach
         width = math.inf if left is None or right is None else left + right
         heads = problem.group if key_rows and problem.arithmetic.refines else 1
         terms = heads * min(width, problem.queries if key_rows else problem.keys)
-        is_long = terms > _LONGEST_PLAIN_SUM
+        is_long = terms > pieces * _LONGEST_PLAIN_SUM
         return {"kLongSums": True} if is_long and not problem.arithmetic.widens else {}
 
     def rules_vary(self) -> tuple[bool, bool]:
