@@ -270,9 +270,13 @@ def test_128k_tokens_take_under_2_gb():
         assert all(jnp.isfinite(each).all() for each in compiled(x))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_errors_are_no_larger_than_those_of_xla(device):
-    q, k, v, dout, _ = draw(queries=256, keys=256)
+@pytest.mark.parametrize(
+    "dtype",  # on a CPU, XLA has no such products in float16, and exact ones in float32
+    ["bfloat16", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("float16", "float32"))],
+)
+def test_errors_are_no_larger_than_those_of_xla(dtype):
+    """tdv is a tie on a GPU: both round the weights' tangents once, and then the result."""
+    q, k, v, dout, _ = draw(queries=256, keys=256, dtype=jnp.dtype(dtype))
     arrays = {"q": q, "k": k, "v": v, "dout": dout}
     arrays |= {n: x for n, x in drawn_tangents(arrays).items() if n[0] == "t"}
     exact = expect_derivatives(arrays, causal=True)
@@ -291,4 +295,4 @@ def test_errors_are_no_larger_than_those_of_xla(device):
         own, other = (
             np.linalg.norm(np.float64(x[name]) - exact[name].value) for x in (ours, theirs)
         )
-        assert own <= other, name
+        assert own <= other * (1.05 if name == "tdv" else 1), name
