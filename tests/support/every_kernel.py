@@ -206,6 +206,17 @@ _ATTENTION = {
             "page_table": np.arange(13, -1, -1, np.int32).reshape(2, 7),
         },
     ),
+    "page boxes": replace(
+        _PLAIN,
+        keys=7 * 40,
+        given=(),
+        pool=(14, 40),
+        operands={
+            "q_lengths": np.int32([131, 2]),
+            "kv_lengths": np.int32([256, 60]),
+            "page_table": np.arange(13, -1, -1, np.int32).reshape(2, 7),
+        },
+    ),
     "deterministic mods": replace(
         _PLAIN,
         options={
