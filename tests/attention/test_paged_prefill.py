@@ -1,5 +1,6 @@
 """Many queries against pages, alone or beside sequences that decode."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 import cuflash
 from cuflash._attention.planning import pages, shares
 from cuflash._core.datasheets import named_device
-from cuflash._core.plan import Policy
-from cuflash.testing._cases import Layout, poisoned
+from cuflash._core.plan import Launch, Policy
+from cuflash.testing._cases import Case, Layout, poisoned
+from tests.support import emulator
 from tests.support.backends import EMULATED, HOPPER, PORTABLE, on
 from tests.support.executors import plans_of
 from tests.support.inputs import packed, paged
@@ -32,6 +34,15 @@ def test_boxes_of_any_height_between_gathered_ends(backend):
     reversed_pages = Layout(swap=(-3, -2), steps=((-4, -1),))
     for page_size, layout in [(8, Layout()), (96, reversed_pages), (256, Layout())]:
         check(backend, *paged([700, 384], page_size, queries=70, layout=layout), window=(450, 0))
+
+
+@on(HOPPER, EMULATED[0])
+def test_boxes_of_a_pool_that_repeats_or_runs_backwards(backend):
+    table = np.int32([[2, 0, 4, 1, 3]])
+    operands = {"page_table": table, "kv_lengths": np.int32([300])}
+    case = Case("bfloat16", (1,), 70, 320, 2, 1, 40, 56, given=(), operands=operands, pool=(5, 64))
+    layouts = {"k pool": Layout(steps=((-2, 0), (-3, 2))), "v pool": Layout(steps=((-2, -1),))}
+    backend.check(replace(case, layouts=layouts))
 
 
 @given(st.integers(1, 2**30), st.integers(0, 2**31 - 1), st.integers(-1, 0))
@@ -65,6 +76,32 @@ def test_each_packed_sequence_goes_to_one_kernel(backend, options):
     with mock.patch.object(shares, "_DECODING_RATE", 0):
         inputs = packed(counts, lengths, first=70, spare=80)
         check_packed(backend, *inputs, causal=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [EMULATED[0].param("bfloat16"), EMULATED[1].param("float32", quick=False)],
+)
+def test_decoding_may_overtake_the_launch_before_it(backend, dtype):
+    """As on a GPU. That launch must prepare nothing for it, and write none of its rows."""
+    run = emulator.run
+
+    def overtaking(plan, arrays, **others):
+        steps = list(plan.steps)
+        at = [isinstance(x, Launch) and x.kernel.name for x in steps].index("attention_decode")
+        steps[at - 1 : at + 1] = steps[at], steps[at - 1]
+        run(replace(plan, steps=tuple(steps)), arrays, **others)
+
+    wide = {"value_dim": 140, "options": {"precision": "high"}} if dtype == "float32" else {}
+    for width in (20, 132):  # the second splits the long sequence's keys
+        operands = {
+            "q_lengths": np.int32([1, 64]),
+            "kv_lengths": np.int32([16 * width - 3, 16 * width]),
+            "page_table": np.arange(2 * width, dtype=np.int32).reshape(2, width),
+        }
+        case = Case(dtype, (2,), 64, 16 * width, given=(), operands=operands, **wide)
+        with mock.patch.object(emulator, "run", overtaking):
+            backend.check(replace(case, pool=(2 * width, 16)))
 
 
 def plan_of(queries, sequences=0, frugal=False, **options):

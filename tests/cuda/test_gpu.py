@@ -17,6 +17,7 @@ from cuflash.testing._cases import Case, arguments
 from cuflash.testing._variants import Normal, Pattern, Segments
 from tests.support.backends import HOPPER, PORTABLE, PORTABLE_99K, on
 from tests.support.every_kernel import download, upload
+from tests.support.streams import capture
 
 pytestmark = pytest.mark.gpu
 
@@ -174,6 +175,31 @@ def test_a_captured_variant_replays_on_new_lengths_and_masks(backend, cupy):
             overwrite(inputs, upload(arrays))
             graph.launch(stream)
             tolerance.assert_close(download(results), tolerance.expect(**arrays, **options))
+
+
+@on(HOPPER, PORTABLE)
+def test_a_captured_step_follows_sequences_from_one_kernel_to_the_other(backend, cupy):
+    """Decoding runs beside the long sequences, so it must not see an earlier replay's pieces."""
+    table = np.arange(3 * 64, dtype=np.int32).reshape(3, 64)
+    mixes = ([200, 1, 3], [1024, 900, 17]), ([2, 64, 1], [1000, 300, 1024]), ([1] * 3, [9, 600, 1])
+    steps = []
+    for seed, (q_lengths, kv_lengths) in enumerate(mixes):
+        lengths = {"q_lengths": np.int32(q_lengths), "kv_lengths": np.int32(kv_lengths)}
+        case = replace(SMALL, batch=(3,), keys=1024, given=(), pool=(table.size, 16), seed=seed)
+        steps.append(replace(case, operands=lengths | {"page_table": table}).arrays())
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        inputs, uploaded, found = upload(steps[0]), [upload(x) for x in steps], []
+        attend = partial(call, cuflash, inputs, backend=backend.family, causal=True)
+        attend()
+        graph, results = capture(cupy, attend)
+        for arrays in uploaded:
+            overwrite(inputs, arrays)
+            graph.launch(stream)
+            found.append({name: cupy.ndarray(x.shape, x.dtype) for name, x in results.items()})
+            overwrite(found[-1], results)
+        for arrays, own in zip(steps, found, strict=True):
+            tolerance.assert_close(download(own), tolerance.expect(**arrays, causal=True))
 
 
 LARGE = [
