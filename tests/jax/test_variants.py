@@ -15,9 +15,13 @@ jax = pytest.importorskip("jax")
 import jax.numpy as jnp
 
 import cuflash
+from cuflash._attention.operations import FORWARD
 from cuflash.jax import attention, merge_attention
+from cuflash.jax._call import OPERATIONS
 from cuflash.testing._calls import DIFFERENTIABLE
 from cuflash.testing._tolerance import assert_close, expect
+from tests.support import emulator
+from tests.support.inputs import paged
 from tests.support.jax_calls import calls_of, draw, summed
 from tests.support.jax_variants import EVERY_OPTION, both_passes, every_array, expect_of, stacked
 
@@ -40,6 +44,26 @@ def test_a_mapped_call_is_each_call_alone(mapped):
     forward, _ = calls_of(step, given)
     repeated = {name for name, shape in forward["operands"].items() if shape[0] == 3}
     assert repeated == {name.removeprefix("block_mask.") for name in mapped} - {"dout", "dlse"}
+
+
+@pytest.mark.emulated
+def test_the_kernels_count_each_mapped_calls_examples_from_0(monkeypatch):
+    """Each call has a pool of its own, and a long and a short sequence."""
+
+    def in_the_emulator(problem, arrays):
+        emulator.run(forward.plan(problem, emulator.views(arrays), emulator.HOPPER, ()), arrays)
+
+    forward = OPERATIONS[FORWARD.name]
+    monkeypatch.setitem(OPERATIONS, FORWARD.name, forward._replace(on_cpu=in_the_emulator))
+    arrays, plain = paged([200, 150], 16, queries=64)
+    options = {"q_lengths": [64, 3], "dropout": 0.25, "seed": 1}
+    values = np.stack([arrays.pop("v")] * 2)
+    values[1] *= -1
+    attend = jax.vmap(lambda v: attention(**arrays, v=v, **options, return_lse=True))
+
+    out, lse = jax.jit(attend)(values)
+    each = [expect(**plain | {"v": v}, **options) for v in (plain["v"], -plain["v"])]
+    assert_close({"out": out, "lse": lse}, stacked(each))
 
 
 def test_the_gradient_of_an_unmapped_bias_and_sinks_is_summed():
