@@ -32,7 +32,7 @@ constexpr bool kLongSums = PLANNED_OR(false);  // a walk may be too long for one
 constexpr bool kReturnsMax = PLANNED_OR(false);  // each row's largest logit is a result
 // work.cuh
 constexpr bool kOrigin = PLANNED_OR(false);  // the call is part of a larger problem
-constexpr bool kMapped = PLANNED_OR(false);  // jax.vmap has joined several calls
+constexpr bool kMapped = PLANNED_OR(false);  // jax.vmap joined calls that features tell apart
 // features/dropout.cuh
 constexpr bool kDropout = PLANNED_OR(false);  // some weights are dropped at random
 // features/mods.cuh

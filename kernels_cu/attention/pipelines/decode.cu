@@ -13,7 +13,8 @@
 // rows. Warps with the same slab share out each tile's keys, and merge their sums at the end.
 //
 // Barriers. One a step, which hands over the oldest stage and frees the one before it. Two more
-// surround the merge, which reuses the stages' memory.
+// surround the merge, which reuses the stages' memory. With kMostQueries it does not wait for the
+// launch before it, which has only the long sequences' rows (planning/shares.py).
 //
 // Words. A work is the tile of rows that a block keeps (work.cuh), and a visit is the keys that a
 // warp takes in one step. A slab is 16 rows in a warp's registers (tile/fragment.cuh). A unit is

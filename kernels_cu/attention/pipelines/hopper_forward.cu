@@ -24,7 +24,8 @@
 //   v      a value tile               after its P V, one step later
 //
 // With kPaged, the producer copies neither K nor V. One more warp for each reads the work ring,
-// walks the same tiles, and is that ring's second writer (sources/page_boxes.cuh).
+// walks the same tiles, and is that ring's second writer (sources/page_boxes.cuh). Such a call's
+// short sequences go to decode.cu, which may start once every block here has.
 //
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
 //
