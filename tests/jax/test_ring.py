@@ -62,6 +62,18 @@ def test_a_ring_gives_what_one_device_does(devices, arrays, options):
     assert_close(results, expect_of(arrays, options))
 
 
+def test_the_gradient_of_a_ring_under_vmap():
+    def attend(**arrays):
+        ring = jax.vmap(lambda x: ring_attention(**x, axis_name="ring", return_lse=True))
+        by_token = P(None, "ring")
+        return jax.shard_map(ring, mesh=mesh_of(ring=2), in_specs=by_token, out_specs=by_token)(
+            {name: arrays[name] for name in "qkv"}
+        )
+
+    arrays = draw_ring(8)
+    assert_close(jax.jit(lambda x: both_passes(x, {}, attend))(arrays), expect_of(arrays, {}))
+
+
 def test_high_precision_cannot_be_forced_on_to_hopper():
     step = ring_step(mesh_of(ring=2), {"precision": "high", "backend": "hopper"})
     with pytest.raises(ValueError, match="no float32 kernels"):
