@@ -70,9 +70,7 @@ def attention_vjp(
     if options.pop("page_table", None) is not None:
         raise ValueError("page_table is given, and a paged call has no gradients")
     dense = Dense(q, k, v, **options)
-    asked = [dense.lse] * bool(return_lse) + [dense.max] * bool(return_max)
-    out, more = dense.like_q(dense.out), [dense.like_q(x)[..., 0] for x in asked]
-    return (out, *more) if more else out, dense.backward
+    return dense.returned(return_lse, return_max), dense.backward
 
 
 class Dense:
@@ -233,6 +231,12 @@ class Dense:
     def by_head(array: ArrayLike) -> Floats:
         """From (..., length, heads, width) to (..., heads, length, width)."""
         return np.asarray(array).swapaxes(-3, -2).astype(np.float64, order="C")
+
+    def returned(self, return_lse: bool, return_max: bool) -> Any:
+        """What `attention` gives."""
+        asked = [self.lse] * bool(return_lse) + [self.max] * bool(return_max)
+        out, more = self.like_q(self.out), [self.like_q(x)[..., 0] for x in asked]
+        return (out, *more) if more else out
 
     @staticmethod
     def like_q(array: Floats) -> Floats:

@@ -26,13 +26,14 @@ def attention_jvp(
     tbias: ArrayLike | None = None,
     tsinks: ArrayLike | None = None,
     return_lse: bool = False,
+    return_max: bool = False,
     **options: Any,
 ) -> tuple[Any, Any]:
     """`cuflash.attention_jvp` in float64. It takes the options of this module's `attention_vjp`."""
     dense = Dense(q, k, v, **options)
     moved = Tangents(dense, {"q": tq, "k": tk, "v": tv, "bias": tbias, "sinks": tsinks})
-    both = [(dense.like_q(x.out), dense.like_q(x.lse)[..., 0]) for x in (dense, moved)]
-    return (both[0], both[1]) if return_lse else (both[0][0], both[1][0])
+    tout, tlse = dense.like_q(moved.out), dense.like_q(moved.lse)[..., 0]
+    return dense.returned(return_lse, return_max), (tout, tlse) if return_lse else tout
 
 
 class Tangents:

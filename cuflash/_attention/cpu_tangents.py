@@ -27,7 +27,7 @@ from cuflash._core.arrays import Array
 
 @np.errstate(all="ignore")
 def jvp(problem: Problem, arrays: Mapping[str, Array]) -> None:
-    """Writes tout, and whichever of out, lse and tlse are in `arrays`.
+    """Writes tout, and whichever of out, lse, max and tlse are in `arrays`.
 
     Reads what `cpu.forward` reads, and the tangents that are there. With those of two directions,
     tout and tlse are the second derivatives along both.
@@ -35,8 +35,8 @@ def jvp(problem: Problem, arrays: Mapping[str, Array]) -> None:
     directions, views = directions_in(arrays), _by_head(problem, arrays)
     if directions[1:]:
         refuse_unknown_curve(problem)
-    for name in views.keys() & {"out", "lse", "tout", "tlse"}:  # what a padded row keeps
-        views[name][...] = -np.inf if name == "lse" else 0
+    for name in views.keys() & {"out", "lse", "max", "tout", "tlse"}:  # what a padded row keeps
+        views[name][...] = -np.inf if name in ("lse", "max") else 0
     for rows in _all_rows(problem, arrays, views):
         tout, tlse = rows.second_tangents() if directions[1:] else rows.tangents("t")
         found = {"out": rows.out, "lse": rows.lse, "tout": tout, "tlse": tlse}

@@ -22,6 +22,7 @@ def attention_jvp(
     tbias: Array | None = None,
     tsinks: Array | None = None,
     return_lse: bool = False,
+    return_max: bool = False,
     **options: Any,
 ) -> tuple[Any, Any]:
     """Attention and its derivative along one direction, in one sweep: forward mode.
@@ -30,20 +31,21 @@ def attention_jvp(
         q, k, v: As for `attention`.
         tq, tk, tv, tbias, tsinks: Each has its array's shape and dtype, or is None for zeros.
         return_lse: Also return each row's log-sum-exp, and its tangent.
-        **options: Those of `attention`, but for `out`, `return_max` and `page_table`.
+        return_max: Also return each row's largest logit, which has no tangent.
+        **options: Those of `attention`, but for `out` and `page_table`.
 
     Returns:
-        (out, tout), or ((out, lse), (tout, tlse)). A row that sees no key has a tout of 0, and a
-        tlse of 0 or its sink's tangent.
+        What `attention` returns, and then tout, or with `return_lse` (tout, tlse). A row that sees
+        no key has a tout of 0, and a tlse of 0 or its sink's tangent.
 
     Raises:
         ValueError, TypeError: For a wrong shape, dtype, device or option, before any launch.
     """
     given = {"tq": tq, "tk": tk, "tv": tv, "tbias": tbias, "tsinks": tsinks}
-    options = with_defaults(options, "attention_jvp takes arrays, their tangents, return_lse")
+    options = with_defaults(options, "attention_jvp takes arrays, tangents, return_lse, return_max")
     problem, inputs, words = _prepare({"q": q, "k": k, "v": v, **options})
-    results = results_of(return_lse, False)
-    moved = tuple(["t" + name for name in results])
+    results = results_of(return_lse, return_max)
+    moved = ("tout", "tlse")[: 1 + ("lse" in results)]
     arrays = executor.run(
         JVP, problem, with_tangents(problem, inputs, given), results + moved, words
     )

@@ -42,7 +42,7 @@ def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vi
 
 
 def plan_jvp(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    """Reads q, k, v and any of their tangents. Writes tout, and any of out, lse and tlse."""
+    """Reads q, k, v and any of their tangents. Writes tout, and any of out, lse, max, tlse."""
     if chosen := _choose(builder, problem, views, "jvp"):
         _plan(builder, chosen["jvp"], problem, tangents.completed(builder, problem, views))
 

@@ -152,7 +152,7 @@ def expect_derivatives(arrays: Mapping[str, Array], **options: Any) -> dict[str,
     given, moved = split(arrays, options)
     expected = {f"jvp {name}": x for name, x in expect(**given).items()}
     rounding = Arithmetic.of(given["q"].dtype, given.pop("precision", "default"))
-    given.pop("deterministic", None)
+    given = {name: x for name, x in given.items() if name not in ("deterministic", "return_max")}
     model = _Model(dense := Dense(**given), rounding)
     first = _Motion(model, moved, "t")
     results = exact.Results(dense.like_q(first.exact.out), dense.like_q(first.exact.lse)[..., 0])

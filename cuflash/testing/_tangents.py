@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import cuflash
-from cuflash._attention.api import _prepare, check_arguments
+from cuflash._attention.api import _prepare, check_arguments, results_of
 from cuflash._attention.jvp import with_tangents
 from cuflash._attention.operations import HVP, JVP
 from cuflash._attention.problem import Problem
@@ -56,8 +56,12 @@ def split(
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The arguments of attention, and the tangents and cotangents."""
     moved = {name: x for name, x in arrays.items() if name in (*_FIRST, *_SECOND, *_COTANGENTS)}
-    others = (*moved, "out", "wrt", "return_lse", "return_max")
+    others = (*moved, "out", "wrt", "return_lse")
     return {n: x for n, x in arguments(arrays, options).items() if n not in others}, moved
+
+
+def _results(given: Mapping[str, Any]) -> tuple[str, ...]:
+    return results_of(True, given.get("return_max", False))
 
 
 def _second_calls(
@@ -71,11 +75,12 @@ def _second_calls(
 
 
 def derivatives(arrays: Mapping[str, Array], **options: Any) -> dict[str, Array]:
-    """What the tangents in `arrays` determine, and the "jvp out" and "jvp lse" beside them."""
+    """What the tangents in `arrays` determine, and the "jvp out" and so on beside them."""
     given, moved = split(arrays, options)
-    first = {name: moved.get(name) for name in _FIRST}
-    primals, tangents = cuflash.attention_jvp(**given, **first, return_lse=True)
-    found = dict(zip(("jvp out", "jvp lse", "tout", "tlse"), (*primals, *tangents), strict=True))
+    first: dict[str, Any] = {name: moved.get(name) for name in _FIRST}
+    primals, (tout, tlse) = cuflash.attention_jvp(**given, **first, return_lse=True)
+    found = {f"jvp {name}": x for name, x in zip(_results(given), primals, strict=True)}
+    found |= {"tout": tout, "tlse": tlse}
     problem, inputs, words = _prepare(with_defaults({}, "") | given)
     for operation, read, names in _second_calls(problem, moved):
         results = executor.run(
@@ -92,7 +97,7 @@ def derivatives_kernels(arrays: Mapping[str, Array], device: Device, **options: 
     first = {name: x for name, x in moved.items() if name in _FIRST}
     kernels: set[Kernel] = set()
     for operation, read, names in (
-        (JVP, first, ("out", "lse", "tout", "tlse")),
+        (JVP, first, (*_results(given), "tout", "tlse")),
         *_second_calls(problem, moved),
     ):
         views = {name: View.of(name, array) for name, array in (inputs | read).items()}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cuflash
+from cuflash import reference
 from cuflash.testing import _mods as mods
 from cuflash.testing._cases import Case, Layout
 from cuflash.testing._tangent_tolerance import expect_derivatives
@@ -36,7 +37,7 @@ CASES = {
         batch=(),
         keys=131,
         head_dim=96,
-        options={"precision": "high", "deterministic": True, "scale": -0.125},
+        options={"precision": "high", "deterministic": True, "scale": -0.125, "return_max": True},
         operands={
             "cu_seqlens": np.int32([0, 1, 1, 70, 129]),
             "segment_ids": Segments((131,), 50, ordered=True),
@@ -143,6 +144,10 @@ def test_results_come_as_attention_gives_them():
     for found, right in (*pairs, *zip(cuflash.attention_jvp(*given), (out, tout), strict=True)):
         np.testing.assert_array_equal(found, right, strict=True)
     np.testing.assert_allclose(np.float32(tout), -np.float32(out), rtol=2.0**-7, atol=1e-6)
+    for module in (cuflash, reference):
+        (_, largest), alone = module.attention_jvp(*given, return_max=True)
+        np.testing.assert_array_equal(largest, module.attention(q, k, v, return_max=True)[1])
+        np.testing.assert_array_equal(alone, module.attention_jvp(*given)[1], strict=True)
 
 
 _Q = np.zeros((1, 4, 2, 8), np.float16)
@@ -156,7 +161,7 @@ _Q = np.zeros((1, 4, 2, 8), np.float16)
         ({"tq": 1.0}, TypeError, "tq is of type float"),
         ({"tbias": _Q[0, 0, 0, :4]}, ValueError, "tbias is given and bias is None"),
         ({"sinks": _Q[0, 0, :, 0], "tsinks": _Q[0, 0, 0]}, ValueError, "tsinks has shape"),
-        ({"return_max": True}, TypeError, "return_max is given; attention_jvp takes"),
+        ({"out": _Q}, TypeError, "out is given; attention_jvp takes"),
         ({"page_table": [[0]], "kv_lengths": [4]}, ValueError, "page_table is given"),
     ],
 )

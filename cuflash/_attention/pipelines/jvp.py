@@ -35,7 +35,7 @@ def plan(call: Planning, passes: list[Steps]) -> None:
         call,
         {"kDirections": len(directions), "kTileQ": passes[-1].rows},
         directions=[notes.direction(call, x) for x in directions],
-        results=call.tensors("out", "lse"),
+        results=call.tensors("out", "lse", "max"),
         tangents={"out": call.tensor("tout"), "lse": call.tensor("tlse")},
         workspace=notes.workspace,
     )
