@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -58,13 +58,17 @@ class Signature:
         return dict(zip(self.results, results, strict=True))
 
 
+def _not_linear(signature: Signature, *_: Any) -> NoReturn:
+    raise NotImplementedError(f"cuflash's {signature.operation} is not linear: it has no transpose")
+
+
 class Rules(NamedTuple):
     """An operation's derivatives. Arrays go by name, and a zero is left out."""
 
     # (operands, their tangents) -> (results, their tangents)
     jvp: Callable[[Signature, Arrays, Arrays], tuple[Arrays, Arrays]]
     # (operands, the names of those that are unknown, the results' cotangents) -> the unknowns'
-    transpose: Callable[[Signature, dict[str, Any], list[str], Arrays], Arrays]
+    transpose: Callable[[Signature, dict[str, Any], list[str], Arrays], Arrays] = _not_linear
 
 
 RULES: dict[str, Rules] = {}

@@ -1,12 +1,11 @@
 """`attention_weights` for JAX. Its derivative is as large as it is, so XLA works that out."""
 # mypy: allow-untyped-calls
 
-import functools
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
@@ -16,7 +15,7 @@ from cuflash._attention.problem import Problem
 from cuflash._attention.weights import as_attention
 from cuflash.jax._arrays import Arrays, take_array, wide
 from cuflash.jax._attention import as_operands, check, may_jit
-from cuflash.jax._primitive import run
+from cuflash.jax._primitive import RULES, Rules, Signature, run
 from cuflash.jax._traced import split_scale, split_window, with_traced
 
 
@@ -41,40 +40,31 @@ def attention_weights(q: ArrayLike, k: ArrayLike, **options: Any) -> jax.Array:
 
 
 def _weigh(problem: Problem, inputs: Arrays) -> jax.Array:
-    return _weights(problem, as_operands(problem, inputs))
+    return run(WEIGHTS.name, problem.options, as_operands(problem, inputs), ("weights",))["weights"]
 
 
 _jitted_weigh = jax.jit(_weigh, static_argnums=0)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _weights(problem: Problem, inputs: Arrays) -> jax.Array:
-    return run(WEIGHTS.name, problem.options, inputs, ("weights",))["weights"]
-
-
-@functools.partial(_weights.defjvp, symbolic_zeros=True)
-def _derivative(problem: Problem, primals: tuple[Arrays], tangents: tuple[Arrays]) -> Any:
+def _jvp(signature: Signature, inputs: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
     """Each weight grows by as much as its logit outgrows the row's lse."""
-    (inputs,), (moved,) = primals, tangents
-    weights = shares = _weights(problem, inputs)
+    problem: Problem = signature.on([*inputs.values()]).problem()
+    weights = shares = signature(inputs)["weights"]
     if problem.options.dropout:
-        whole = problem._replace(options=problem.options._replace(dropout=0.0))
-        shares = _weights(whole, {name: x for name, x in inputs.items() if name != "seed"})
-    moved = {
-        name: tangent
-        for name, tangent in moved.items()
-        if name != "v"
-        and problem.row(name).kind != "rule"  # a mask is flat in its arrays
-        and not isinstance(tangent, SymbolicZero)
-        and tangent.dtype != jax.dtypes.float0
-    }
+        whole = replace(signature, options=signature.options._replace(dropout=0.0))
+        shares = whole({name: x for name, x in inputs.items() if name != "seed"})["weights"]
+    # A mask is flat in its arrays.
+    moved = {n: x for n, x in moved.items() if n != "v" and problem.row(n).kind != "rule"}
     sinks = moved.pop("sinks", None)
     terms = (_logits_tangent(problem, inputs, name, tangent) for name, tangent in moved.items())
     logits = jnp.where(shares == 0, 0, sum(terms))
     lse = (shares * logits).sum(-1, keepdims=True)
     if sinks is not None:
         lse += (1 - shares.sum(-1, keepdims=True)) * sinks[..., None, None]
-    return weights, (weights * (logits - lse)).astype(weights.dtype)
+    return {"weights": weights}, {"weights": (weights * (logits - lse)).astype(weights.dtype)}
+
+
+RULES[WEIGHTS.name] = Rules(_jvp)
 
 
 def _logits_tangent(problem: Problem, inputs: Arrays, name: str, tangent: jax.Array) -> Any:

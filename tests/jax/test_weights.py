@@ -80,6 +80,23 @@ def test_forward_mode_and_second_derivatives():
     assert_alike(passes(attention_weights), passes(dense))
 
 
+def test_a_second_derivative_in_a_scan_that_recomputes():
+    """There JAX strips a `custom_jvp` of its rule."""
+
+    def loss(around, x):
+        def layer(x, _):
+            return (attention_weights(Q * x, K) ** 2).mean() + x, None
+
+        return jax.lax.scan(around(layer), x, length=2)[0]
+
+    found, usual = (
+        jax.grad(jax.grad(functools.partial(loss, around)))(jnp.float32(1))
+        for around in (jax.checkpoint, lambda f: f)
+    )
+    assert abs(usual) > 1e-4
+    np.testing.assert_allclose(found, usual, rtol=1e-4)
+
+
 _NOT_BUILT = {
     "q beside softcap": lambda x: attention_weights(Q * x, K, softcap=2.0),
     "bias beside score_mod": lambda x: attention_weights(Q, K, bias=x, score_mod=_squared),
