@@ -24,7 +24,7 @@ from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP
 from cuflash._attention.problem import Problem, refuse_paged_gradients, refuse_unknown_curve
 from cuflash._attention.schema import DIRECTIONS, MOVING, ROWS, TENSORS, tangent
 from cuflash.jax._arrays import Arrays
-from cuflash.jax._primitive import RULES, Rules, Signature
+from cuflash.jax._primitive import RULES, Rules, Signature, refuse_transpose
 
 _RESULTS = ("out", "lse")  # that have derivatives
 _COTANGENT = "d"
@@ -166,6 +166,8 @@ def _transpose(
     signature: Signature, operands: dict[str, Any], linear: list[str], cotangents: Arrays
 ) -> Arrays:
     call, letter = _Call.of(signature, operands), linear[0][0]
+    if any(name in call.inputs for name in linear):
+        refuse_transpose(signature, operands, linear)
     given = {call.primal(name): x for name, x in cotangents.items()}
     others, wanted = call.directions(but=letter), map(call.primal, linear)
     if _COTANGENT not in call.linear:

@@ -58,8 +58,10 @@ class Signature:
         return dict(zip(self.results, results, strict=True))
 
 
-def _not_linear(signature: Signature, *_: Any) -> NoReturn:
-    raise NotImplementedError(f"cuflash's {signature.operation} is not linear: it has no transpose")
+def refuse_transpose(signature: Signature, _: Any, linear: list[str], *rest: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"cuflash's {signature.operation} has no transpose in {', '.join(linear)}; use jax.vjp"
+    )
 
 
 class Rules(NamedTuple):
@@ -68,7 +70,7 @@ class Rules(NamedTuple):
     # (operands, their tangents) -> (results, their tangents)
     jvp: Callable[[Signature, Arrays, Arrays], tuple[Arrays, Arrays]]
     # (operands, the names of those that are unknown, the results' cotangents) -> the unknowns'
-    transpose: Callable[[Signature, dict[str, Any], list[str], Arrays], Arrays] = _not_linear
+    transpose: Callable[[Signature, dict[str, Any], list[str], Arrays], Arrays] = refuse_transpose
 
 
 RULES: dict[str, Rules] = {}

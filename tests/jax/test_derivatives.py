@@ -209,6 +209,10 @@ def jvp(f):
     return lambda x: jax.jvp(f, (x,), (x,))[1]
 
 
+def transposed(f):
+    return lambda x: jax.linear_transpose(f, x)(x)
+
+
 def by_table(x, q):
     return forward(
         q, q, q, score_mod=cuflash.ScoreMod(lambda s, b, h, i, j, t: s * t[0], t=x[None])
@@ -234,6 +238,7 @@ def by_own_slope(x, q):
     [
         (lambda x, q: forward(x * q, q, q), [jax.grad] * 3, "no third derivatives"),
         (lambda x, q: forward(x * q, q, q), [jvp] * 3, "no third derivatives"),
+        (lambda x, q: forward(q, q, x * q), [transposed], "no transpose in v; use jax.vjp"),
         (by_table, [jvp], "score_mod.t has .* no forward mode"),
         (by_table, [jax.grad] * 2, "score_mod.t has .* no second derivatives"),
         (by_slopes, [jvp, jax.jit], "alibi_slopes has .* no forward mode"),
