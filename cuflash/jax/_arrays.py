@@ -33,6 +33,11 @@ def take_arrays(**values: Any) -> Arrays:
     return arrays
 
 
+def in_words(name: str) -> str:
+    """An operand's name, for an error."""
+    return name.replace("._closed", "'s closed-over array ")
+
+
 def wide(dtype: Any) -> Any:
     """The type that sums are kept in: float32, unless `dtype` is wider."""
     return jnp.promote_types(dtype, jnp.float32)

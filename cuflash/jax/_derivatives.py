@@ -23,7 +23,7 @@ import jax.numpy as jnp
 from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP
 from cuflash._attention.problem import Problem, refuse_paged_gradients, refuse_unknown_curve
 from cuflash._attention.schema import DIRECTIONS, MOVING, ROWS, TENSORS, tangent
-from cuflash.jax._arrays import Arrays
+from cuflash.jax._arrays import Arrays, in_words
 from cuflash.jax._primitive import RULES, Rules, Signature, refuse_transpose
 
 _RESULTS = ("out", "lse")  # that have derivatives
@@ -98,16 +98,11 @@ class _Call:
         if cotangent is None:
             operation, names = JVP, [tangent(row(name)) for name in wanted]
         else:
-            operation, names = (
-                HVP if directions else BACKWARD,
-                [str(row(x).gradient) for x in wanted],
-            )
-            cotangent = (
-                cotangent
-                if "out" in cotangent
-                else cotangent | {"out": jnp.zeros_like(self.state["out"])}
-            )
+            operation = HVP if directions else BACKWARD
+            names = [str(row(name).gradient) for name in wanted]
             operands |= {str(row(name).gradient): x for name, x in cotangent.items()}
+            if "dout" not in operands:
+                operands["dout"] = jnp.zeros_like(self.state["out"])
         signature = replace(
             self.signature,
             operation=operation.name,
@@ -121,10 +116,9 @@ class _Call:
 def _only_in_reverse(names: Iterable[str]) -> str:
     """Why the first of these arrays that has a gradient and no other derivative cannot move."""
     for name in (x for x in names if x not in (*MOVING, *_RESULTS)):
-        what = name.replace("._closed", "'s closed-over array ")
         return (
-            f"{what} has a gradient in cuflash, but no forward mode and no second derivatives; "
-            "wrap it in jax.lax.stop_gradient"
+            f"{in_words(name)} has a gradient in cuflash, but no forward mode and no second "
+            "derivatives; wrap it in jax.lax.stop_gradient"
         )
     return ""
 

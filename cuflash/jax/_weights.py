@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from cuflash._attention.operations import WEIGHTS
 from cuflash._attention.problem import Problem
 from cuflash._attention.weights import as_attention
-from cuflash.jax._arrays import Arrays, take_array, wide
+from cuflash.jax._arrays import Arrays, in_words, take_array, wide
 from cuflash.jax._attention import as_operands, check, may_jit
 from cuflash.jax._primitive import RULES, Rules, Signature, run
 from cuflash.jax._traced import split_scale, split_window, with_traced
@@ -77,7 +77,7 @@ def _logits_tangent(problem: Problem, inputs: Arrays, name: str, tangent: jax.Ar
     }
     causes = [f" beside {option}" for option, is_given in obstacles.items() if is_given]
     if name not in ("q", "k", "bias"):
-        return _missing.bind(tangent.sum(), what=name.replace("._closed", "'s closed-over array "))
+        return _missing.bind(tangent.sum(), what=in_words(name))
     if causes:
         return _missing.bind(tangent.sum(), what=name + causes[0])
     if name == "bias":
