@@ -56,7 +56,7 @@ def _jvp(signature: Signature, inputs: Arrays, moved: Arrays) -> tuple[Arrays, A
     # A mask is flat in its arrays.
     moved = {n: x for n, x in moved.items() if n != "v" and problem.row(n).kind != "rule"}
     sinks = moved.pop("sinks", None)
-    terms = (_logits_tangent(problem, inputs, name, tangent) for name, tangent in moved.items())
+    terms = (_logits_tangent(problem, inputs, weights, *each) for each in moved.items())
     logits = jnp.where(shares == 0, 0, sum(terms))
     lse = (shares * logits).sum(-1, keepdims=True)
     if sinks is not None:
@@ -67,7 +67,9 @@ def _jvp(signature: Signature, inputs: Arrays, moved: Arrays) -> tuple[Arrays, A
 RULES[WEIGHTS.name] = Rules(_jvp)
 
 
-def _logits_tangent(problem: Problem, inputs: Arrays, name: str, tangent: jax.Array) -> Any:
+def _logits_tangent(
+    problem: Problem, inputs: Arrays, weights: jax.Array, name: str, tangent: jax.Array
+) -> Any:
     """What one input's tangent adds to that of the logits."""
     options, tangent = problem.options, tangent.astype(wide(problem.dtype))
     obstacles = {
@@ -88,8 +90,13 @@ def _logits_tangent(problem: Problem, inputs: Arrays, name: str, tangent: jax.Ar
     groups = jnp.broadcast_to(k[..., None, :], (*k.shape[:-1], problem.group, k.shape[-1]))
     k = groups.reshape(*k.shape[:-2], problem.heads, k.shape[-1])
     exact = problem.arithmetic.splits_floats or problem.arithmetic.refines
+    sharding = jax.typeof(weights).sharding  # with explicit mesh axes, q's and k's may differ
     products = jnp.einsum(
-        "...thd,...shd->...hts", q, k, precision="highest" if exact else "default"
+        "...thd,...shd->...hts",
+        q,
+        k,
+        precision="highest" if exact else "default",
+        out_sharding=sharding if any(sharding.spec) else None,
     )
     return products * (problem.scale * inputs.get("scale", 1))
 
