@@ -65,7 +65,7 @@ DEVICE void take_steps(const Problem& problem, const Work& work, Keep keep, Load
       if constexpr (kStages == 2) load_next(stage ^ 1);
     });
     if constexpr (kStages == 1) __syncthreads(), load_next(0);
-    if (ends_run<kColumns>(work, done + 1)) end_run();
+    if (ends_run<kColumns>(work, done + 1, heads_visited<kKeyRows>(problem))) end_run();
   }
 }
 
