@@ -146,7 +146,8 @@ def test_the_three_signatures_agree():
     shared = options(cuflash.attention_vjp, [])
     assert options(cuflash.attention, ["out"]) == shared
     # Without v, it explains `attention_weights`.
-    assert options(cuflash.explain, ["v", "wrt", "device"]) == options(cuflash.attention_vjp, ["v"])
+    explained = options(cuflash.explain, ["v", "wrt", "derivatives", "device"])
+    assert explained == options(cuflash.attention_vjp, ["v"])
     assert all(f"  {each.name}: " in cuflash.attention.__doc__ for each in shared)
 
 
