@@ -94,7 +94,8 @@ DEVICE void training_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Sla
     });
   };
   // Most fragments have nothing hidden and no extreme query, and get code that asks about neither.
-  if (!stats.any_shifted() && !slab.visit.masked) {
+  // With many reads, that second copy would gain little and double a long compilation.
+  if (kReads <= 2 && !stats.any_shifted() && !slab.visit.masked) {
     finish_values(true);
   } else {
     finish_values(false);

@@ -53,10 +53,11 @@ DEVICE auto quotient(A a, B b) -> decltype(a / b) {
   return rough;
 }
 
-// The compiler may move such a load far ahead, so the kernels that start early do without it.
+// The compiler may move such a load far ahead, so the kernels that start early do without it. So do
+// those that train: they repeat the mod for each read, and NVRTC takes minutes over so many.
 template <class T>
 DEVICE T read_only(const T* element) {
-  if constexpr (kPacksHeads || kFewestQueries || kSameType<T, bool>) {
+  if constexpr (kPacksHeads || kFewestQueries || kTraining || kSameType<T, bool>) {
     return *element;
   } else if constexpr (kIs16Bit<T>) {
     return {__ldg(&element->bits)};
