@@ -74,13 +74,14 @@ def drawn_call(seed, dtype):
 
 
 @pytest.mark.parametrize(
-    ("backend", "count"),
-    [NUMPY.param(40), PORTABLE.param(8), HOPPER.param(8)]
-    + [backend.param(2) for backend in (EMULATED_PORTABLE, EMULATED_HOPPER)],
+    ("backend", "first", "count"),
+    [NUMPY.param(0, 40), EMULATED_PORTABLE.param(0, 2), EMULATED_HOPPER.param(0, 2)]
+    # One to a test, for each takes up to a minute to compile.
+    + [backend.param(seed, 1) for backend in (PORTABLE, HOPPER) for seed in range(8)],
 )
-def test_drawn_functions(backend, count):
+def test_drawn_functions(backend, first, count):
     dtype = "float32" if "float32" in backend.dtypes else "float16"
-    for seed in range(count):
+    for seed in range(first, first + count):
         body, arrays, options = drawn_call(seed, dtype)
         exact = call(cuflash.reference, arrays, **options)
         found = backend.run(arrays, precision="high", deterministic=seed % 2 == 1, **options)
