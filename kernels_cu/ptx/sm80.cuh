@@ -34,6 +34,12 @@ DEVICE void load_matrices(u32 (&matrices)[4], const void* row) {
   }
 }
 
+// Transposes one such matrix, of which each lane has the pair that `load_matrices` would give it.
+DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // The nearest TF32 value. Before sm_90 it is cheaper if it may turn a NaN into zero.
 template <bool kKeepsNan>
 DEVICE u32 round_to_tf32(float value) {

@@ -1,6 +1,7 @@
 // How the backward pass lays out its scratch: each query's statistics, and the sums behind dQ.
 #pragma once
 #include "attention/common/work.cuh"
+#include "ptx/sm80.cuh"
 
 constexpr bool kVectorSums = PLANNED_OR(false);    // whether one atomic adds four floats
 constexpr bool kTransposedDq = PLANNED_OR(false);  // whether the sums are of dQ^T
@@ -11,6 +12,15 @@ struct alignas(16) SlabStats {
 
   static DEVICE int place(int query) { return query % 8 / 2 * 4 + query / 8 * 2 + query % 2; }
 };
+
+// Transposes the 8 x 8 floats of which each lane has two, as in a fragment.
+DEVICE void transpose_square(float& left, float& right) {
+  const u32 a = __float_as_uint(left), b = __float_as_uint(right);
+  const u32 low = transpose_matrix(__byte_perm(a, b, 0x5410));
+  const u32 high = transpose_matrix(__byte_perm(a, b, 0x7632));
+  left = __uint_as_float(__byte_perm(low, high, 0x5410));
+  right = __uint_as_float(__byte_perm(low, high, 0x7632));
+}
 
 // Scratch arrays of the backward pass, by slab of queries. backward_prepare.cu fills them.
 struct Workspace {
@@ -65,24 +75,21 @@ struct Workspace {
     }
   }
 
-  DEVICE void read_transposed_dq(u32 slab, float (&dq)[kHeadDim / 2]) const {
-    const float* sums = &(dq_sum(slab, 0) - lane_index())->x;
-    UNROLL for (int i = 0; i < kHeadDim / 2; ++i) {
-      const int query = slab_row(0), block = i / 8 * 2 + half_of(i);
-      const int lane = slab_column(i % 2) * 4 + query / 2;
-      dq[i] = sums[(block * 32 + lane) * 4 + i / 4 % 2 * 2 + query % 2];
-    }
-  }
-
-  template <bool kVectors>
-  DEVICE void read_dq(u32 slab, float (&dq)[kHeadDim / 2]) const {
-    UNROLL for (int i = 0; i < kHeadDim / 2; i += kVectors ? 4 : 1) {
-      if constexpr (kVectors) {
-        const float4 sum = *dq_sum(slab, 2 * i);
-        dq[i] = sum.x, dq[i + 1] = sum.y, dq[i + 2] = sum.z, dq[i + 3] = sum.w;
+  // The fragment whose first column is `column`, however it was added.
+  template <int kValues>
+  DEVICE void read_dq(u32 slab, int column, float (&dq)[kValues]) const {
+    UNROLL for (int i = 0; i < kValues; i += kVectorSums ? 4 : 1) {
+      if constexpr (kVectorSums) {
+        const float4 sum = dq_sum(slab, column)[8 * i];
+        const int first = kTransposedDq ? i / 8 * 8 + i % 8 / 2 : i, gap = kTransposedDq ? 4 : 2;
+        dq[first] = sum.x, dq[first + 1] = sum.y;
+        dq[first + gap] = sum.z, dq[first + gap + 1] = sum.w;
       } else {
-        dq[i] = *scalar_dq_sum(slab, 0, i);
+        dq[i] = *scalar_dq_sum(slab, column, i);
       }
+    }
+    if constexpr (kTransposedDq) {
+      UNROLL for (int i = 0; i < kValues; i += 2) transpose_square(dq[i], dq[i + 1]);
     }
   }
 };

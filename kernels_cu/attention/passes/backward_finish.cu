@@ -19,11 +19,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Work work = own.work(problem, params.workspace);
   const u32 slab = params.workspace.slab<false>(problem, work, work.head, work.row);
   float dq[kHeadDim / 2];
-  if constexpr (kTransposedDq) {
-    params.workspace.read_transposed_dq(slab, dq);
-  } else {
-    params.workspace.read_dq<kVectorSums>(slab, dq);
-  }
+  params.workspace.read_dq(slab, 0, dq);
   scale_rows(dq, problem.scale, problem.scale);
   store_gradient(params.dq, problem.head_dim, dq, problem, work, 0);
 }

@@ -22,6 +22,15 @@ void load_matrices(u32 (&matrices)[4], const void* row) {
   emulator::load_matrices(matrices, row, kTransposed);
 }
 
+inline u32 transpose_matrix(u32 pair) {
+  const int lane = threadIdx.x % 32, column = lane / 4;
+  const auto from_row = [&](int row) {
+    return __shfl_sync(~0u, pair, 4 * row + column / 2) >> column % 2 * 16 & 0xffff;
+  };
+  const u32 low = from_row(lane % 4 * 2);
+  return low | from_row(lane % 4 * 2 + 1) << 16;
+}
+
 template <bool kKeepsNan>
 u32 round_to_tf32(float value) {
   return kKeepsNan && value != value ? 0x7fffe000 : (__float_as_uint(value) + 0x1000) & 0xffffe000;
