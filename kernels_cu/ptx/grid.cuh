@@ -16,8 +16,21 @@ DEVICE void count_up(int& count) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&count) : "memory");
 }
 
+DEVICE int read_count(const int& count) {
+  int seen;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&count) : "memory");
+  return seen;
+}
+
 // The blocks that it waits for must be running already.
 DEVICE void wait_for_count(const int& count, int wanted) {
-  for (int seen = 0; seen < wanted;)
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&count) : "memory");
+  while (read_count(count) < wanted) {}
+}
+
+// The same for a long wait, which it gives up once `stop` is set. Returns whether `stop` is not.
+DEVICE bool wait_for_count_unless(const int& count, int wanted, const volatile int& stop) {
+  for (; !stop; __nanosleep(500)) {
+    if (*static_cast<const volatile int*>(&count) >= wanted) return read_count(count), true;
+  }
+  return false;
 }

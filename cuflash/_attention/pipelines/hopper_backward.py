@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
@@ -10,8 +11,10 @@ from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_b
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Constants, Refusal, Value, round_up
+from cuflash._core.view import Pointer
 
 _DS_STAGES = 2
+_UPKEEP_WAVES = 2  # of works, below which there is too little to hide it under
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class BackwardPass(Pass):
     @property
     def transposes_dq(self) -> bool:
         return self.fuses_dq and self.columns % GROUP_ROWS != 0
+
+    def has_upkeep(self, call: Planning) -> bool:
+        works = call.schedule(self.rows, key_rows=True).works
+        return self.fuses_dq and works > _UPKEEP_WAVES * call.device.multiprocessors
 
     def shared_bytes(self, call: Planning) -> int:
         return self._usual_bytes(call) + self.score_bytes(call)
@@ -68,7 +75,20 @@ class BackwardPass(Pass):
             **params,
             schedule=schedule._asdict(),
             scores=hopper.score_tensor(call, self.queries, self.keys) if tiled else None,
+            upkeep=_upkeep(call, schedule, params["workspace"]) if self.has_upkeep(call) else None,
         )
+
+
+def _upkeep(call: Planning, schedule: Schedule, workspace: Any) -> Value:
+    """The values of `struct Upkeep`, whose counter follows the schedule's."""
+    assert schedule.counter
+    return {
+        "next_share": Pointer(schedule.counter.buffer, schedule.counter.offset + 4),
+        "planes": schedule.planes,
+        "plane_slabs": call.examples * call.problem.heads // schedule.planes * workspace["slabs"],
+        "shares": schedule.tiles,
+        "dq": call.tensor("dq"),
+    }
 
 
 class Passes(tuple[BackwardPass, ...]):

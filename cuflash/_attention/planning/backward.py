@@ -22,6 +22,7 @@ from cuflash._core.plan import Constants, Kernel, Value, ceil_div, check_count
 from cuflash._core.view import Pointer
 
 _THREADS = 128
+_PROGRESS_BYTES = 12
 _OPERANDS = ("score_rows", "value_rows", "score_columns", "value_columns")  # see pass.cuh
 
 
@@ -48,6 +49,10 @@ class Pass(ABC):
 
     @property
     def transposes_dq(self) -> bool:
+        return False
+
+    def has_upkeep(self, call: Planning) -> bool:
+        """Whether its kernel clears dQ's sums, and rounds most of them (see upkeep.cuh)."""
         return False
 
     @property
@@ -84,14 +89,16 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
     total = call.examples * problem.heads * slabs
     check_count(total, "slabs of 16 queries")
     sums_dq = any(p.fuses_dq for p in passes)
+    upkeep = any(p.has_upkeep(call) for p in passes)
     workspace: dict[str, Value] = {
         "stats": builder.scratch(total * slab_stats_bytes(call.real_bytes)),
         "dq_sums": builder.scratch(total * SLAB_ROWS * call.head_dim * 4) if sums_dq else None,
         "dsinks": builder.scratch(total * call.real_bytes) if "dsinks" in call.views else None,
+        "progress": builder.scratch(total * _PROGRESS_BYTES) if upkeep else None,
         "slabs": slabs,
         "gap": gap,
     }
-    counters = builder.scratch(4 * len(passes))  # backward_prepare.cu clears them
+    counters = builder.scratch(4 * (len(passes) + upkeep))  # backward_prepare.cu clears them
     trained = {name: trained_sums(call, name) for name in call.features.trained}
 
     def launch_by_slab(kernel: Kernel, **params: Value) -> None:
@@ -104,7 +111,7 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
             call.kernel("passes/backward_prepare", _THREADS, 0, (), **flags),
             **call.tensors("out", "residual", "stats", "dout", *arrays),
             counters=counters,
-            counter_count=len(passes),
+            counter_count=len(passes) + upkeep,
         )
 
     if call.arithmetic.refines:  # its last pass is for dQ alone

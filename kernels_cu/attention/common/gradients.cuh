@@ -156,3 +156,22 @@ DEVICE void store_gradient(const Tensor& tensor, int columns, const Real (&value
     if (kRagged && row >= work.band.rows && row < work.room) clear_row(target, columns);
   }
 }
+
+// Scales the sums of a work of one slab, and rounds them into place, kWidth columns at a time.
+template <int kWidth>
+DEVICE void round_dq(const Tensor& dq, const Workspace& workspace, const Problem& problem,
+                     const Work& work, u32 slab) {
+  const int row = work.row + slab_row(0), rows = work.room - row, real = work.band.rows - row;
+  u8* const top = dq.at<u8>(problem, work.example, work.head, work.row_start + row);
+  NO_UNROLL for (int column = 0; column < kHeadDim; column += kWidth) {
+    float sums[kWidth / 2];
+    workspace.read_dq(slab, column, sums);
+    UNROLL for (int i = 0; i < kWidth / 2; ++i) {
+      sums[i] = !kRagged || 8 * half_of(i) < real ? sums[i] * problem.scale : 0;
+    }
+    UNROLL for (int half = 0; half < 2; ++half) {
+      store_row(reinterpret_cast<Element*>(top + 8 * half * dq.row) + column,
+                8 * half < rows ? problem.head_dim - column : 0, sums, half);
+    }
+  }
+}

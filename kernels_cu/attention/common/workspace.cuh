@@ -13,6 +13,12 @@ struct alignas(16) SlabStats {
   static DEVICE int place(int query) { return query % 8 / 2 * 4 + query / 8 * 2 + query % 2; }
 };
 
+// How far a slab's sums have come, where the main kernel looks after them (upkeep.cuh).
+struct Progress {
+  int cleared, summed;  // shares and works of the plane, in its first slab
+  int rounded;
+};
+
 // Transposes the 8 x 8 floats of which each lane has two, as in a fragment.
 DEVICE void transpose_square(float& left, float& right) {
   const u32 a = __float_as_uint(left), b = __float_as_uint(right);
@@ -27,6 +33,7 @@ struct Workspace {
   SlabStats* stats;
   float4* dq_sums;  // dQ / scale, in fragment order: kHeadDim / 8 blocks of one float4 a lane
   Real* dsinks;     // each slab's share
+  Progress* progress;  // null without upkeep
   int slabs;        // for each query head, padded to whole tiles
   int gap;          // between packed sequences (see first_slot): the slabs of the tallest tile
 
@@ -47,6 +54,10 @@ struct Workspace {
   // hold every lane's first value, then every lane's second, and so on.
   DEVICE float* scalar_dq_sum(u32 slab, int column, int i) const {
     return reinterpret_cast<float*>(dq_sum(slab, column) - lane_index()) + 32 * i + lane_index();
+  }
+
+  DEVICE void clear_dq(u32 slab) const {
+    UNROLL for (int column = 0; column < kHeadDim; column += 8) *dq_sum(slab, column) = {};
   }
 
   // Adds a fragment whose first column is `column`.
@@ -98,6 +109,8 @@ struct Workspace {
 // heads, which are usually neighbours in memory.
 struct WarpSlab {
   int example, head, slot;
+
+  DEVICE WarpSlab(int example, int head, int slot) : example(example), head(head), slot(slot) {}
 
   DEVICE WarpSlab(const Problem& problem, const Workspace& workspace) {
     const u32 warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32, rest = warp / problem.heads;

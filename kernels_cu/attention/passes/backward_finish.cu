@@ -18,8 +18,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (own.example >= params.examples) return;
   const Work work = own.work(problem, params.workspace);
   const u32 slab = params.workspace.slab<false>(problem, work, work.head, work.row);
-  float dq[kHeadDim / 2];
-  params.workspace.read_dq(slab, 0, dq);
-  scale_rows(dq, problem.scale, problem.scale);
-  store_gradient(params.dq, problem.head_dim, dq, problem, work, 0);
+  if (params.workspace.progress && params.workspace.progress[slab].rounded) return;
+  round_dq<kHeadDim>(params.dq, params.workspace, problem, work, slab);
 }

@@ -110,9 +110,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     dsinks = warp_sum(dsinks);
     if (lane_index() == 0) params.workspace.dsinks[slab] = dsinks;
   }
-  if (params.workspace.dq_sums) {
-    UNROLL for (int column = 0; column < kHeadDim; column += 8) {
-      *params.workspace.dq_sum(slab, column) = {};
-    }
+  if (params.workspace.progress) {
+    if (lane_index() == 0) params.workspace.progress[slab] = {};
+  } else if (params.workspace.dq_sums) {
+    params.workspace.clear_dq(slab);
   }
 }

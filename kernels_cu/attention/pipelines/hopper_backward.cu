@@ -31,6 +31,7 @@
 // Planner. cuflash/_attention/pipelines/hopper_backward.py.
 #include "attention/common/pass.cuh"
 #include "attention/common/schedule.cuh"
+#include "attention/common/upkeep.cuh"
 #include "attention/sources/score_tiles.cuh"
 #include "attention/sources/tma_tensor.cuh"
 #include "hopper/ring.cuh"
@@ -47,6 +48,7 @@ struct Params {
   Workspace workspace;
   Tensor score_gradient, dv;  // the first is dK, or dQ in a pass for dQ alone
   TmaTensor scores;
+  Upkeep upkeep;
 };
 
 constexpr int kMathGroups = kRows / kGroupRows, kMathWarps = kMathGroups * kGroupWarps;
@@ -81,6 +83,9 @@ struct Shared {
   Ring<kScoreStages> score_column_ring;
   Ring<kValueStages> value_column_ring;
   Ring<kDsStages> ds_ring;
+  Ring<1> errand_ring;
+  Errand errand;
+  int closed;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -91,7 +96,10 @@ struct Cursors {
   Cursor<1> value_row;
   Cursor<kScoreStages> score_column;
   Cursor<kValueStages> value_column;
+  Cursor<1> errand;
 };
+
+DEVICE bool has_upkeep(const Params& params) { return kFusedDq && params.workspace.progress; }
 
 class Producer {
  public:
@@ -102,22 +110,40 @@ class Producer {
          ticket = params.schedule.draw_ticket()) {
       Work& work = shared.works[shared.work_ring.claim(at.work)];
       work = params.schedule.work<kKeyRows, kRows>(params.problem, ticket);
-      if (kRagged && work.row >= work.room) continue;
+      if (kRagged && work.row >= work.room) {
+        send_errand({plane_of(work), false});
+        continue;
+      }
       auto& walk = shared.walk = {params.problem, work};
       shared.steps[at.work.stage()] = walk.remaining;
       shared.work_ring.publish(at.work, 0);
+      send_errand({plane_of(work), walk.remaining});
       if (walk.remaining == 0) continue;
       load_score_rows(work);
       for (bool first = true; walk.remaining; first = false) {
         load_columns(work, walk.next());
         if (kNeedsDs && first) load_value_rows(work);  // last, since its only stage frees up last
+        if (first && has_upkeep(params)) shared.errand_ring.claim(at.errand);
       }
     }
     shared.steps[shared.work_ring.claim(at.work)] = -1;
     shared.work_ring.publish(at.work, 0);
+    send_errand({Errand::kClosing, true});
   }
 
  private:
+  DEVICE void send_errand(const Errand& errand) {
+    if (!has_upkeep(params)) return;
+    shared.errand_ring.claim(at.errand);
+    shared.errand = errand;
+    shared.errand_ring.publish(at.errand, 0);
+  }
+
+  DEVICE u32 plane_of(const Work& work) const {
+    const u32 heads = u32(params.problem.heads) / heads_visited<kKeyRows>(params.problem);
+    return work.example * heads + work.head;
+  }
+
   DEVICE void load_score_rows(const Work& work) {
     if constexpr (kNeedsDs)
       rows_of(params.value_rows, work).prefetch(shared.value_rows[0], work.row);
@@ -178,6 +204,29 @@ class Producer {
   Cursors at;
 };
 
+// The porter of upkeep.cuh. A work's last addition comes in the first step of the next that has any,
+// and the release of its K then tells the porter so.
+DEVICE void run_errands(const Params& params, Shared& shared) {
+  Cursor<1> at;
+  Cursor<kRowStages> keys = {kRowStages};  // a lap ahead, as if to claim the stage again
+  for (u32 pending = Errand::kClosing;;) {
+    shared.errand_ring.acquire(at);
+    const u32 plane = warp_uniform(shared.errand.plane), adds = warp_uniform(shared.errand.adds);
+    if (plane != Errand::kClosing)
+      params.upkeep.clear(params.workspace, plane, [&] { shared.errand_ring.release(at); });
+    if (!adds) {
+      params.upkeep.count_work(params.workspace, plane);
+      continue;
+    }
+    if (pending != Errand::kClosing) {
+      shared.score_row_ring.claim(keys), keys.advance();
+      params.upkeep.count_work(params.workspace, pending);
+    }
+    if ((pending = plane) == Errand::kClosing) break;
+  }
+  shared.closed = true;
+}
+
 // A math warpgroup's half of dQ += dS K. Each step shares its dS, and multiplies the step's before,
 // which may belong to the previous work. The halves are of the queries if there are 128, or else of
 // the columns, where the two products overlap if they must to start on a panel's edge.
@@ -224,18 +273,8 @@ class FusedDq {
     const Destination destination = shared.ds_destinations[reading.stage()];
     shared.ds_ring.release(reading);
     if (destination.slab == Destination::kNowhere) return;
+    add_to(destination.slab, dq);
     if (warp_uniform(destination.ends_work)) shared.score_row_ring.release(keys);
-    if constexpr (kTransposedDq)
-      return params.workspace.add_transposed_dq(destination.slab, first_column(), dq);
-    const u32 own_slab =
-        destination.slab + first_query() / kSlabRows + threadIdx.x / 32 % kGroupWarps;
-    float4* sums = params.workspace.dq_sum(own_slab, first_column());
-    UNROLL for (int column = 0; column < kWidth; column += 8) {
-      const int i = column / 2;
-      if (group == 0 ? column < kShare : column >= kWidth - kShare) {
-        reduce_add(sums + column / 8 * 32, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
-      }
-    }
   }
 
   DEVICE void flush() {
@@ -246,6 +285,18 @@ class FusedDq {
   }
 
  private:
+  DEVICE void add_to(u32 slab, const Product& dq) const {
+    if constexpr (kTransposedDq) return params.workspace.add_transposed_dq(slab, first_column(), dq);
+    const u32 own_slab = slab + first_query() / kSlabRows + threadIdx.x / 32 % kGroupWarps;
+    float4* sums = params.workspace.dq_sum(own_slab, first_column());
+    UNROLL for (int column = 0; column < kWidth; column += 8) {
+      const int i = column / 2;
+      if (group == 0 ? column < kShare : column >= kWidth - kShare) {
+        reduce_add(sums + column / 8 * 32, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
+      }
+    }
+  }
+
   DEVICE int first_query() const { return kSplitsQueries ? group * kGroupRows : 0; }
   DEVICE int first_column() const { return group * (kHeadDim - kWidth); }
 
@@ -411,6 +462,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.score_column_ring.init(1, kMathWarps);
     shared.value_column_ring.init(1, kMathWarps);
     shared.ds_ring.init(kMathWarps, kMathWarps);
+    shared.errand_ring.init(1, 1);
+    shared.closed = false;
     fence_async_proxy();
   }
   __syncthreads();
@@ -419,5 +472,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kFragments = (kNeedsDs * kHeadDim + kDv * kValueDim) / 2 + kColumns;
   specialise<kMathGroups, (kFragments < 192 ? 40 : 24)>(
       [&] { Producer(params, shared).run(); },
-      [&](int group) __attribute__((always_inline)) { MathGroup(params, shared, group).run(); });
+      [&](int group) __attribute__((always_inline)) { MathGroup(params, shared, group).run(); },
+      [&](int warp) {
+        if (!has_upkeep(params)) return;
+        if (warp == 1) return run_errands(params, shared);
+        params.upkeep.round(params.workspace, params.problem, warp - 2, shared.closed);
+      });
 }

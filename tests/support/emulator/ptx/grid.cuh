@@ -6,7 +6,11 @@ inline void follow_previous_kernel() {}
 
 inline void count_up(int& count) { ++count; }
 
+inline int read_count(const volatile int& count) { return count; }
+
 // Blocks run one after another, so a wait for a later one is reported as an endless loop.
 inline void wait_for_count(const volatile int& count, int wanted) {
   while (count < wanted) {}
 }
+
+bool wait_for_count_unless(const int& count, int wanted, const volatile int& stop);

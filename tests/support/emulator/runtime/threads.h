@@ -159,3 +159,8 @@ Index block_index() { return {u32(block + own_rank())}; }
 Index grid_size() { return {u32(block_count)}; }
 
 }  // namespace emulator
+
+bool wait_for_count_unless(const int& count, int wanted, const volatile int& stop) {
+  emulator::wait_until({"a count of %d", wanted}, [&] { return stop || count >= wanted; });
+  return !stop;
+}
