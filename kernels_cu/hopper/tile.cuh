@@ -2,7 +2,8 @@
 //
 // A tile is cut into panels of 64 columns, or of 32 where 64 does not divide its width. Within a
 // panel the 16-byte pieces of each row are swizzled (XORed with the row number), so that reading
-// along either axis meets no bank conflicts.
+// along either axis meets no bank conflicts. Products leave out the columns from kUsed on, which
+// must be zeros.
 #pragma once
 #include "ptx/sm80.cuh"
 #include "ptx/sm90.cuh"
@@ -20,7 +21,8 @@ template <class Tile, bool kIsTransposed>
 struct Operand {
   using Value = typename Tile::Value;
   static constexpr bool kTransposed = kIsTransposed;
-  static constexpr int kDepth = kTransposed ? Tile::kRows : Tile::kColumns;
+  static constexpr int kDepth = kTransposed ? Tile::kRows : Tile::kUsed;
+  static constexpr int kWidth = kTransposed ? Tile::kUsed : Tile::kRows;
   u32 start;  // shared address, in units of 16 bytes
 
   // The wgmma descriptor of the 16 steps of the shared axis from `k` on.
@@ -34,10 +36,10 @@ struct Operand {
   }
 };
 
-template <class T, int kRowCount, int kColumnCount>
+template <class T, int kRowCount, int kColumnCount, int kUsedCount = kColumnCount>
 struct alignas(1024) SharedTile {
   using Value = T;
-  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount, kUsed = kUsedCount;
   static constexpr int kPanelColumns = kColumns % 64 ? 32 : 64;
   static constexpr int kRowBytes = kPanelColumns * sizeof(T), kPanelBytes = kRows * kRowBytes;
   static_assert(kIs16Bit<T> && kRows % 16 == 0 && kColumns % 32 == 0);
@@ -146,12 +148,15 @@ DEVICE void start_product(float (&d)[kValues], A a, B b) {
 template <int kValues, int kPairs, class B>
 DEVICE void start_accumulating(float (&d)[kValues], u32 (&a)[kPairs], B b, bool restart = false) {
   static_assert(4 * kPairs % B::kDepth == 0);
-  using Instruction = Wgmma<typename B::Value, 2 * kValues>;
-  pin(d);
+  constexpr int kUsed = 2 * kValues < B::kWidth ? kValues : B::kWidth / 2;
+  using Instruction = Wgmma<typename B::Value, 2 * kUsed>;
+  UNROLL for (int i = kUsed; i < kValues; ++i) d[i] = 0;
+  auto& used = reinterpret_cast<float (&)[kUsed]>(d);
+  pin(used);
   pin(a);
   wgmma_fence();
   UNROLL for (int k = 0; k < 4 * kPairs; k += 16) {
-    Instruction::template from_registers<B::kTransposed>(d, a + k / 4, b.descriptor(k % B::kDepth),
+    Instruction::template from_registers<B::kTransposed>(used, a + k / 4, b.descriptor(k % B::kDepth),
                                                          k > 0 || !restart);
   }
   wgmma_commit();

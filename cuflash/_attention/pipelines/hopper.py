@@ -8,7 +8,7 @@ from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import HALVES
 from cuflash._core.layout import MAX_PLANES, Planes
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Device, Refusal, TensorMap, Value
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Device, Refusal, TensorMap, Value, round_up
 from cuflash._core.view import View
 
 GROUP_ROWS = 64
@@ -18,7 +18,7 @@ FRAGMENT_REGISTERS = 192
 
 _GROUP_THREADS = 128
 _SWIZZLED_ROWS = 8  # after which a tile's swizzle repeats
-_WIDEST_PRODUCT = 256  # of wgmma
+_PRODUCT_STEP, _WIDEST_PRODUCT = 16, 256  # of wgmma
 _CLAIMED_ROWS = 2**30  # see attention/sources/tma_tensor.cuh
 _WRAP_BYTES = 2**64 // _CLAIMED_ROWS
 
@@ -36,6 +36,11 @@ def refusal(problem: Problem, device: Device) -> Refusal | None:
 def threads(rows: int) -> int:
     """The producer's warpgroup, and one for each GROUP_ROWS of a tile."""
     return (1 + rows // GROUP_ROWS) * _GROUP_THREADS
+
+
+def used_dims(call: Planning) -> tuple[int, int]:
+    """How far products go along D and Dv."""
+    return round_up(call.problem.head_dim, _PRODUCT_STEP), round_up(call.problem.value_dim, _PRODUCT_STEP)
 
 
 def can_load(view: View) -> bool:

@@ -52,12 +52,15 @@ class BackwardPass(Pass):
         self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
     ) -> None:
         tiled = self.score_bytes(call) > 0
+        head_used, value_used = hopper.used_dims(call)
         kernel = call.kernel(
             "pipelines/hopper_backward",
             hopper.threads(self.rows),
             self.shared_bytes(call),
-            (self.columns, call.head_dim, call.value_dim, min(call.head_dim, 64)),
+            (self.columns, head_used, value_used, min(call.head_dim, 64)),
             **constants,
+            kHeadUsed=head_used,
+            kValueUsed=value_used,
             kTransposedDq=self.transposes_dq,
             kRowStages=self.row_stages,
             kScoreStages=self.score_stages,

@@ -69,11 +69,14 @@ def rings(call: Planning, rows: int, columns: int, take_turns: bool) -> Iterator
 def plan(call: Planning, tiles: ForwardTiles) -> None:
     pieces = split.for_prefill(call, split.prefill_pieces(call, tiles.rows))
     tiled = tiles.score_bytes(call) > 0
+    head_used, value_used = hopper.used_dims(call)
     kernel = call.kernel(
         "pipelines/hopper_forward",
         hopper.threads(tiles.rows),
         tiles.shared_bytes(call),
-        wgmma_widths=(tiles.columns, call.value_dim),
+        wgmma_widths=(tiles.columns, value_used),
+        kHeadUsed=head_used,
+        kValueUsed=value_used,
         kPaged=call.problem.pool is not None,
         kPageBoxes=hopper.box_rows(call, tiles.columns) > 0,
         kSplitKeys=pieces.most > 1,

@@ -6,6 +6,9 @@
 // The head dims of Q and K, and of V, rounded up to a multiple of 32.
 constexpr int kHeadDim = PLANNED;
 constexpr int kValueDim = PLANNED;
+// The same to a multiple of 16, which is as far as the Hopper kernels' products go.
+constexpr int kHeadUsed = PLANNED_OR(kHeadDim);
+constexpr int kValueUsed = PLANNED_OR(kValueDim);
 
 // How many batch axes are left, once those that the arrays' strides allow are merged.
 constexpr int kBatchAxes = PLANNED_OR(1);

@@ -65,10 +65,10 @@ struct alignas(8) Destination {
 };
 
 struct Shared {
-  SharedTile<Element, kRows, kHeadDim> score_rows[kRowStages];
-  SharedTile<Element, kColumns, kHeadDim> score_columns[kScoreStages];
-  SharedTile<Element, kColumns, kValueDim> value_columns[kValueStages];
-  Stages<SharedTile<Element, kRows, kValueDim>, kNeedsDs> value_rows;
+  SharedTile<Element, kRows, kHeadDim, kHeadUsed> score_rows[kRowStages];
+  SharedTile<Element, kColumns, kHeadDim, kHeadUsed> score_columns[kScoreStages];
+  SharedTile<Element, kColumns, kValueDim, kValueUsed> value_columns[kValueStages];
+  Stages<SharedTile<Element, kRows, kValueDim, kValueUsed>, kNeedsDs> value_rows;
   Stages<SharedTile<Element, kRows, (kColumns + 31) / 32 * 32>, kFusedDq * kDsStages> ds;
   ScoreTiles<kKeyRows, kTileQ, kTileK, kScoreStages> scores;
   SlabStats stats[kKeyRows ? kScoreStages : kRowStages][kTileQ / kSlabRows];  // travel with Q
@@ -291,7 +291,8 @@ class FusedDq {
     float4* sums = params.workspace.dq_sum(own_slab, first_column());
     UNROLL for (int column = 0; column < kWidth; column += 8) {
       const int i = column / 2;
-      if (group == 0 ? column < kShare : column >= kWidth - kShare) {
+      const bool used = group * (kHeadDim - kWidth) + column < kHeadUsed;
+      if (used && (group == 0 ? column < kShare : column >= kWidth - kShare)) {
         reduce_add(sums + column / 8 * 32, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
       }
     }

@@ -63,9 +63,9 @@ constexpr int kWorkStages = 4;
 constexpr int kProducerRegisters = kPaged ? 56 : (kMathGroups == 2 ? 24 : 32);
 
 struct Shared {
-  SharedTile<Element, kTileQ, kHeadDim> q[kQStages];
-  SharedTile<Element, kTileK, kHeadDim> k[kKvStages];
-  SharedTile<Element, kTileK, kValueDim> v[kKvStages];
+  SharedTile<Element, kTileQ, kHeadDim, kHeadUsed> q[kQStages];
+  SharedTile<Element, kTileK, kHeadDim, kHeadUsed> k[kKvStages];
+  SharedTile<Element, kTileK, kValueDim, kValueUsed> v[kKvStages];
   ScoreTiles<false, kTileQ, kTileK, kKvStages> scores;
   Visit visits[kKvStages];
   Work works[kWorkStages];
