@@ -14,18 +14,18 @@
 // Tiles. Q, K and V are swizzled tiles in shared memory. Each math warpgroup owns 64 queries and
 // keeps their S, P and O in registers. O goes from there straight to global memory.
 //
-// Barriers. One producer thread fills four rings, and every math warp reads them all:
+// Barriers. Three of the producer's warps fill the rings, so that none waits for another's stage.
+// The first opens each work. The other two read the work ring, and both walk its tiles.
 //
-//   ring   holds                      released
-//   work   the work, and its length   after its results are stored
-//   q      the queries                after the work's last Q K^T
-//   k      a key tile, its Visit and  after its Q K^T
-//          any ScoreTiles
-//   v      a value tile               after its P V, one step later
+//   ring    writer  holds                        released
+//   work    0       the work, and its length     after its results are stored
+//   q       0       the queries                  after the work's last Q K^T
+//   k       1       a key tile, its Visit and    after its Q K^T
+//                   any ScoreTiles
+//   v       2       a value tile                 after its P V, one step later
+//   ending  1       nothing: warp 0 may go on    never, as the work ring paces it
 //
-// With kPaged, the producer copies neither K nor V. One more warp for each reads the work ring,
-// walks the same tiles, and is that ring's second writer (sources/page_boxes.cuh). Such a call's
-// short sequences go to decode.cu, which may start once every block here has.
+// With kPaged, short sequences go to decode.cu, which may start once every block here has.
 //
 // With kTakeTurns, the math warpgroups also start their products in rotation (hopper/roles.cuh).
 //
@@ -60,6 +60,9 @@ struct Params {
 
 constexpr int kMathGroups = kTileQ / kGroupRows;
 constexpr int kWorkStages = 4;
+// How many key tiles before a work's end the next is drawn. More would hide its queries' latency
+// better, and fewer would better give it to the block that is free first.
+constexpr int kNotice = 2;
 constexpr int kProducerRegisters = kPaged ? 56 : (kMathGroups == 2 ? 24 : 32);
 
 struct Shared {
@@ -73,21 +76,20 @@ struct Shared {
   Ring<kWorkStages> work_ring;
   Ring<kQStages> q_ring;
   Ring<kKvStages> k_ring, v_ring;
+  Ring<1> ending_ring;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-DEVICE void produce(const Params& params, Shared& shared) {
+// Announces each work, and loads its queries.
+DEVICE void open_works(const Params& params, Shared& shared) {
   const Problem& problem = params.problem;
   Cursor<kWorkStages> work_at;
   Cursor<kQStages> q_at;
-  Cursor<kKvStages> k_at, v_at;
-  shared.v_ring.publish(v_at, 0);
-  for (int ticket = blockIdx.x; ticket < params.schedule.works;) {
+  Cursor<1> ending_at;
+  for (int ticket = blockIdx.x; ticket < params.schedule.works;
+       ticket = params.schedule.draw_ticket()) {
     const Work work = params.schedule.work<false, kTileQ>(problem, ticket);
-    if (kRagged && work.row >= work.room) {
-      ticket = params.schedule.draw_ticket();
-      continue;
-    }
+    if (kRagged && work.row >= work.room) continue;
     Walk<false, kTileQ, kTileK> walk(problem, work);
     walk.visit_at_least_one(work);
     const int slot = shared.work_ring.claim(work_at);
@@ -95,62 +97,64 @@ DEVICE void produce(const Params& params, Shared& shared) {
     shared.steps[slot] = walk.remaining;
     shared.work_ring.publish(work_at, 0);
 
-    const int key_head = u32(work.head) / problem.group;
     const TmaRows queries(params.q, problem, work.example, work.head, work.row_start,
                           work.band.rows);
-    TmaSource source(params.k, params.v, problem, work, key_head);
     if constexpr (kQStages == 1) queries.prefetch(shared.q[0], work.row);
-    for (bool first = true; walk.remaining; first = false) {
-      const Visit visit = walk.next();
-      source.look_up(visit.column);
-      // As late as hides its latency, so that the next work goes to the block that is free first.
-      if (walk.remaining == 0) ticket = params.schedule.draw_ticket();
-      const int stage = shared.k_ring.claim(k_at);
-      shared.visits[stage] = visit;
-      Mbarrier& full =
-          shared.k_ring.publish(k_at, !kPaged * sizeof(shared.k[0]) + shared.scores.kBytes);
-      if constexpr (!kPaged) source.load_keys(shared.k[stage], visit.column, full);
-      shared.scores.load(stage, params.scores, problem, work, visit, full);
-      if (first) {
-        auto& q = shared.q[shared.q_ring.claim(q_at)];
-        queries.load(q, work.row, shared.q_ring.publish(q_at, sizeof(q)));
-      }
-      auto& v = shared.v[shared.v_ring.claim(v_at)];
-      Mbarrier& v_full = shared.v_ring.publish(v_at, !kPaged * sizeof(v));
-      if constexpr (!kPaged) source.load_values(v, visit.column, v_full);
-    }
+    auto& q = shared.q[shared.q_ring.claim(q_at)];
+    queries.load(q, work.row, shared.q_ring.publish(q_at, sizeof(q)));
+    shared.ending_ring.acquire(ending_at), ending_at.advance();
   }
   const int slot = shared.work_ring.claim(work_at);
   shared.works[slot] = {};
   shared.steps[slot] = 0;
   shared.work_ring.publish(work_at, 0);
-  shared.visits[shared.k_ring.claim(k_at)] = {0, 0, Visit::kByBand};
-  shared.k_ring.publish(k_at, 0);
 }
 
-// One warp's part in filling the k ring, or the v ring.
+template <bool kValues>
+DEVICE auto source_of(const Params& params, const Work& work) {
+  if constexpr (kPaged) {
+    return pages_of<kTileQ, kTileK>(kValues ? params.v_pool : params.k_pool, params.pages,
+                                    params.problem, work);
+  } else {
+    return TmaSource(kValues ? params.v : params.k, params.problem, work);
+  }
+}
+
+// A warp fills the k ring, or the v ring.
 template <bool kValues, class Tiles>
-DEVICE void gather(const Params& params, Shared& shared, Tiles& tiles, Ring<kKvStages>& ring) {
+DEVICE void feed(const Params& params, Shared& shared, Tiles& tiles, Ring<kKvStages>& ring) {
   const Problem& problem = params.problem;
   Cursor<kWorkStages> work_at;
   Cursor<kKvStages> at;
+  Cursor<1> ending_at;
   if constexpr (kValues) ring.publish_warp(at);
   while (shared.steps[shared.work_ring.acquire(work_at)]) {
     const Work& work = shared.works[work_at.stage()];
     Walk<false, kTileQ, kTileK> walk(problem, work);
     walk.visit_at_least_one(work);
-    auto source = pages_of<kTileQ, kTileK>(kValues ? params.v_pool : params.k_pool, params.pages,
-                                           problem, work);
-    source.look_up(walk.next().column);
+    auto source = source_of<kValues>(params, work);
+    if (!kValues && walk.remaining <= kNotice) shared.ending_ring.publish_warp(ending_at);
+    Visit visit = walk.next();
+    source.look_up(visit.column);
     for (bool more = true; more;) {
       const int stage = ring.claim(at), columns = kValues ? problem.value_dim : problem.head_dim;
-      ring.publish_warp(at, source.load(tiles[stage], columns, ring.full[stage]));
+      const u32 bytes = source.load(tiles[stage], columns, ring.full[stage]);
+      if (!kValues && elect_one()) {
+        shared.visits[stage] = visit;
+        shared.scores.load(stage, params.scores, problem, work, visit, ring.full[stage]);
+      }
+      ring.publish_warp(at, bytes + !kValues * shared.scores.kBytes);
+      if (!kValues && walk.remaining == kNotice) shared.ending_ring.publish_warp(ending_at);
       more = walk.remaining;
-      if (more) source.look_up(walk.next().column);
+      if (more) source.look_up((visit = walk.next()).column);
     }
     shared.work_ring.release(work_at);
   }
-  if constexpr (!kValues) ring.claim(at), ring.publish_warp(at);
+  if constexpr (!kValues) {
+    const int stage = ring.claim(at);
+    if (elect_one()) shared.visits[stage] = {0, 0, Visit::kByBand};
+    ring.publish_warp(at);
+  }
 }
 
 class MathGroup {
@@ -242,21 +246,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     constexpr int kMathWarps = kMathGroups * kGroupWarps;
-    shared.work_ring.init(1, kMathWarps + 2 * kPaged);
+    shared.work_ring.init(1, kMathWarps + 2);
     shared.q_ring.init(1, kMathWarps);
-    shared.k_ring.init(1 + kPaged, kMathWarps);
-    shared.v_ring.init(1 + kPaged, kMathWarps);
+    shared.k_ring.init(1, kMathWarps);
+    shared.v_ring.init(1, kMathWarps);
+    shared.ending_ring.init(1, 1);
     fence_async_proxy();
   }
   if constexpr (kFewestQueries) follow_previous_kernel();  // decode.cu may then run beside this one
   __syncthreads();
   specialise<kMathGroups, kProducerRegisters>(
-      [&] { produce(params, shared); },
+      [&] { open_works(params, shared); },
       [&](int group) __attribute__((always_inline)) { MathGroup(params, shared, group).run(); },
       [&](int warp) {
-        if constexpr (kPaged) {
-          if (warp == 1) gather<false>(params, shared, shared.k, shared.k_ring);
-          if (warp == 2) gather<true>(params, shared, shared.v, shared.v_ring);
-        }
+        if (warp == 1) feed<false>(params, shared, shared.k, shared.k_ring);
+        if (warp == 2) feed<true>(params, shared, shared.v, shared.v_ring);
       });
 }

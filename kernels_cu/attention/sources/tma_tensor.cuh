@@ -60,26 +60,22 @@ class TmaRows {
   const int plane, end, length;
 };
 
-// The source (plane.cuh) for plain arrays, by TMA.
+// Like PageGather, for a plain array.
 class TmaSource {
  public:
-  DEVICE TmaSource(const TmaTensor& k, const TmaTensor& v, const Problem& problem, const Work& work,
-                   int key_head)
-      : keys(k, problem, work.example, key_head, work.column_start, work.band.columns),
-        values(v, problem, work.example, key_head, work.column_start, work.band.columns) {}
+  DEVICE TmaSource(const TmaTensor& tensor, const Problem& problem, const Work& work)
+      : rows(tensor, problem, work.example, u32(work.head) / problem.group, work.column_start,
+             work.band.columns) {}
 
-  DEVICE void look_up(int) {}
-
-  template <class Tile>
-  DEVICE void load_keys(Tile& tile, int first, Mbarrier& barrier) const {
-    keys.load(tile, first, barrier);
-  }
+  DEVICE void look_up(int first_key) { first = first_key; }
 
   template <class Tile>
-  DEVICE void load_values(Tile& tile, int first, Mbarrier& barrier) const {
-    values.load(tile, first, barrier);
+  DEVICE u32 load(Tile& tile, int, Mbarrier& barrier) const {
+    if (elect_one()) rows.load(tile, first, barrier);
+    return sizeof(tile);
   }
 
  private:
-  const TmaRows keys, values;
+  const TmaRows rows;
+  int first;
 };
