@@ -19,25 +19,24 @@ struct Results {
       return {1, 1};
     }
     Rescale scales;
+    OnlineSoftmax::Row rows[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const HeadAndRow own = unpack_row(problem, work.row + slab_offset + slab_row(half));
-      const int row = own.row;
-      const bool has_sink = kSinks && row < work.band.rows;
-      const OnlineSoftmax::Row done = softmax.finish(
+      const bool has_sink = kSinks && own.row < work.band.rows;
+      rows[half] = softmax.finish(
           half, problem,
           has_sink ? sink_logit(problem, work.example, work.head + own.head) : minus_infinity());
-      scales.factors[half] = done.empty ? 0 : done.output_scale;
-      if (row < work.room && lane_index() % 4 == 0) {
-        if (lse.data)
-          *lse.at<float>(problem, work.example, work.head + own.head, work.row_start + row) =
-              done.lse;
-        if constexpr (kReturnsMax)
-          *max.at<float>(problem, work.example, work.head + own.head, work.row_start + row) =
-              done.largest;
-        if (stats.data)
-          *stats.at<RowStats>(problem, work.example, work.head + own.head, work.row_start + row) =
-              done.stats;
-      }
+      scales.factors[half] = rows[half].empty ? 0 : rows[half].output_scale;
+    }
+    if (!lse.data && !stats.data && !kReturnsMax) return scales;
+    const int half = lane_index() % 4;  // a quad's first two lanes write a row each
+    const OnlineSoftmax::Row done = half ? rows[1] : rows[0];
+    const HeadAndRow own = unpack_row(problem, work.row + slab_offset + slab_row(half));
+    if (half < 2 && own.row < work.room) {
+      const int example = work.example, head = work.head + own.head, row = work.row_start + own.row;
+      if (lse.data) *lse.at<float>(problem, example, head, row) = done.lse;
+      if constexpr (kReturnsMax) *max.at<float>(problem, example, head, row) = done.largest;
+      if (stats.data) *stats.at<RowStats>(problem, example, head, row) = done.stats;
     }
     return scales;
   }

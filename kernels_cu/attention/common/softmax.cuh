@@ -127,11 +127,8 @@ class OnlineSoftmax {
                total == total || maximum[half] == -minus_infinity()
                    ? maximum[half] * problem.logit_scale
                    : total};
-    if (!is_extreme(offset)) {
-      row.stats.log_sum += offset;
-    } else if (!row.empty) {
-      row.stats.shift = maximum[half];
-    }
+    row.stats.log_sum += is_extreme(offset) ? 0 : offset;
+    row.stats.shift = is_extreme(offset) && !row.empty ? maximum[half] : 0;
     row.lse = fma(row.stats.shift, problem.logit_scale, row.stats.log_sum * kLn2);
     if (kSinks && sink != minus_infinity()) add_sink(row, problem, sink);
     if constexpr (kDropout) row.output_scale *= problem.keep_scale;
