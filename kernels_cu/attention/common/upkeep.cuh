@@ -34,15 +34,12 @@ struct Upkeep {
   u32 shares;  // of each plane: as many as it has works
   Tensor dq;
 
-  // The porter's first duty. Each work clears a share more than it must, so later ones need not wait.
-  template <class Announce>
-  DEVICE void clear(const Workspace& workspace, u32 plane, Announce announce) const {
+  // Returns once the plane is clear. Clearing further ahead would only push the zeros out of L2.
+  DEVICE void clear(const Workspace& workspace, u32 plane) const {
     const int& cleared = progress(workspace, plane).cleared;
     while (warp_uniform(read_count(cleared)) < shares) {
       if (warp_uniform(read_count(*next_share)) < (planes - plane) * shares) clear_share(workspace);
     }
-    announce();
-    clear_share(workspace);
   }
 
   DEVICE void count_work(const Workspace& workspace, u32 plane) const {

@@ -212,8 +212,8 @@ DEVICE void run_errands(const Params& params, Shared& shared) {
   for (u32 pending = Errand::kClosing;;) {
     shared.errand_ring.acquire(at);
     const u32 plane = warp_uniform(shared.errand.plane), adds = warp_uniform(shared.errand.adds);
-    if (plane != Errand::kClosing)
-      params.upkeep.clear(params.workspace, plane, [&] { shared.errand_ring.release(at); });
+    if (plane != Errand::kClosing) params.upkeep.clear(params.workspace, plane);
+    shared.errand_ring.release(at);
     if (!adds) {
       params.upkeep.count_work(params.workspace, plane);
       continue;
