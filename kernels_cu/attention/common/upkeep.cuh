@@ -8,11 +8,12 @@
 //   warp      for each                 does
 //   porter    work of its block        clears shares of the sums until the work's plane is clear,
 //                                      and counts the work once its last addition is issued
-//   rounders  slab of a fixed stride   waits until all works of its plane are counted, and rounds it
+//   rounders  slab of a fixed stride   waits until all works of its plane are counted, and rounds
+//   it
 //
 // No wait can be endless, even if some blocks are not running. A porter waits only for shares that
-// others have drawn, and those clear them at once. Nothing waits for a rounder: it gives up when its
-// block's works run out, and backward_finish.cu rounds what is left.
+// others have drawn, and those clear them at once. Nothing waits for a rounder: it gives up when
+// its block's works run out, and backward_finish.cu rounds what is left.
 #pragma once
 #include "attention/common/gradients.cuh"
 #include "hopper/ring.cuh"

@@ -31,11 +31,11 @@ DEVICE void transpose_square(float& left, float& right) {
 // Scratch arrays of the backward pass, by slab of queries. backward_prepare.cu fills them.
 struct Workspace {
   SlabStats* stats;
-  float4* dq_sums;  // dQ / scale, in fragment order: kHeadDim / 8 blocks of one float4 a lane
-  Real* dsinks;     // each slab's share
+  float4* dq_sums;     // dQ / scale, in fragment order: kHeadDim / 8 blocks of one float4 a lane
+  Real* dsinks;        // each slab's share
   Progress* progress;  // null without upkeep
-  int slabs;        // for each query head, padded to whole tiles
-  int gap;          // between packed sequences (see first_slot): the slabs of the tallest tile
+  int slabs;           // for each query head, padded to whole tiles
+  int gap;             // between packed sequences (see first_slot): the slabs of the tallest tile
 
   template <bool kKeyRows>
   DEVICE u32 slab(const Problem& problem, const Work& work, int head, int query) const {
@@ -57,7 +57,7 @@ struct Workspace {
   }
 
   DEVICE void clear_dq(u32 slab) const {
-    UNROLL for (int column = 0; column < kHeadDim; column += 8) *dq_sum(slab, column) = {};
+    UNROLL for (int column = 0; column < kHeadDim; column += 8) * dq_sum(slab, column) = {};
   }
 
   // Adds a fragment whose first column is `column`.

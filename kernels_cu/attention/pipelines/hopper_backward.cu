@@ -204,8 +204,8 @@ class Producer {
   Cursors at;
 };
 
-// The porter of upkeep.cuh. A work's last addition comes in the first step of the next that has any,
-// and the release of its K then tells the porter so.
+// The porter of upkeep.cuh. A work's last addition comes in the first step of the next that has
+// any, and the release of its K then tells the porter so.
 DEVICE void run_errands(const Params& params, Shared& shared) {
   Cursor<1> at;
   Cursor<kRowStages> keys = {kRowStages};  // a lap ahead, as if to claim the stage again
@@ -286,7 +286,8 @@ class FusedDq {
 
  private:
   DEVICE void add_to(u32 slab, const Product& dq) const {
-    if constexpr (kTransposedDq) return params.workspace.add_transposed_dq(slab, first_column(), dq);
+    if constexpr (kTransposedDq)
+      return params.workspace.add_transposed_dq(slab, first_column(), dq);
     const u32 own_slab = slab + first_query() / kSlabRows + threadIdx.x / 32 % kGroupWarps;
     float4* sums = params.workspace.dq_sum(own_slab, first_column());
     UNROLL for (int column = 0; column < kWidth; column += 8) {
