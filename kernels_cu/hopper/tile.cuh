@@ -98,6 +98,23 @@ struct alignas(1024) SharedTile {
     }
   }
 
+  // A warp copies the first `rows` and `columns` to global memory.
+  DEVICE void copy_to(u8* target, i64 row_bytes, int rows, int columns) {
+    constexpr int kLanes = kRowBytes / 16, kRowsAtOnce = 32 / kLanes;
+    const int own_column = lane_index() % kLanes * 8;
+    int row = lane_index() / kLanes;
+    target += row * row_bytes + own_column * sizeof(T);
+    NO_UNROLL for (; row < min(rows, kRows); row += kRowsAtOnce) {
+      const u8* source = bytes + swizzle(offset(row, own_column));
+      UNROLL for (int column = 0; column < kColumns; column += kPanelColumns) {
+        const uint4 vector = *reinterpret_cast<const uint4*>(source + offset(0, column));
+        if (column + own_column < columns)
+          *reinterpret_cast<uint4*>(target + column * sizeof(T)) = vector;
+      }
+      target += kRowsAtOnce * row_bytes;
+    }
+  }
+
   // A warp reads the 16 rows from `first` on as a packed fragment or, with kTransposed, the 16
   // columns.
   template <bool kTransposed, int kPairs>
@@ -156,8 +173,8 @@ DEVICE void start_accumulating(float (&d)[kValues], u32 (&a)[kPairs], B b, bool 
   pin(a);
   wgmma_fence();
   UNROLL for (int k = 0; k < 4 * kPairs; k += 16) {
-    Instruction::template from_registers<B::kTransposed>(used, a + k / 4, b.descriptor(k % B::kDepth),
-                                                         k > 0 || !restart);
+    Instruction::template from_registers<B::kTransposed>(
+        used, a + k / 4, b.descriptor(k % B::kDepth), k > 0 || !restart);
   }
   wgmma_commit();
 }

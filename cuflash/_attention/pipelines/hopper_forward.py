@@ -30,6 +30,12 @@ class ForwardTiles(NamedTuple):
         sizes = self.rows, self.columns, self.kv_stages, self._usual_bytes(call)
         return hopper.score_tile_bytes(call, *sizes)
 
+    def output_bytes(self, call: Planning) -> int:
+        """Of the tile that O leaves through. It is 0 unless that fits in room left unused."""
+        size = 2 * self.rows * call.value_dim
+        fits = self._usual_bytes(call) + size <= HOPPER_SHARED_BYTES
+        return size if fits and not self.score_bytes(call) else 0
+
     def _usual_bytes(self, call: Planning) -> int:
         head_dim, value_dim = call.head_dim, call.value_dim
         values = self.q_stages * self.rows * head_dim
@@ -70,10 +76,11 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
     pieces = split.for_prefill(call, split.prefill_pieces(call, tiles.rows))
     tiled = tiles.score_bytes(call) > 0
     head_used, value_used = hopper.used_dims(call)
+    output_bytes = tiles.output_bytes(call) if pieces.most == 1 else 0
     kernel = call.kernel(
         "pipelines/hopper_forward",
         hopper.threads(tiles.rows),
-        tiles.shared_bytes(call),
+        tiles.shared_bytes(call) + output_bytes,
         wgmma_widths=(tiles.columns, value_used),
         kHeadUsed=head_used,
         kValueUsed=value_used,
@@ -85,6 +92,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         kQStages=tiles.q_stages,
         kKvStages=tiles.kv_stages,
         kTakeTurns=tiles.take_turns,
+        kStagesOutput=output_bytes > 0,
         kScoreTiles=tiled,
         **call.features.long_sums(key_rows=False, pieces=pieces.most),
     )

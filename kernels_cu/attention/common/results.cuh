@@ -3,6 +3,9 @@
 #include "attention/common/partials.cuh"
 #include "attention/common/residual.cuh"
 
+// Whether the pipeline writes the rounded output itself, from shared memory.
+constexpr bool kStagesOutput = PLANNED_OR(false);
+
 // `slab_offset` is always the slab's first row, relative to the work's. With kSplitKeys, a slab is
 // left as it is in `partials` instead.
 struct Results {
@@ -48,6 +51,7 @@ struct Results {
     if constexpr (kSplitKeys)
       return partials.store_values(output, problem, work, slab_offset,
                                    work.example * work.pieces + work.piece);
+    if (kStagesOutput && !residual.data) return;
     const int first = work.row + slab_offset + slab_row(0);
     const HeadAndRow top = unpack_row(problem, first), bottom = unpack_row(problem, first + 8);
     const HeadAndRow down =
@@ -61,8 +65,10 @@ struct Results {
           column;
       const int columns = down.row * half < rows ? problem.value_dim - column : 0;
       const bool blank = scales.factors[half] == 0;  // must be 0, even beside a NaN in V
-      store_row(line, blank ? 0 : columns, output, half);
-      if (blank) clear_row(line, 2 * kValues < kValueDim ? min(columns, 2 * kValues) : columns);
+      if constexpr (!kStagesOutput) {
+        store_row(line, blank ? 0 : columns, output, half);
+        if (blank) clear_row(line, 2 * kValues < kValueDim ? min(columns, 2 * kValues) : columns);
+      }
       if constexpr (kIs16Bit<T>) {
         if (residual.data && columns)
           store_residuals<T>(

@@ -12,7 +12,8 @@
 // with a work in which nothing is visible.
 //
 // Tiles. Q, K and V are swizzled tiles in shared memory. Each math warpgroup owns 64 queries and
-// keeps their S, P and O in registers. O goes from there straight to global memory.
+// keeps their S, P and O in registers. O goes from there to global memory: with kStagesOutput,
+// through a tile that another warp empties, so that no product waits for the stores.
 //
 // Barriers. Three of the producer's warps fill the rings, so that none waits for another's stage.
 // The first opens each work. The other two read the work ring, and both walk its tiles.
@@ -24,6 +25,7 @@
 //                   any ScoreTiles
 //   v       2       a value tile                 after its P V, one step later
 //   ending  1       nothing: warp 0 may go on    never, as the work ring paces it
+//   o       math    a work's rounded O           by warp 3, once it has copied it out
 //
 // With kPaged, short sequences go to decode.cu, which may start once every block here has.
 //
@@ -69,14 +71,17 @@ struct Shared {
   SharedTile<Element, kTileQ, kHeadDim, kHeadUsed> q[kQStages];
   SharedTile<Element, kTileK, kHeadDim, kHeadUsed> k[kKvStages];
   SharedTile<Element, kTileK, kValueDim, kValueUsed> v[kKvStages];
-  ScoreTiles<false, kTileQ, kTileK, kKvStages> scores;
+  union {  // no plan has both
+    ScoreTiles<false, kTileQ, kTileK, kKvStages> scores;
+    Stages<SharedTile<Element, kTileQ, kValueDim>, kStagesOutput> o;
+  };
   Visit visits[kKvStages];
   Work works[kWorkStages];
   int steps[kWorkStages];  // of each work; 0 for the closing one, which also takes one
   Ring<kWorkStages> work_ring;
   Ring<kQStages> q_ring;
   Ring<kKvStages> k_ring, v_ring;
-  Ring<1> ending_ring;
+  Ring<1> ending_ring, o_ring;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -157,6 +162,21 @@ DEVICE void feed(const Params& params, Shared& shared, Tiles& tiles, Ring<kKvSta
   }
 }
 
+// A warp copies each work's O from shared memory to its place.
+DEVICE void write_outputs(const Params& params, Shared& shared) {
+  Cursor<kWorkStages> work_at;
+  Cursor<1> at;
+  while (shared.steps[shared.work_ring.acquire(work_at)]) {
+    const Work& work = shared.works[work_at.stage()];
+    const Tensor& out = params.results.out;
+    u8* const top = out.at<u8>(params.problem, work.example, work.head, work.row_start + work.row);
+    shared.o[shared.o_ring.acquire(at)].copy_to(top, out.row, work.room - work.row,
+                                                params.problem.value_dim);
+    shared.o_ring.release(at);
+    shared.work_ring.release(work_at);
+  }
+}
+
 class MathGroup {
  public:
   DEVICE MathGroup(const Params& params, Shared& shared, int group)
@@ -183,6 +203,7 @@ class MathGroup {
           rescale.apply(o);
         }
         if (restart && !opening) {
+          if constexpr (kStagesOutput) stage_output(normalise);
           params.results.store_output<Element>(o, normalise, params.problem,
                                                shared.works[previous.stage()], slab_offset());
           shared.work_ring.release(previous);
@@ -226,6 +247,18 @@ class MathGroup {
     return rescale;
   }
 
+  DEVICE void stage_output(const Rescale& scales) {
+    u32 pairs[kValueDim / 4];
+    pack_fragment<Element>(pairs, o);
+    if (__any_sync(kAllLanes, scales.factors[0] == 0 || scales.factors[1] == 0)) {
+      UNROLL for (int i = 0; i < kValueDim / 4; ++i) {
+        if (scales.factors[i % 2] == 0) pairs[i] = 0;  // even beside a NaN in V
+      }
+    }
+    shared.o[shared.o_ring.claim(o_at)].store(slab_offset(), pairs);
+    shared.o_ring.publish_warp(o_at);
+  }
+
   DEVICE int slab_offset() const { return (threadIdx.x / 32 - kGroupWarps) * kSlabRows; }
 
   const Params& params;
@@ -235,6 +268,7 @@ class MathGroup {
   Cursor<kWorkStages> work_at;
   Cursor<kQStages> q_at;
   Cursor<kKvStages> k_at, v_at;
+  Cursor<1> o_at;
   bool has_keys = false;  // whether the next key tile is known to have arrived
   OnlineSoftmax softmax;
   float o[kValueDim / 2];
@@ -246,7 +280,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {
     constexpr int kMathWarps = kMathGroups * kGroupWarps;
-    shared.work_ring.init(1, kMathWarps + 2);
+    shared.work_ring.init(1, kMathWarps + 2 + kStagesOutput);
+    shared.o_ring.init(kMathWarps, 1);
     shared.q_ring.init(1, kMathWarps);
     shared.k_ring.init(1, kMathWarps);
     shared.v_ring.init(1, kMathWarps);
@@ -261,5 +296,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       [&](int warp) {
         if (warp == 1) feed<false>(params, shared, shared.k, shared.k_ring);
         if (warp == 2) feed<true>(params, shared, shared.v, shared.v_ring);
+        if (warp == 3 && kStagesOutput) write_outputs(params, shared);
       });
 }
