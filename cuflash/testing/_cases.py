@@ -19,7 +19,7 @@ POISON = 0xFF
 _GUARD_BYTES = 256
 _TILES = (16, 32, 64, 80, 96, 128, 160, 176, 192)
 _BACKWARD_TILE = 128  # no backward kernel takes more queries or keys at a time
-_DIM_STEP = 32  # head dims that round up to the same multiple share their kernels
+_DIM_STEP = 16  # head dims that round up to the same multiple share their kernels
 _MAX_LOGITS = 300_000  # keeps the reference quick
 _VALUES = kinds(ATTENTION_VALUES)
 

@@ -22,7 +22,7 @@ MAIN_VARIANTS = [
     ("float16", 128, 128),
     ("bfloat16", 192, 128),
     ("bfloat16", 256, 256),
-    ("float16", 32, 96),
+    ("float16", 16, 80),
     ("float32", 64, 64),
 ]
 MORE_VARIANTS = [
@@ -30,6 +30,10 @@ MORE_VARIANTS = [
     ("bfloat16", 128, 128),
     ("bfloat16", 32, 32),
     ("bfloat16", 96, 96),
+    ("bfloat16", 80, 80),
+    ("float16", 32, 96),
+    ("float16", 112, 48),
+    ("bfloat16", 208, 144),
     ("float16", 160, 224),
     ("float16", 224, 160),
     ("float16", 256, 32),

@@ -157,7 +157,7 @@ def release_early(monkeypatch, file, wait, release, refill):
 
 
 RELEASES = {  # ring -> the file, the wait, the release and the refill
-    "k": (FORWARD, "finish_products<1>(s);", "shared.k_ring.release(k_at);", ".load_keys("),
+    "k": (FORWARD, "finish_products<1>(s);", "shared.k_ring.release(k_at);", "source.load("),
     "q": (
         FORWARD,
         "finish_products<1>(s);",
@@ -177,7 +177,8 @@ RELEASES = {  # ring -> the file, the wait, the release and the refill
 @pytest.mark.quick
 def test_stage_released_early_fails(monkeypatch, ring):
     """Even where the producer's wait for another ring keeps the result right, as V's does for K."""
-    many_works = Case(queries=200, keys=530, kv_heads=4)  # Q's ring moves once in each
+    keys = 100 if ring == "q" else 530  # Q's ring runs ahead only of short works
+    many_works = Case(queries=200, keys=keys, kv_heads=8)
     with release_early(monkeypatch, *RELEASES[ring]):
         BACKENDS["hopper"].check(many_works)
 

@@ -154,7 +154,7 @@ _PLAIN = Case("bfloat16", (2,), 131, 197, 1, 2, 56, 40, options={"causal": True}
 _STEP = Case("float16", (3,), 2, 777, 2, 3, 72, 120, given=())
 _ATTENTION = {
     "plain": _PLAIN,
-    "many works": replace(_PLAIN, batch=(3,), queries=19, keys=37, kv_heads=47, group=1),
+    "many works": replace(_PLAIN, batch=(6,), queries=19, keys=37, kv_heads=47, group=1),
     "split groups": replace(_PLAIN, batch=(1,), queries=211, group=7),
     "views": replace(_PLAIN, head_dim=43, value_dim=35, layouts={"k": Layout(steps=((-3, -1),))}),
     "no keys": replace(_PLAIN, keys=0),

@@ -16,7 +16,6 @@
 // its block's works run out, and backward_finish.cu rounds what is left.
 #pragma once
 #include "attention/common/gradients.cuh"
-#include "hopper/ring.cuh"
 #include "ptx/grid.cuh"
 
 constexpr int kRounders = 2;

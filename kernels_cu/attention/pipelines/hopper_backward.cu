@@ -13,7 +13,9 @@
 // to the sums in global memory. They do so a step late, so neither waits for the other's dS, and
 // one's exponentials can run under the other's products.
 //
-// Barriers. One producer thread fills all rings but the last, and every math warp reads them all:
+// In a long launch the producer's idle warps also clear and round those sums (upkeep.cuh).
+//
+// Barriers. One producer thread fills all rings but ds, and every math warp reads all but the last:
 //
 //   ring            holds                       released
 //   work            the work, and its length    after its results are stored
@@ -23,6 +25,8 @@
 //                   and any ScoreTiles
 //   value_columns   dO (V)                      after dV, or else after dP
 //   ds              dS^T, from the math warps   after dS K, in the next step
+//   errand          the work's plane of sums    by the porter, once that is clear. The producer
+//                                               waits for this before the work's second step
 //
 // Words. A work is the tile of rows that a block keeps (work.cuh). Its walk is the tiles of columns
 // that it sees, and a visit is one of them (walk.cuh). A slab is 16 rows in a warp's registers

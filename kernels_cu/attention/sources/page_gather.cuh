@@ -1,4 +1,4 @@
-// Pages of any size for Hopper's tiles: a warp gathers their rows by cp.async.
+// The Hopper source (plane.cuh) for pages of any size: a warp gathers their rows by cp.async.
 #pragma once
 #include "attention/sources/page_table.cuh"
 #include "attention/sources/tma_tensor.cuh"

@@ -1,11 +1,15 @@
 // The source for plain arrays, by cp.async.
 //
 // A walk (walk.cuh) says which tiles of keys a forward work visits, and a source says where their
-// rows of K and V lie. Every source in this folder offers, for the tile whose first key is `first`:
+// rows of K and V lie. For the tile whose first key is `first`, a source offers:
 //
 //   look_up(first)            finds the rows, if that takes a read of memory
-//   load_keys(tile, first)    starts copying them; a TMA source also takes the barrier to report to
+//   load_keys(tile, first)    the block starts copying them
 //   load_values(tile, first)  the same for V
+//
+// A Hopper source stands for K or V alone, and has this in place of the last two:
+//
+//   load(tile, columns, barrier)  a warp starts copying; returns the bytes that TMA will report
 //
 // A pipeline calls them in that order for one tile after another, and looks up as early as it can.
 // Rows past the sequence's length read as zero.

@@ -60,7 +60,7 @@ class TmaRows {
   const int plane, end, length;
 };
 
-// Like PageGather, for a plain array.
+// The Hopper source (plane.cuh) for a plain array.
 class TmaSource {
  public:
   DEVICE TmaSource(const TmaTensor& tensor, const Problem& problem, const Work& work)
