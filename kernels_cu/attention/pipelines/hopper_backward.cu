@@ -296,7 +296,7 @@ class FusedDq {
     float4* sums = params.workspace.dq_sum(own_slab, first_column());
     UNROLL for (int column = 0; column < kWidth; column += 8) {
       const int i = column / 2;
-      const bool used = group * (kHeadDim - kWidth) + column < kHeadUsed;
+      const bool used = (group ? kHeadDim - kWidth : 0) + column < kHeadUsed;
       if (used && (group == 0 ? column < kShare : column >= kWidth - kShare)) {
         reduce_add(sums + column / 8 * 32, {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]});
       }

@@ -248,13 +248,13 @@ class MathGroup {
   }
 
   DEVICE void stage_output(const Rescale& scales) {
-    u32 pairs[kValueDim / 4];
-    pack_fragment<Element>(pairs, o);
     if (__any_sync(kAllLanes, scales.factors[0] == 0 || scales.factors[1] == 0)) {
-      UNROLL for (int i = 0; i < kValueDim / 4; ++i) {
-        if (scales.factors[i % 2] == 0) pairs[i] = 0;  // even beside a NaN in V
+      UNROLL for (int i = 0; i < kValueDim / 2; ++i) {
+        if (scales.factors[i / 2 % 2] == 0) o[i] = 0;  // even beside a NaN in V
       }
     }
+    u32 pairs[kValueDim / 4];
+    pack_fragment<Element>(pairs, o);
     shared.o[shared.o_ring.claim(o_at)].store(slab_offset(), pairs);
     shared.o_ring.publish_warp(o_at);
   }
