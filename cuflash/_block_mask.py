@@ -8,7 +8,7 @@ import numpy as np
 
 from cuflash._attention.api import attention
 from cuflash._attention.blocks import Blocks
-from cuflash._attention.schema import MAX_HEAD_DIM
+from cuflash._attention.schema import NARROW_HEAD_DIM
 from cuflash._core.arrays import Array, Shape
 from cuflash._core.checks import check_count, is_integer
 from cuflash._core.nnx import mark_as_data
@@ -224,8 +224,8 @@ def _blocks_by_attention(
     dtype = np.dtype(ml_dtypes.bfloat16)  # it holds 1 / keys, which float16 may round to 0
     q, k = (library.zeros((*batch, *core, 8), dtype) for core in ((queries, heads), (keys, 1)))
     count, found = -(-keys // size[1]), []
-    for first in range(0, count, MAX_HEAD_DIM):
-        columns = library.arange(first, min(first + MAX_HEAD_DIM, count))
+    for first in range(0, count, NARROW_HEAD_DIM):
+        columns = library.arange(first, min(first + NARROW_HEAD_DIM, count))
         ones = library.arange(keys)[:, None, None] // size[1] == columns
         # As bits, because not every CuPy computes in bfloat16.
         v = (ones * np.ones((), dtype).view(np.uint16)[()]).astype(np.uint16).view(dtype)

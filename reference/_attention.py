@@ -1,7 +1,7 @@
 """Attention and its gradients, straight from the definition, with the whole T x S matrix."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -29,7 +29,7 @@ class Gradients:
 
     dq: Floats
     dk: Floats
-    dv: Floats
+    dv: Floats | Any = None  # with `value_dim`, dk holds it
     dbias: Floats | None = None
     dsinks: Floats | None = None
     dmod: ClassVar[Mapping[str, Floats]] = MappingProxyType({})  # so `vars` gives only arrays
@@ -43,7 +43,7 @@ class _WithMod(Gradients):
 def attention(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None = None,
     *,
     page_table: ArrayLike | None = None,
     **options: Any,
@@ -60,7 +60,7 @@ def attention(
 def attention_vjp(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None = None,
     *,
     return_lse: bool = False,
     return_max: bool = False,
@@ -79,7 +79,17 @@ class Dense:
     The stages of a logit that are kept are `capped`, `biased` and `logits`.
     """
 
-    def __init__(self, q: ArrayLike, k: ArrayLike, v: ArrayLike, **options: Any) -> None:
+    def __init__(
+        self,
+        q: ArrayLike,
+        k: ArrayLike,
+        v: ArrayLike | None,
+        value_dim: int | None = None,
+        **options: Any,
+    ) -> None:
+        if (v is None) == (value_dim is None):
+            raise TypeError("either v or value_dim must be given, and not both")
+        self.value_dim, v = value_dim, np.asarray(k)[..., :value_dim] if v is None else v
         variant = self.variant = Variant(**options)
         q, k, v = self.by_head(q), self.by_head(k), self.by_head(v)
         pairs = self.pairs = Pairs((*q.shape[:-1], k.shape[-2]), variant)
@@ -212,6 +222,9 @@ class Dense:
             dbias=None if bias is None else summed_to(np.shape(bias), dbiased),
             dsinks=None if sinks is None else summed_to(np.shape(sinks), dsink.sum(axis=(-2, -1))),
         )
+        if self.value_dim is not None:
+            found.dk[..., : self.value_dim] += found.dv
+            found = replace(found, dv=None)
         dmod = {name: self._dmod(name, dlogits) for name in wrt or () if name in arrays}
         return _WithMod(**vars(found), dmod=dmod) if dmod else found
 

@@ -24,7 +24,7 @@ def over_pages(
     if (table := given.pop("page_table", None)) is None:
         return function(**given)
     rows = np.shape(given["q"])[:-2]
-    pools = {name: given[name] for name in "kv" if name in given}
+    pools = {name: given[name] for name in "kv" if given.get(name) is not None}
     table = table_of(table, rows[:-1], given.get("cu_seqlens"), pools)
     width = table.shape[-1]
     keys = width * np.shape(given["k"])[1]

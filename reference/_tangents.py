@@ -18,7 +18,7 @@ _STEP = 2.0**-13  # of a second difference: its rounding and its truncation are 
 def attention_jvp(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     tq: ArrayLike | None,
     tk: ArrayLike | None,
     tv: ArrayLike | None,
@@ -31,6 +31,10 @@ def attention_jvp(
 ) -> tuple[Any, Any]:
     """`cuflash.attention_jvp` in float64. It takes the options of this module's `attention_vjp`."""
     dense = Dense(q, k, v, **options)
+    if v is None and tv is not None:
+        raise ValueError("tv is given and v is None")
+    if v is None and tk is not None:
+        tv = np.asarray(tk)[..., : dense.value_dim]
     moved = Tangents(dense, {"q": tq, "k": tk, "v": tv, "bias": tbias, "sinks": tsinks})
     tout, tlse = dense.like_q(moved.out), dense.like_q(moved.lse)[..., 0]
     return dense.returned(return_lse, return_max), (tout, tlse) if return_lse else tout

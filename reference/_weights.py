@@ -14,7 +14,7 @@ def attention_weights(
     q: ArrayLike, k: ArrayLike, *, page_table: ArrayLike | None = None, **options: Any
 ) -> Floats:
     """`cuflash.attention_weights` in float64. It takes the options of this module's `attention`."""
-    given = {"q": q, "k": k, "page_table": page_table, **options}
+    given = {"q": q, "k": k, "page_table": page_table, **options, "value_dim": None}
     return over_pages(_unpaged_weights, given, query_axis=1)
 
 

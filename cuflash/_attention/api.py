@@ -14,11 +14,12 @@ from cuflash._attention.blocks import Blocks
 from cuflash._attention.bounds import check_bounds
 from cuflash._attention.explanation import Explanation, explanation_of
 from cuflash._attention.operations import BACKWARD, FORWARD
-from cuflash._attention.problem import HOST_SEED, Problem, refuse_paged_gradients
-from cuflash._attention.schema import Backend, Reach, trained_argument
+from cuflash._attention.problem import HOST_SEED, Problem, refuse_forward_only
+from cuflash._attention.schema import MAX_HEAD_DIM, Backend, Reach, trained_argument
 from cuflash._core.arrays import Array, Arrays, Indices
 from cuflash._core.checks import check_flag
 from cuflash._core.formats import Precision
+from cuflash._core.view import address_of
 from cuflash._cuda import executor
 from cuflash._cuda.arrays import (
     as_array,
@@ -39,12 +40,12 @@ from cuflash._mods import Function, MaskMod, ScoreMod
 class Gradients:
     """What `backward` returns. Each has its input's shape and dtype, or is None if not asked for.
 
-    `dmod` holds those of the score mod's arrays, by name.
+    `dmod` holds those of the score mod's arrays, by name. With `value_dim`, `dk` holds `dv` too.
     """
 
     dq: Array
     dk: Array
-    dv: Array
+    dv: Array | None = None
     dbias: Array | None = None
     dsinks: Array | None = None
     dmod: ClassVar[Mapping[str, Array]] = MappingProxyType({})  # so `vars` gives only arrays
@@ -58,8 +59,9 @@ class _WithMod(Gradients):
 def attention(
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None = None,
     *,
+    value_dim: int | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: Reach | None = None,
@@ -99,7 +101,8 @@ def attention(
     Args:
         q: (..., T, H, D).
         k: (..., S, Hkv, D). Query head h reads key head h // (H / Hkv).
-        v: (..., S, Hkv, Dv).
+        v: (..., S, Hkv, Dv), or None with `value_dim`.
+        value_dim: n: the values are `k[..., :n]`, as in latent attention, and are read only once.
         scale: Multiplies the scores; 1 / sqrt(D) by default.
         causal: Position p sees the keys j <= p.
         window: (left, right): position p sees p - left <= j <= p + right. None opens a side.
@@ -140,6 +143,7 @@ def attention(
         ValueError, TypeError: For a wrong shape, dtype, device or option, before any launch.
     """
     problem, arrays, words = _prepare(locals())
+    problem = _noting_shared_values(problem, arrays)
     wanted = results = results_of(return_lse, return_max)
     if out is not None:
         target = _take(problem, "out", out, arrays["q"])
@@ -151,8 +155,9 @@ def attention(
 def attention_vjp(
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None = None,
     *,
+    value_dim: int | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: Reach | None = None,
@@ -188,9 +193,10 @@ def attention_vjp(
         before its last call.
     """
     problem, inputs, words = _prepare(locals())
-    refuse_paged_gradients(problem)
+    refuse_forward_only(problem)
     results = results_of(return_lse, return_max)
-    saved = executor.run(FORWARD, problem, inputs, results + problem.saved, words)
+    forward = _noting_shared_values(problem, inputs)
+    saved = executor.run(FORWARD, forward, inputs, results + problem.saved, words)
     returned = as_returned(saved, results)
     for name in results[1:]:
         del saved[name]
@@ -219,6 +225,7 @@ def explain(
     k: Array,
     v: Array | None = None,
     *,
+    value_dim: int | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: Reach | None = None,
@@ -252,7 +259,7 @@ def explain(
     Only the arrays' shapes, dtypes and layout matter, so `numpy.empty` arrays will do.
 
     Args:
-        v: Without it, the call explained is `attention_weights`.
+        v: Without it or `value_dim`, the call explained is `attention_weights`.
         wrt: As `backward` takes it. Training a mod's arrays takes other kernels.
         derivatives: Also explain `attention_jvp`, and what JAX runs for a second derivative.
         device: Plan for this GPU instead of where the arrays are: "H100", "A100", "RTX 4090",
@@ -262,11 +269,19 @@ def explain(
         An object whose text gives the kernels and why, their tiles, stages, registers and shared
         memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
     """
-    problem, inputs, _ = check_arguments(locals() | {"v": k if v is None else v})
+    arguments, weights = dict(locals()), v is None and value_dim is None
+    problem, inputs, _ = check_arguments(arguments | any_values(k) if weights else arguments)
     results, gradients = results_of(return_lse, return_max), check_wrt(problem, wrt)
     if check_flag("derivatives", derivatives):
-        refuse_paged_gradients(problem)
-    return explanation_of(problem, inputs, results, gradients, device, v is None, derivatives)
+        refuse_forward_only(problem)
+    problem = problem if weights else _noting_shared_values(problem, inputs)
+    return explanation_of(problem, inputs, results, gradients, device, weights, derivatives)
+
+
+def any_values(k: Array) -> dict[str, Any]:
+    """Arguments that give a call some values, for one whose result does not depend on them."""
+    fits = tuple(getattr(k, "shape", ()))[-1:] <= (MAX_HEAD_DIM,)
+    return {"v": k, "value_dim": None} if fits else {"v": None, "value_dim": MAX_HEAD_DIM}
 
 
 def results_of(return_lse: bool, return_max: bool) -> tuple[str, ...]:
@@ -312,6 +327,19 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
             )
         arrays[name] = copies[id(array)]
     return problem, arrays, words
+
+
+def _noting_shared_values(problem: Problem, arrays: Arrays) -> Problem:
+    """For a forward pass: with `value_dim`, if v is a view of k's first channels.
+
+    A narrow k that is all of v stays an ordinary call.
+    """
+    if problem.value_dim >= problem.head_dim + problem.is_wide:
+        return problem
+    k, v = arrays["k"], arrays["v"]
+    if k.strides != v.strides or address_of(k) != address_of(v):
+        return problem
+    return problem._replace(options=problem.options._replace(value_dim=problem.value_dim))
 
 
 def _take(problem: Problem, name: str, value: Any, q: Array) -> Array:

@@ -18,6 +18,7 @@ from cuflash._attention.problem import Problem, describe_all
 from cuflash._attention.schema import (
     DEFAULTS,
     KEYWORDS,
+    MAX_HEAD_DIM,
     MAX_Q_OFFSET,
     OPTIONS,
     ROWS,
@@ -174,7 +175,7 @@ def check_wrt(problem: Problem, wrt: Any) -> tuple[str, ...]:
     wanted = [gradient for gradient, name in offered.items() if name in wrt]
     for gradient in wanted:
         problem.reads(gradient)
-    return *problem.gradients[:3], *wanted
+    return *(x for x in problem.gradients if x not in problem.operand_gradients), *wanted
 
 
 class _Reader:
@@ -182,7 +183,13 @@ class _Reader:
 
     def __init__(self, arguments: Mapping[str, Any], take: Take) -> None:
         self._take, self._paged = take, arguments.get("page_table") is not None
-        self.arrays = {name: take(name, arguments[name]) for name in "qkv"}
+        if (arguments["v"] is None) == (arguments.get("value_dim") is None):
+            raise TypeError(
+                f"v and value_dim are both {'None' if arguments['v'] is None else 'given'}; pass "
+                "either v, or value_dim=n to take the values from the first n channels of k"
+            )
+        given = "qk" if arguments["v"] is None else "qkv"
+        self.arrays = {name: take(name, arguments[name]) for name in given}
         self.known: Arrays = {}  # the index data that was given on the host
         self.options: dict[str, Any] = {}  # a cache key, and so without the mods' twins
         self.twins: dict[str, Any] = {}
@@ -209,6 +216,18 @@ class _Reader:
 
     def window(self, keyword: str, value: Any) -> None:
         self.options[keyword] = check_window(value)
+
+    def value_dim(self, keyword: str, value: Any) -> None:
+        k = self.arrays["k"]
+        if not is_integer(value):
+            raise TypeError(f"{keyword} is {value!r}; it must be an integer")
+        if not 1 <= value <= min((0, *k.shape)[-1], MAX_HEAD_DIM):
+            raise ValueError(
+                f"{keyword} is {value} and k has shape {k.shape}; "
+                f"it must be from 1 to k's head dim, and at most {MAX_HEAD_DIM}"
+            )
+        self.options[keyword] = int(value)
+        self.arrays["v"] = k[..., : int(value)]
 
     def offset(self, keyword: str, value: Any) -> None:
         if is_integer(value) and -MAX_Q_OFFSET <= value <= MAX_Q_OFFSET:
@@ -259,6 +278,7 @@ class _Reader:
 
 
 _READERS = {
+    "value_dim": _Reader.value_dim,
     **{name: _Reader.indices if x[0].is_index else _Reader.array for name, x in KEYWORDS.items()},
     **dict.fromkeys(MODS, _Reader.mod),
     "window": _Reader.window,

@@ -38,6 +38,7 @@ def count_traffic(
     streamed: tuple[str, ...]
     if operation is not BACKWARD:
         tile_name, kept, streamed = "kTileQ", problem.queries * problem.group, ("k", "v")
+        streamed = tuple(name for name in streamed if name in arrays)
     else:
         tile_name, kept, streamed = "kTileK", problem.keys, ("q", "dout")
     if operation in (JVP, HVP):

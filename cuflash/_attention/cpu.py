@@ -37,6 +37,8 @@ def forward(problem: Problem, arrays: Mapping[str, Array]) -> None:
 
     Reads q, k, v, `problem.operands` and, with dropout, "seed" or HOST_SEED.
     """
+    if problem.options.value_dim:
+        arrays = {**arrays, "v": arrays["k"][..., : problem.value_dim]}
     views = _by_head(problem, arrays)
     for name in views.keys() & {"out", "lse", "max", *problem.saved}:  # what a padded row keeps
         views[name][...] = -np.inf if name in ("lse", "max") else 0
@@ -94,13 +96,15 @@ def _forward_rows(sequence: Sequence, views: Mapping[str, Array], rows: slice) -
 def backward(problem: Problem, arrays: Mapping[str, Array]) -> None:
     """Writes dq, dk, dv, and whichever of `problem.operand_gradients` are in `arrays`.
 
-    Reads what `forward` reads, out, `problem.saved`, dout and, if it is there, dlse.
+    Reads what `forward` reads, out, `problem.saved`, dout and, if it is there, dlse. Without dv, dk
+    gets that too.
     """
     sums = {  # a mod's terms are added one at a time, which float32 would not bear
         name: np.zeros(arrays[name].shape, np.float64 if trained_argument(name) else _wide(problem))
         for name in arrays.keys() & {"dk", "dv", *problem.operand_gradients}
     }
-    working = {**arrays, **sums}
+    dv = sums["dv"] if "dv" in sums else np.zeros(arrays["v"].shape, _wide(problem))
+    working = {**arrays, **sums, "dv": dv}
     views = _by_head(problem, working)
     views["dq"][...] = 0
     for sequence in sequences(problem, working):
@@ -108,6 +112,8 @@ def backward(problem: Problem, arrays: Mapping[str, Array]) -> None:
         for rows in sequence.query_tiles():
             _backward_rows(sequence, own, rows)
     sums["dk"] *= problem.scale
+    if "dv" not in sums:
+        sums["dk"][..., : problem.value_dim] += dv
     for name, total in sums.items():
         arrays[name][...] = total
 

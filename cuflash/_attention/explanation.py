@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cuflash._attention import cpu, cpu_tangents, cpu_variants, cpu_weights
 from cuflash._attention.cost import bytes_of, count_flops, count_traffic
 from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP, WEIGHTS
-from cuflash._attention.problem import Problem
+from cuflash._attention.problem import Problem, why_forward_only
 from cuflash._attention.schema import DEFAULTS, MOVING, ROWS, tangent
 from cuflash._core.arrays import Arrays
 from cuflash._core.checks import check_automatic
@@ -127,18 +127,23 @@ def explanation_of(
     derivatives: bool,
 ) -> Explanation:
     gradients += tuple(filter(None, (ROWS[name].gradient for name in results)))
+    forward = (*(x for x in inputs if x != "v" or not problem.options.value_dim), *results)
     passes = [
-        _Pass("forward", FORWARD, (*inputs, *results)),
-        _Pass("forward, saving for backward", FORWARD, (*inputs, *results, *problem.saved)),
+        _Pass("forward", FORWARD, forward),
+        _Pass("forward, saving for backward", FORWARD, (*forward, *problem.saved)),
         _Pass("backward", BACKWARD, (*inputs, "out", *problem.saved, *gradients)),
-    ][: 1 if problem.pool else None]  # a paged call has no gradients
+    ][: 1 if why_forward_only(problem) else None]
     if derivatives:
         if weights:
             raise ValueError("derivatives is True and v is None; the weights come alone")
         read = (*inputs, *(tangent(ROWS[name]) for name in MOVING if name in inputs))
         passes += [
             _Pass("forward mode", JVP, (*read, "out", "tout")),
-            _Pass("second derivatives", HVP, (*read, "dout", *problem.gradients)),
+            _Pass(
+                "second derivatives",
+                HVP,
+                (*read, "dout", *dict.fromkeys(("dv", *problem.gradients))),
+            ),
         ]
     if weights:
         if results[1:]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from cuflash._attention.api import _prepare, _take, as_returned, results_of
 from cuflash._attention.operations import JVP
-from cuflash._attention.problem import Problem, refuse_paged_gradients
+from cuflash._attention.problem import Problem, refuse_forward_only
 from cuflash._attention.weights import with_defaults
 from cuflash._core.arrays import Array, Arrays
 from cuflash._cuda import executor
@@ -14,7 +14,7 @@ from cuflash._cuda import executor
 def attention_jvp(
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None,
     tq: Array | None,
     tk: Array | None,
     tv: Array | None,
@@ -29,7 +29,8 @@ def attention_jvp(
 
     Args:
         q, k, v: As for `attention`.
-        tq, tk, tv, tbias, tsinks: Each has its array's shape and dtype, or is None for zeros.
+        tq, tk, tv, tbias, tsinks: Each has its array's shape and dtype, or is None for zeros. With
+            `value_dim`, tk holds tv too, which must be None.
         return_lse: Also return each row's log-sum-exp, and its tangent.
         return_max: Also return each row's largest logit, which has no tangent.
         **options: Those of `attention`, but for `out` and `page_table`.
@@ -54,11 +55,14 @@ def attention_jvp(
 
 def with_tangents(problem: Problem, inputs: Arrays, tangents: Mapping[str, Any]) -> Arrays:
     """The inputs, and those of the tangents that are given, checked."""
-    refuse_paged_gradients(problem)
-    arrays = dict(inputs)
+    refuse_forward_only(problem)
+    arrays, shared = dict(inputs), problem.options.value_dim
+    given = {*inputs, "out", "lse"} - ({"v"} if shared else set())
     for name, value in tangents.items():
         if value is not None:
-            if (primal := problem.row(name).name) not in (*inputs, "out", "lse"):
+            if (primal := problem.row(name).name) not in given:
                 raise ValueError(f"{name} is given and {primal} is None; a tangent needs its array")
             arrays[name] = _take(problem, name, value, inputs["q"])
+            if shared and primal == "k":
+                arrays[name[0] + "v"] = arrays[name][..., :shared]
     return arrays

@@ -12,7 +12,7 @@ from cuflash._attention.problem import Problem
 from cuflash._core import staging
 from cuflash._core.formats import FORMATS, gpu_format
 from cuflash._core.plan import PlanBuilder, Refusal
-from cuflash._core.view import View
+from cuflash._core.view import VECTOR_BYTES, View
 
 _Chosen: TypeAlias = list[tuple[Pipeline, Problem]]  # for each share of the sequences
 
@@ -29,16 +29,38 @@ _TILED = {  # what a pipeline reads, and writes, as rows of vectors
 
 def plan_forward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
     """Reads q, k and v. Writes out, and any of lse, max and `problem.saved` that are in `views`."""
+    views = _with_shared_values(problem, views)
     if chosen := _choose(builder, problem, views):
         _plan(builder, chosen["forward"], problem, views)
 
 
 def plan_backward(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    """Reads q, k, v, out, `problem.saved`, dout and, if it is there, dlse. Writes the gradients."""
-    if chosen := _choose(builder, problem, views):
-        views = {**views, **dbias.targets(builder, problem, views)}
-        return _plan(builder, chosen["backward"], problem, views)
-    _clear_gradients(builder, problem, views)
+    """Reads q, k, v, out, `problem.saved`, dout and, if it is there, dlse. Writes the gradients.
+
+    Without dv, dk gets that too.
+    """
+    if not (chosen := _choose(builder, problem, views)):
+        return _clear_gradients(builder, problem, views)
+    targets = dbias.targets(builder, problem, views)
+    if "dv" in views:
+        return _plan(builder, chosen["backward"], problem, {**views, **targets})
+    dv = staging.scratch_like(builder, views["v"])
+    _plan(builder, chosen["backward"], problem, {**views, **targets, "dv": dv})
+    dk, element = views["dk"].columns(0, problem.value_dim), problem.arithmetic.element.cuda
+    vectors = dv.shape[-1] * dv.itemsize // VECTOR_BYTES
+    staging.launch_by_rows(
+        builder, "attention/passes/add_dv.cu", {"Element": element}, dv, dk, vectors
+    )
+
+
+def _with_shared_values(problem: Problem, views: Mapping[str, View]) -> dict[str, View]:
+    """With `value_dim`, v as a part of k, so that the pipelines can tell."""
+    if not problem.options.value_dim:
+        return dict(views)
+    k, columns = views["k"], problem.value_dim
+    if "residual" not in views:  # without which nothing keeps the output's padding
+        columns = staging.padded_columns(columns, k.itemsize)
+    return {**views, "v": k.columns(0, columns)}
 
 
 def plan_jvp(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
@@ -56,7 +78,7 @@ def plan_hvp(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) 
 
 
 def _clear_gradients(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    for name in sorted(views.keys() & {*problem.gradients, *problem.operand_gradients}):
+    for name in sorted(views.keys() & {"dv", *problem.gradients, *problem.operand_gradients}):
         staging.fill(builder, views[name] if views[name].shape else views[name].with_new_axis(0))
 
 
@@ -114,7 +136,8 @@ def _first(family: str, direction: str, call: Planning) -> Pipeline | Refusal:
 
 
 def _parts(pipeline: Pipeline, call: Planning) -> list[Planning]:
-    return spans.of_output(call) if pipeline.direction == "forward" else [call]
+    is_whole = pipeline.direction != "forward" or pipeline.shares_rows(call)
+    return [call] if is_whole else spans.of_output(call)
 
 
 def _check_limits(problem: Problem) -> None:
@@ -137,17 +160,20 @@ def _check_limits(problem: Problem) -> None:
 def _plan(
     builder: PlanBuilder, chosen: _Chosen, problem: Problem, views: Mapping[str, View]
 ) -> None:
-    inputs, outputs = ([x for x in side if x in views] for side in _TILED[chosen[0][0].direction])
+    direction = chosen[0][0].direction
+    inputs, outputs = ([x for x in side if x in views] for side in _TILED[direction])
     # A tensor map cannot be empty. The kernels give this row no weight.
     if problem.keys == 0 and not problem.pool:
         keys = (name for name in views if name[-1] in "kv" and name in (*inputs, "v"))
         views = {**views, **{name: _one_row(builder, views[name]) for name in keys}}
     ready = dict(views)
     for name in inputs:
-        is_pool = problem.pool and name != "q"  # which is gathered row by row
-        loads = is_pool or all(pipeline.can_load(views[name]) for pipeline, _ in chosen)
-        if not (loads and staging.has_vector_rows(views[name])):
-            ready[name] = staging.stage(builder, views[name], len(views[name].shape) - 3)
+        view, is_pool = ready[name], problem.pool and name != "q"  # which is gathered row by row
+        loads = is_pool or all(pipeline.can_load(view) for pipeline, _ in chosen)
+        if not (loads and staging.has_vector_rows(view)):
+            ready[name] = staging.stage(builder, view, len(view.shape) - 3)
+            if name == "k" and direction == "forward":
+                ready = _with_shared_values(problem, ready)
     for name in outputs:
         if not staging.has_vector_rows(views[name]):
             ready[name] = staging.scratch_like(builder, views[name])

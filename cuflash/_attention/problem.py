@@ -9,7 +9,9 @@ import numpy as np
 
 from cuflash._attention.schema import (
     DEFAULTS,
+    MAX_FORWARD_HEAD_DIM,
     MAX_HEAD_DIM,
+    NARROW_HEAD_DIM,
     OPTIONS,
     ROWS,
     TENSORS,
@@ -56,6 +58,15 @@ class Problem(NamedTuple):
         """How many query heads share a key head."""
         return self.heads // self.kv_heads
 
+    @property
+    def is_wide(self) -> bool:
+        return max(self.head_dim, self.value_dim) > NARROW_HEAD_DIM
+
+    @property
+    def column_unit(self) -> int:
+        """What the kernels pad rows to. Wide heads are cut into parts, each of whole panels."""
+        return 64 if self.is_wide and self.dtype.itemsize == 2 else 32
+
     def has(self, operand: str) -> bool:
         return operand in dict(self.operands)
 
@@ -97,7 +108,7 @@ class Problem(NamedTuple):
             "Hkv": self.kv_heads,
             "D": self.head_dim,
             "Dv": self.value_dim,
-            "Dv in 32s": round_up(self.value_dim, 32),
+            "padded Dv": round_up(self.value_dim, self.column_unit),
             "T blocks": ceil_div(self.queries, rows),
             "S blocks": ceil_div(self.keys, columns),
             "n": self.sequences,
@@ -156,7 +167,8 @@ class Problem(NamedTuple):
     def gradients(self) -> tuple[str, ...]:
         """The arrays that a backward pass writes, unless it is asked for others."""
         usual = [name for name, _ in self.operands if name in USUAL_WRT]
-        return tuple([str(ROWS[name].gradient) for name in ("q", "k", "v", *usual)])
+        tensors = "qkv" if self.options.value_dim is None else "qk"  # whose dk then holds dv too
+        return tuple([str(ROWS[name].gradient) for name in (*tensors, *usual)])
 
     @property
     def operand_gradients(self) -> tuple[str, ...]:
@@ -201,9 +213,10 @@ def describe(q: ArraySpec, k: ArraySpec, v: ArraySpec, options: Options) -> Prob
             raise ValueError(
                 f"{name} has batch axes {array.shape[:-3]}; they must match q's {q.shape[:-3]}"
             )
-        if not 1 <= array.shape[-1] <= MAX_HEAD_DIM:
+        widest = MAX_HEAD_DIM if name == "v" else MAX_FORWARD_HEAD_DIM
+        if not 1 <= array.shape[-1] <= widest:
             raise ValueError(
-                f"{name} has head dim {array.shape[-1]}; it must be from 1 to {MAX_HEAD_DIM}, "
+                f"{name} has head dim {array.shape[-1]}; it must be from 1 to {widest}, "
                 f"with the axes as {layout}"
             )
     queries, heads, head_dim = q.shape[-3:]
@@ -227,7 +240,8 @@ def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: 
 
     With a page table, the keys are all that the table has room for.
     """
-    q, k, v, pool = specs["q"], specs["k"], specs["v"], None
+    q, k, pool, shared = specs["q"], specs["k"], None, options.value_dim
+    v = specs["v"] if shared is None else k._replace(shape=(*k.shape[:-1], shared))
     if "page_table" in specs:
         for name, (shape, _) in (("k", k), ("v", v)):
             if len(shape) != mapped_axes + 4 or 0 in shape[-4:-2] or shape[-4:-1] != k.shape[-4:-1]:
@@ -244,12 +258,24 @@ def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: 
     return problem._replace(operands=operands, mapped_axes=mapped_axes, pool=pool)
 
 
-def refuse_paged_gradients(problem: Problem) -> None:
+def why_forward_only(problem: Problem) -> str:
+    """Why a call has no derivatives, or "" if it has."""
     if problem.pool:
-        raise ValueError(
+        return (
             "page_table is given, and a paged call has no gradients; "
             "gather the pages into k and v of shape (..., S, Hkv, D) to differentiate"
         )
+    if problem.head_dim > MAX_HEAD_DIM:
+        return (
+            f"q has head dim {problem.head_dim}; derivatives need at most {MAX_HEAD_DIM}, and only "
+            f"the forward pass takes up to {MAX_FORWARD_HEAD_DIM}"
+        )
+    return ""
+
+
+def refuse_forward_only(problem: Problem) -> None:
+    if reason := why_forward_only(problem):
+        raise ValueError(reason)
 
 
 def refuse_unknown_curve(problem: Problem) -> None:

@@ -21,7 +21,9 @@ Kind: TypeAlias = Literal["band", "rule", "logit", "weight", ""]
 """How a row acts: on where a sequence and its band lie, by hiding scores within the band, on each
 logit, or on each weight after the softmax. See "One definition" in docs/architecture.md."""
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+MAX_FORWARD_HEAD_DIM = 576  # of q and k, in a call that has no derivatives
+NARROW_HEAD_DIM = 256  # the widest product of wgmma, and the most columns that a warp can sum
 MAX_Q_OFFSET = 2**30 - 1
 
 _FLOATS = tuple(dtype.name for dtype in FORMATS)
@@ -77,7 +79,7 @@ TENSORS = (
     # Saved for the backward pass, in a form that is private to the backend: two numbers for each
     # softmax row, and a byte of what rounding to 16 bits took from each element of the output.
     Operand("stats", "..., H, T, 2"),
-    Operand("residual", "..., H, T, Dv in 32s", ("int8",)),
+    Operand("residual", "..., H, T, padded Dv", ("int8",)),
 )
 """Those that the kernels read or write by tiles."""
 
@@ -214,6 +216,8 @@ class Options(NamedTuple):
     block_size: Annotated[tuple[int, int] | None, Option()] = None
     score_mod: Annotated[ModSpec | None, Option(None, "logit", "kScoreMod")] = None
     mask_mod: Annotated[ModSpec | None, Option(None, "rule", "kMaskMod")] = None
+    # If given, v is the first so many channels of k, and a forward pass need not read it.
+    value_dim: Annotated[int | None, Option()] = None
 
 
 OPTIONS: dict[str, Option] = {

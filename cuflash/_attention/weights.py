@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cuflash._attention.api import _prepare, attention
+from cuflash._attention.api import _prepare, any_values, attention
 from cuflash._attention.operations import WEIGHTS
 from cuflash._attention.schema import KEYWORDS, OPTIONS
 from cuflash._core.arrays import Array
@@ -40,7 +40,12 @@ def attention_weights(q: Array, k: Array, **options: Any) -> Array:
 
 def as_attention(q: Array, k: Array, options: Mapping[str, Any]) -> dict[str, Any]:
     """All the arguments of an attention call with the same weights. Nothing reads its v."""
-    return {"q": q, "k": k, "v": k, **with_defaults(options, "attention_weights takes q, k")}
+    return {
+        "q": q,
+        "k": k,
+        **with_defaults(options, "attention_weights takes q, k"),
+        **any_values(k),
+    }
 
 
 def with_defaults(options: Mapping[str, Any], takes: str) -> dict[str, Any]:

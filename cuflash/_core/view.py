@@ -12,6 +12,11 @@ VECTOR_BYTES = 16
 """The width of the kernels' loads and stores, and so the alignment they need."""
 
 
+def address_of(array: Array) -> int:
+    """Of the first element of a NumPy or CuPy array."""
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
 class Pointer(NamedTuple):
     """A byte offset from the address of a named buffer."""
 
@@ -36,8 +41,7 @@ class View(NamedTuple):
     @classmethod
     def of(cls, name: str, array: Array) -> Self:
         """Of a NumPy or CuPy array."""
-        address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
-        aligned = not address % VECTOR_BYTES
+        aligned = not address_of(array) % VECTOR_BYTES
         return cls(Pointer(name), array.shape, array.strides, array.itemsize, aligned)
 
     @property
@@ -52,6 +56,12 @@ class View(NamedTuple):
         """Only these, in this order."""
         kept = [(self.shape[axis], self.strides[axis]) for axis in axes]
         return self._replace(shape=tuple(x for x, _ in kept), strides=tuple(x for _, x in kept))
+
+    def columns(self, first: int, count: int) -> Self:
+        """Up to so many of the last axis. `first` must keep the rows' alignment."""
+        start = self.start._replace(offset=self.start.offset + first * self.strides[-1])
+        shape = (*self.shape[:-1], min(count, self.shape[-1] - first))
+        return self._replace(start=start, shape=shape)
 
     def with_new_axis(self, axis: int) -> Self:
         shape = (*self.shape[:axis], 1, *self.shape[axis:])

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from cuflash._attention.api import as_returned, results_of
 from cuflash._attention.arguments import check_call
-from cuflash._attention.operations import BACKWARD
-from cuflash._attention.problem import Problem, refuse_paged_gradients, seed_words
+from cuflash._attention.operations import BACKWARD, FORWARD
+from cuflash._attention.problem import Problem, refuse_forward_only, seed_words
 from cuflash._attention.schema import ROWS, TENSORS, Backend
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
@@ -22,7 +22,7 @@ from cuflash._mods.formula import Formula
 from cuflash._mods.twins import twins_of
 from cuflash.jax._arrays import Arrays, take_array, take_arrays
 from cuflash.jax._derivatives import gradients_for
-from cuflash.jax._primitive import run
+from cuflash.jax._primitive import Signature, run
 from cuflash.jax._traced import Window, cap_operand, split_scale, split_window, with_traced
 
 _Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
@@ -31,8 +31,9 @@ _Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
 def attention(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None = None,
     *,
+    value_dim: int | None = None,
     scale: ArrayLike | None = None,
     causal: bool = False,
     window: Window | None = None,
@@ -71,7 +72,7 @@ def attention(
     Args:
         q: (..., T, H, D).
         k: (..., S, Hkv, D). Query head h reads key head h // (H / Hkv).
-        v: (..., S, Hkv, Dv).
+        v: (..., S, Hkv, Dv), or None with `value_dim`. XLA would copy a slice of k.
         seed: For `dropout`: an integer or a PRNG key, either of which may be traced.
         forward_mode: Allow `jax.jvp` and `jax.jacfwd` of the call itself. Without it the call is
             a `custom_vjp`, on which JAX forbids them. Gradients run the same kernels either way.
@@ -158,18 +159,19 @@ attend = jax.jit(_attend, static_argnums=(0, 1, 3))
 
 
 def _run_forward(problem: Problem, wanted: tuple[str, ...], inputs: Arrays) -> Arrays:
-    return run("attention_forward", problem.options, inputs, wanted)
+    unread = ("v",) if problem.options.value_dim else ()  # only derivatives then need the slice
+    return Signature(FORWARD.name, problem.options, (), wanted, unread=unread)(inputs)
 
 
 def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[Arrays, _Saved]:
-    refuse_paged_gradients(problem)
+    refuse_forward_only(problem)
     inputs = {name: primal.value for name, primal in primals.items()}
     moved = (
         n for n, x in primals.items() if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
     )
     # As keys, they pass through JAX untraced.
     gradients = dict.fromkeys([*BACKWARD.always_writes, *gradients_for(problem, moved)])
-    results = run("attention_forward", problem.options, inputs, wanted + problem.saved)
+    results = _run_forward(problem, wanted + problem.saved, inputs)
     state = {name: results[name] for name in ("out", *problem.saved)}
     return {name: results[name] for name in wanted}, (inputs, state, gradients)
 

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 
 from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP
-from cuflash._attention.problem import Problem, refuse_paged_gradients, refuse_unknown_curve
+from cuflash._attention.problem import Problem, refuse_forward_only, refuse_unknown_curve
 from cuflash._attention.schema import DIRECTIONS, MOVING, ROWS, TENSORS, tangent
 from cuflash.jax._arrays import Arrays, in_words
 from cuflash.jax._primitive import RULES, Rules, Signature, refuse_transpose
@@ -125,7 +125,7 @@ def _only_in_reverse(names: Iterable[str]) -> str:
 
 def _jvp(signature: Signature, operands: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
     call = _Call.of(signature, operands)
-    refuse_paged_gradients(call.problem)
+    refuse_forward_only(call.problem)
     if signature.operation == FORWARD.name:
         saving = tuple(dict.fromkeys([*signature.results, *call.problem.saved]))
         results = replace(signature, results=saving)(operands)

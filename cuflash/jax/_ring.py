@@ -38,9 +38,10 @@ _TOKEN_AXIS = {name: axis for name, row in ROWS.items() if (axis := row.axis("T"
 def ring_attention(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None = None,
     *,
     axis_name: Hashable,
+    value_dim: int | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: Reach | None = None,

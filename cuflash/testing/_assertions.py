@@ -16,7 +16,7 @@ def assert_attention_close(
     results: Mapping[str, Any],
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None = None,
     *,
     dout: Array | None = None,
     dlse: Array | None = None,

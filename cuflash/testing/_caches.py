@@ -78,14 +78,17 @@ def _check_append(
         starts[0] = np.where(starts[0] < 0, -1, np.cumsum([0, *counts])).astype(np.int32)
     elif not drops:
         k = k[..., : lengths.min(initial=k.shape[-3]), :, :]
-    v = random.standard_normal((*k.shape[:-1], given["v"].shape[-1])).astype(k.dtype)
+    new = [k]
+    if "v" in given:
+        new.append(random.standard_normal((*k.shape[:-1], given["v"].shape[-1])).astype(k.dtype))
+    no_values = [None] * (2 - len(new))
 
     def append(module: Any, put: Put) -> list[Array]:
-        caches = [_twin(given[name]) for name in "kv"]
+        caches = [_twin(given[name]) for name in "kv" if name in given]
         own, placed = [put(x) for x in caches], {name: put(x) for name, x in indices.items()}
         if starts:
             placed["cu_seqlens"] = tuple(map(put, starts)) if table is None else put(starts[0])
-        module.append_kv(*own, put(k), put(v), **placed)
+        module.append_kv(*own, *no_values, *map(put, new), *no_values, **placed)
         for cache, written in zip(caches, own, strict=True):
             if is_cupy(written):
                 copy_back(cache, written)

@@ -130,6 +130,8 @@ class Case:
         if self.pool:
             given = arguments(arrays, self.options)
             arrays |= {name: self._paged(name, given, *self.pool) for name in ("k", "v")}
+        if "value_dim" in self.options:
+            del arrays["v"]
         return arrays
 
     def operand_arrays(self) -> dict[str, Array]:

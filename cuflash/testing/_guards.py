@@ -10,7 +10,7 @@ from cuflash._core.arrays import Array
 from cuflash._cuda.device import import_cupy
 from cuflash.testing._cases import POISON
 
-_GUARD_BYTES = 64 * 1024  # a tile of 128 rows of 256 halves
+_GUARD_BYTES = 64 * 1024  # a tile of 128 rows of 256 halves, or 64 of 512
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
+from cuflash._attention.schema import MAX_HEAD_DIM
 from cuflash.testing._cases import Case, Layout, among, cases, lengths
 from cuflash.testing._variants import variants
 
@@ -19,6 +20,7 @@ _DIMS = (
     *[(dim, dim) for dim in (32, 96, 160, 192, 224, 256, 256)],
     *[(192, 128), (32, 96), (128, 64), (64, 256), (256, 64)],
 )
+_WIDE_DIMS = ((512, 512), (576, 512), (512, 512), (576, 512), (320, 320), (384, 128), (64, 448))
 # A variant has at most one feature of each group.
 _FEATURES = (
     ("positions",),
@@ -95,7 +97,7 @@ def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVaria
         features = [pages, *(name for name in features if name != "positions")]
     elif kind == "split":
         features = [name for name in features if name != "deterministic"]
-    return KernelVariant(
+    variant = KernelVariant(
         kind,
         dice.choice(dtypes),
         *dice.choice(_DIMS),
@@ -103,6 +105,12 @@ def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVaria
         tuple(features),
         dice.choice(_DECODED_ROWS),
     )
+    if is_wide := dice.random() < 1 / 8:
+        head_dim, value_dim = dice.choice(_WIDE_DIMS)
+        variant = variant._replace(head_dim=head_dim, value_dim=value_dim)
+    if dice.random() < (1 / 2 if is_wide else 1 / 12):
+        variant = variant._replace(features=(*features, "latent"))
+    return variant
 
 
 @st.composite
@@ -138,6 +146,8 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
     if would_decode and variant.kind not in ("decode", "paged"):
         few = case.queries <= _MOST_DECODED_QUERIES and "dout" not in case.given
         case = replace(case, given=("dout",)) if few else case
+    if variant.head_dim > MAX_HEAD_DIM:  # which has no gradients
+        case = replace(case, given=("out",) if "out" in case.given else ())
     if {"bias", "float32_bias"} & set(variant.features):  # a bias of one key counts as strided
         case = replace(case, keys=max(case.keys, 2))
     return replace(case, options={**case.options, "precision": variant.precision})

@@ -46,8 +46,8 @@ def drawn_tangents(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def fuzzed_tangents(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """The fuzzer checks these derivatives in each case that has a dlse, and narrow heads."""
-    is_narrow = max(arrays[name].shape[-1] for name in "qv") <= _WIDEST
+    """The fuzzer checks these derivatives in each case that has a dlse, a v and narrow heads."""
+    is_narrow = "v" in arrays and max(arrays[name].shape[-1] for name in "qv") <= _WIDEST
     return drawn_tangents(arrays) if "dlse" in arrays and is_narrow else {}
 
 

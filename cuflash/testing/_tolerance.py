@@ -15,7 +15,7 @@ carried through the problem's own magnitudes to the results:
 - an error in a score passes through the cap and the mod, and changes their derivatives too;
 - delta = dout . out reads the rounded output with precision="fast", and else one 6 bits finer;
 - any float32 number under 2^-126 may be flushed to 0: a weight, an operand, a term or a sum;
-- the result is rounded to its dtype.
+- the result is rounded to its dtype, and with `value_dim` so are dk's two terms.
 
 Errors e_j in a sum are taken to add up to at most |sum e_j| + 5 sqrt(sum e_j^2), and never more
 than sum |e_j|. The first term allows for roundings that all lean the same way, as they do on
@@ -221,7 +221,7 @@ def _change(function: Callable[[Array], Array], x: Array, reach: Array) -> Array
 
 
 def expect(
-    q: Array, k: Array, v: Array, dout: Array = None, dlse: Array = None, **options: Any
+    q: Array, k: Array, v: Array = None, dout: Array = None, dlse: Array = None, **options: Any
 ) -> dict[str, Expected]:
     """What attention must give: "out" and "lse" and, with `dout`, the gradients of `wrt`."""
     given = {"q": q, "k": k, "v": v, "dout": dout, "dlse": dlse, **options}
@@ -330,11 +330,16 @@ def _expect_gradients(
     dq += _flushed(dproducts.value, dense.k, abs(dense.scale))
     dk += _flushed(transpose(dproducts.value), dense.q, abs(dense.scale))
     dv += _flushed(transpose(errors.dropped), dout)
-    expected = {
-        "dq": rounding.finish(exact.dq, dense.like_q(dq)),
-        "dk": rounding.finish(exact.dk, dense.like_k(dk)),
-        "dv": rounding.finish(exact.dv, dense.like_k(dv)),
-    }
+    expected = {"dq": rounding.finish(exact.dq, dense.like_q(dq))}
+    dk, dv = dense.like_k(dk), dense.like_k(dv)
+    if exact.dv is None:  # it and the rest of dk may each be rounded before they are added
+        of_values = dense.like_k(transpose(errors.dropped) @ dout)
+        own = (..., slice(dense.value_dim))
+        parts = (exact.dk[own] - of_values, dk[own]), (of_values, dv)
+        dk[own] = sum(rounding.finish(*part).error for part in parts)
+    else:
+        expected["dv"] = rounding.finish(exact.dv, dv)
+    expected["dk"] = rounding.finish(exact.dk, dk)
     summing = rounding.unwidened if deterministic else rounding
     if exact.dbias is not None:
         expected["dbias"] = _expect_sum(exact.dbias, dense.variant.bias, dbiased, summing)

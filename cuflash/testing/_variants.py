@@ -343,6 +343,10 @@ class _Recipe:
     def deterministic(self) -> None:
         self.options["deterministic"] = True
 
+    def latent(self) -> None:
+        self.case = replace(self.case, value_dim=min(self.case.value_dim, self.case.head_dim))
+        self.options["value_dim"] = self.case.value_dim
+
     def maxima(self) -> None:
         self.options["return_max"] = True
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import cuflash
-from cuflash._attention.api import check_arguments
+from cuflash._attention.api import any_values, check_arguments
 from cuflash._attention.operations import WEIGHTS
 from cuflash._core.arrays import Array
 from cuflash._core.plan import Device, Kernel
@@ -19,7 +19,7 @@ from cuflash.testing._tolerance import Arithmetic, Expected, _Errors
 
 def _of_weights(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of attention's arguments that bear on its weights."""
-    others = ("v", "out", "dout", "dlse", "wrt")
+    others = ("v", "value_dim", "out", "dout", "dlse", "wrt")
     return {n: x for n, x in given.items() if n not in others and not n.startswith("return_")}
 
 
@@ -37,7 +37,7 @@ def weights_kernels(given: Mapping[str, Any], device: Device) -> set[Kernel]:
     """Those that `fuzzed_weights` runs."""
     if "dout" in given:
         return set()
-    problem, inputs, _ = check_arguments(_of_weights(given) | {"v": given["k"]})
+    problem, inputs, _ = check_arguments(_of_weights(given) | any_values(given["k"]))
     views = {name: View.of(name, array) for name, array in inputs.items()}
     return set(WEIGHTS.plan(problem, views, device, ["weights"]).kernels)
 

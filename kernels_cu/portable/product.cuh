@@ -11,7 +11,7 @@
 //
 // With kDoubles, floats are widened as they are read, and multiplied on the float64 tensor cores.
 #pragma once
-#include "portable/tile.cuh"
+#include "portable/kept.cuh"
 
 constexpr bool kSplitFloats = PLANNED_OR(false);  // whether floats take two instructions, as above
 
@@ -40,9 +40,8 @@ struct Factor {
   }
 };
 
-template <class Tile, Side kSide, bool kTransposed>
-DEVICE Factor<kSide> read_factor(const Operand<Tile, kSide, kTransposed>& operand, int outer,
-                                 int depth) {
+template <Side kSide, class AnyOperand>
+DEVICE Factor<kSide> read_factor(const AnyOperand& operand, int outer, int depth) {
   Factor<kSide> factor;
   operand.read(factor.words, outer, depth);
   factor.prepare();
@@ -77,7 +76,7 @@ template <int kLeftParts = 1, int kSlabs, int kValues, class B>
 DEVICE void add_step(Real (&d)[kSlabs][kValues], const Factor<kLeft> (&left)[kSlabs], const B& b,
                      int depth, int first = 0) {
   UNROLL for (int column = 0; column < 2 * kValues; column += 16) {
-    const Factor<kRight> right = read_factor(b, first + column, depth);
+    const Factor<kRight> right = read_factor<kRight>(b, first + column, depth);
     UNROLL for (int i = 0; i < 2 * kSlabs; ++i) {
       const int slab = i / 2, word = i % 2 * 2;
       Real* sums = d[slab] + column / 2 + 2 * word;
@@ -97,12 +96,13 @@ DEVICE void add_step(Real (&d)[kSlabs][kValues], const Factor<kLeft> (&left)[kSl
 }
 
 // d = a x b, from two tiles. Floats take so many instructions that their loop is not unrolled
-// whole. Nor is the deepest one of a narrow d, whose loads would run ahead until they spill. With
+// whole. Nor are the deepest ones, whose loads would run ahead until they spill. With
 // kAdds, d += a x b.
 template <bool kAdds = false, int kSlabs, int kValues, class A, class B>
 DEVICE void multiply(Real (&d)[kSlabs][kValues], A a, B b) {
   static_assert(A::kDepth == B::kDepth);
   constexpr int kUnrolled = kSameType<Element, float>          ? 32
+                            : B::kDepth > 256                  ? 64
                             : B::kDepth == 256 && kValues == 8 ? 128
                                                                : B::kDepth;
   if constexpr (!kAdds) clear(d);
@@ -110,7 +110,7 @@ DEVICE void multiply(Real (&d)[kSlabs][kValues], A a, B b) {
     UNROLL for (int depth = 0; depth < kUnrolled; depth += kStep) {
       Factor<kLeft> left[kSlabs];
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-        left[slab] = read_factor(a, slab * kSlabRows, depth);
+        left[slab] = read_factor<kLeft>(a, slab * kSlabRows, depth);
       }
       add_step(d, left, b, depth);
     }

@@ -12,6 +12,17 @@ constexpr bool kSameType = false;
 template <class T>
 constexpr bool kSameType<T, T> = true;
 
+template <bool kFirst, class A, class B>
+struct Choice {
+  using Type = B;
+};
+template <class A, class B>
+struct Choice<true, A, B> {
+  using Type = A;
+};
+template <bool kFirst, class A, class B>
+using Either = typename Choice<kFirst, A, B>::Type;
+
 // The types that travel in pairs, two to a register (`pack_pair`).
 template <class T>
 constexpr bool kIs16Bit = kSameType<T, f16> || kSameType<T, bf16>;

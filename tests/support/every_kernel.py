@@ -165,6 +165,15 @@ _ATTENTION = {
         _PLAIN, batch=(), keys=131, operands={"cu_seqlens": np.int32([0, 1, 1, 70, 129])}
     ),
     "wide": replace(_PLAIN, dtype="float16", head_dim=248, value_dim=232),
+    "values in wide keys": replace(
+        _PLAIN,
+        batch=(1,),
+        queries=67,
+        keys=99,
+        head_dim=328,
+        value_dim=296,
+        options={"value_dim": 296},
+    ),
     "high precision": replace(_PLAIN, options={"precision": "high"}),
     "masks": replace(
         _PLAIN,

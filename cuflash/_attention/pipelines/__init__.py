@@ -33,13 +33,15 @@ class Pipeline(NamedTuple):
     direction: Literal["forward", "backward", "weights", "jvp", "hvp"]
     families: tuple[str, ...]
     can_load: Callable[[View], bool] = lambda view: True  # of views with vector rows
+    # Whether several warps share a row of the output that is too wide for one (planning/spans.py).
+    shares_rows: Callable[[Planning], bool] = lambda call: False
 
 
 FAMILIES = {"hopper": hopper.refusal, "portable": portable.refusal}
 """What `backend=` chooses from, fastest first. A family's two passes compute the same scores."""
 
 PIPELINES = (
-    Pipeline(decode, "forward", ("hopper", "portable")),
+    Pipeline(decode, "forward", ("hopper", "portable"), shares_rows=decode.shares_rows),
     Pipeline(hopper_forward, "forward", ("hopper",), hopper.can_load),
     Pipeline(hopper_backward, "backward", ("hopper",), hopper.can_load),
     Pipeline(portable_forward, "forward", ("portable",)),

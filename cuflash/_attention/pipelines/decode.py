@@ -4,8 +4,15 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from cuflash._attention.pipelines.portable import register_budget, resident_blocks, within_budget
-from cuflash._attention.planning import shares, split
+from cuflash._attention.pipelines.portable import (
+    FULL_HOUSE,
+    kept_bytes,
+    register_budget,
+    resident_blocks,
+    tile_constants,
+    within_budget,
+)
+from cuflash._attention.planning import shares, spans, split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.planning.pages import cache, page_table
 from cuflash._core.formats import HALVES
@@ -14,6 +21,7 @@ from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, ceil_div
 _MOST_QUERIES = 16
 _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
 _WORK_BYTES = 128
+_PANEL_BYTES = 128
 _BYTES_IN_FLIGHT = 64 * 1024
 _BLOCKS_TOGETHER = 2  # on a multiprocessor, so that one loads while the other starts or ends
 
@@ -24,6 +32,7 @@ _SHAPES = {
     32: ((32, 64, 4), *_NARROW_SHAPES),
     64: ((64, 64, 4), (64, 32, 4), (64, 16, 4), *_NARROW_SHAPES),
 }
+_SMALLEST_SHAPE = (16, 16, 1)  # for values that take several warps across
 _STAGES = (4, 3, 2)
 
 
@@ -42,23 +51,45 @@ def _suits(call: Planning) -> bool:
     return problem.options.deterministic or heads > _SMALL_HEADS or problem.keys > _SMALL_KEYS
 
 
+def shares_rows(call: Planning) -> bool:
+    """Whole rows of floats fit in shared memory only if K's tiles hold V too."""
+    return call.element in HALVES or call.values_in_keys
+
+
+def _warps_across(call: Planning) -> int:
+    return next(n for n in (1, 2, 4) if n * spans.warp_columns(call) >= call.value_dim)
+
+
+def _warp_columns(call: Planning) -> int:
+    share = call.value_dim // _warps_across(call)
+    return min(round_up(share, _PANEL_BYTES // call.element.bytes), call.value_dim)
+
+
 class Tiles(NamedTuple):
     rows: int
     columns: int
     warps: int
     stages: int
 
+    def owners(self, call: Planning) -> int:
+        """How many warps take the same keys."""
+        return self.rows // SLAB_ROWS * _warps_across(call)
+
+    def stage_bytes(self, call: Planning) -> int:
+        width = call.head_dim + (0 if call.values_in_keys else call.value_dim)
+        return self.columns * width * call.element.bytes
+
     def registers(self, call: Planning) -> int:
         """A thread's share of O and S. Split floats need room for both sides' parts."""
-        keys = self.columns * self.rows // SLAB_ROWS // self.warps
-        width = call.value_dim + keys * (3 if call.arithmetic.splits_floats else 1)
+        keys = self.columns * self.owners(call) // self.warps
+        width = _warp_columns(call) + keys * (3 if call.arithmetic.splits_floats else 1)
         return width * call.real_bytes // 8
 
     def shared_bytes(self, call: Planning) -> int:
-        queries = self.rows * call.head_dim * call.element.bytes
-        stages = self.stages * self.columns * (call.head_dim + call.value_dim) * call.element.bytes
-        givers = (self.warps - self.rows // SLAB_ROWS) * WARP_THREADS
-        parts = givers * split.part_bytes(call, call.value_dim)
+        queries = kept_bytes(call, self.rows, call.head_dim)
+        stages = self.stages * self.stage_bytes(call)
+        givers = (self.warps - self.owners(call)) * WARP_THREADS
+        parts = givers * split.part_bytes(call, _warp_columns(call))
         return queries + round_up(max(stages, parts) + _WORK_BYTES, 128)
 
     def blocks_together(self, call: Planning, most: int = _BLOCKS_TOGETHER) -> int:
@@ -66,9 +97,8 @@ class Tiles(NamedTuple):
 
     def keeps_up_alone(self, call: Planning) -> bool:
         """Whether one block can take a multiprocessor's share of the memory's bandwidth."""
-        stage = self.columns * (call.head_dim + call.value_dim) * call.element.bytes
         is_light = self.rows == SLAB_ROWS and self.warps >= 4 and not call.features.needs_registers
-        return is_light and (self.stages - 1) * stage >= _BYTES_IN_FLIGHT
+        return is_light and (self.stages - 1) * self.stage_bytes(call) >= _BYTES_IN_FLIGHT
 
 
 def _usual_queries(call: Planning) -> int:
@@ -86,10 +116,19 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
     if not _suits(call):
         return "the decoding kernel is for few queries"
     rows = call.problem.group * _usual_queries(call)
-    shapes = _SHAPES[next((size for size in _SHAPES if rows <= size), max(_SHAPES))]
+    rows = next((size for size in _SHAPES if rows <= size), max(_SHAPES))
+    shapes = _SHAPES[rows]
     if split.by_segments(call.problem):  # no two warps may share a row
         shapes = tuple(shape for shape in shapes if shape[0] == SLAB_ROWS * shape[2])
+    if (across := _warps_across(call)) > 1:
+        shapes = tuple(
+            (height, keys, across * warps)
+            for height, keys, warps in (*shapes, _SMALLEST_SHAPE)
+            if height <= rows and across * warps <= FULL_HOUSE
+        )
     candidates = [Tiles(*shape, stages) for shape in shapes for stages in _STAGES]
+    if call.problem.is_wide:  # which meet no budget, so that the nearest must be one that fits
+        candidates = [tiles for tiles in candidates if resident_blocks(call, tiles)]
     fitting = within_budget(call, candidates, register_budget(call))
     best = max(fitting, key=lambda tiles: tiles.blocks_together(call))
     if not best.blocks_together(call):
@@ -103,7 +142,7 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
 
 
 def plan(call: Planning, tiles: Tiles) -> None:
-    problem, builder = call.problem, call.builder
+    problem, builder, across = call.problem, call.builder, _warps_across(call)
     why = "follows the page table" if problem.pool else "suits few queries"
     why = "takes the sequences of few queries" if problem.share == "short" else why
     builder.reasons.append(
@@ -121,7 +160,9 @@ def plan(call: Planning, tiles: Tiles) -> None:
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
         kPaged=problem.pool is not None,
-        kSplitFloats=call.arithmetic.splits_floats,
+        **tile_constants(call),
+        **({"kValuesInKeys": True} if call.values_in_keys else {}),
+        **({"kWarpColumns": _warp_columns(call), "kWarpsAcross": across} if across > 1 else {}),
         kTileK=tiles.columns,
         kStages=tiles.stages,
         wgmma_widths=(),
@@ -148,6 +189,7 @@ def _long_sums(call: Planning, tiles: Tiles) -> Constants:
     found = call.features.long_sums(key_rows=False)
     # Left alone, the compiler would spend a whole block's room on the end of a segment.
     is_light = tiles.rows == SLAB_ROWS and call.element in HALVES and call.value_dim <= 128
+    is_light = is_light and not call.problem.is_wide
     if found and is_light and not (call.features.needs_registers or call.features.sparse):
         found["kResident"] = tiles.blocks_together(call, split.BALANCED_BLOCKS_TOGETHER)
     return found

@@ -15,10 +15,10 @@ def configs(call: Planning) -> list[list[Steps]] | Refusal:
     if isinstance(first := jvp.steps_for(call, 1), Refusal):
         return first
     passes, scores, values = [first], call.head_dim, call.value_dim
-    keys, queries = 2 * scores + 2 * values, 2 * scores + values
+    keys, queries = (scores, scores, values, values), (scores, scores, values)
     for load in (
-        Load("pipelines/hvp", True, keys, queries, scores + values, 4, reads_stats=True),
-        Load("pipelines/hvp", False, queries, keys, scores, 4, reads_stats=True),
+        Load("pipelines/hvp", True, keys, sum(queries), scores + values, 4, reads_stats=True),
+        Load("pipelines/hvp", False, queries, sum(keys), scores, 4, reads_stats=True),
     ):
         # A tile of queries must not reach past those that have notes.
         if isinstance(steps := fit(call, load, first.rows), Refusal):

@@ -9,7 +9,7 @@ from cuflash._core.plan import Refusal
 
 def steps_for(call: Planning, directions: int) -> Steps | Refusal:
     arrays = 1 + directions
-    kept, streamed = arrays * call.head_dim, arrays * (call.head_dim + call.value_dim)
+    kept, streamed = (call.head_dim,) * arrays, arrays * (call.head_dim + call.value_dim)
     load = Load("pipelines/jvp", False, kept, streamed, 2 * call.value_dim, 2**directions)
     return fit(call, load._replace(crowded=directions > 1))
 

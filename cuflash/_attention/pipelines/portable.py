@@ -6,10 +6,12 @@ from typing import Protocol, TypeVar
 
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import Problem
-from cuflash._core.plan import Device, Refusal
+from cuflash._core.formats import HALVES
+from cuflash._core.plan import Constants, Device, Refusal
 
 _LEAST_SHARED_BYTES = 99 * 1024
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
+_LINE_BYTES = 16
 TIGHT_BUDGET = 160  # see register_budget
 BLACKWELL = 100  # from this architecture on, the same code takes more registers
 FULL_HOUSE = 8  # the warps that a multiprocessor's registers hold, at 255 a thread
@@ -35,6 +37,24 @@ def refusal(problem: Problem, device: Device) -> Refusal | None:
     if device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the portable kernels need {_LEAST_SHARED_BYTES} bytes of shared memory a block"
     return None
+
+
+def rows_in_place(call: Planning) -> bool:
+    """Whether a block leaves the rows that it keeps in global memory (portable/kept.cuh)."""
+    return call.problem.is_wide and call.element not in HALVES
+
+
+def kept_bytes(call: Planning, rows: int, *widths: int, in_place: bool = False) -> int:
+    """Of the tiles of rows that a block keeps, one of each width."""
+    if in_place or rows_in_place(call):
+        return rows * len(widths) * _LINE_BYTES
+    return rows * sum(widths) * call.element.bytes
+
+
+def tile_constants(call: Planning, in_place: bool = False) -> Constants:
+    """Those of portable/."""
+    more = {"kRowsInPlace": True} if in_place or rows_in_place(call) else {}
+    return {"kSplitFloats": call.arithmetic.splits_floats, **more}
 
 
 def resident_blocks(call: Planning, tiles: Tiles) -> int:

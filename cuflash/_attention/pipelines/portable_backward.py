@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
-from cuflash._attention.pipelines.portable import BLACKWELL, SMALL_SHAPES, choose, register_budget
+from cuflash._attention.pipelines.portable import (
+    BLACKWELL,
+    SMALL_SHAPES,
+    choose,
+    kept_bytes,
+    register_budget,
+    tile_constants,
+)
 from cuflash._attention.planning import spans
 from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
@@ -27,12 +34,12 @@ class BackwardPass(Pass):
         return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
 
     def shared_bytes(self, call: Planning) -> int:
-        values = self.rows * (call.head_dim + (self.gradients != "v") * call.value_dim)
+        widths = (call.head_dim, call.value_dim)[: 1 + (self.gradients != "v")]
         column = call.head_dim + call.value_dim + self.fuses_dq * self.rows
-        values += self.stages * self.columns * column
+        streamed = self.stages * self.columns * column * call.element.bytes
         slabs = (self.stages if self.key_rows else 1) * self.queries // SLAB_ROWS
         stats = slabs * slab_stats_bytes(call.real_bytes)
-        return values * call.element.bytes + round_up(stats, _TILE_ALIGNMENT)
+        return kept_bytes(call, self.rows, *widths) + streamed + round_up(stats, _TILE_ALIGNMENT)
 
     def launch(
         self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
@@ -42,7 +49,7 @@ class BackwardPass(Pass):
             threads=self.warps * WARP_THREADS,
             shared_bytes=self.shared_bytes(call),
             wgmma_widths=(),
-            kSplitFloats=call.arithmetic.splits_floats,
+            **tile_constants(call),
             **constants,
             kStages=self.stages,
             kSpanStart=self.span.first,
@@ -59,7 +66,8 @@ def configs(call: Planning) -> list[list[BackwardPass]] | Refusal:
     """As few passes as keep their accumulators in registers."""
     shapes = (*_SHAPES, *SMALL_SHAPES) if call.element in HALVES else SMALL_SHAPES
     narrowest = BackwardPass("kv", 64, 64 // call.element.bytes, warps=4, stages=1)
-    groups = ["kv"] if narrowest.registers(call) <= register_budget(call) else ["v", "k"]
+    together = narrowest.registers(call) <= register_budget(call) and not call.problem.is_wide
+    groups = ["kv"] if together else ["v", "k"]
     has_widest_floats = call.arithmetic.splits_floats and call.head_dim > 192
     if not call.may_sum_dq or (has_widest_floats and call.device.arch >= BLACKWELL):
         groups.append("q")

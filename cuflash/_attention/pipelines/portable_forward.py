@@ -8,7 +8,9 @@ from cuflash._attention.pipelines.portable import (
     SMALL_SHAPES,
     TIGHT_BUDGET,
     choose,
+    kept_bytes,
     register_budget,
+    tile_constants,
 )
 from cuflash._attention.planning import spans, split
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
@@ -33,8 +35,8 @@ class ForwardTiles:
         return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
 
     def shared_bytes(self, call: Planning) -> int:
-        values = self.rows * call.head_dim + self.columns * (call.head_dim + call.value_dim)
-        return values * call.element.bytes
+        streamed = self.columns * (call.head_dim + call.value_dim) * call.element.bytes
+        return kept_bytes(call, self.rows, call.head_dim) + streamed
 
 
 def configs(call: Planning) -> list[ForwardTiles] | Refusal:
@@ -63,7 +65,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
         wgmma_widths=(),
-        kSplitFloats=call.arithmetic.splits_floats,
+        **tile_constants(call),
         kPaged=call.problem.pool is not None,
         kSplitKeys=pieces.most > 1,
         kTileQ=tiles.rows,

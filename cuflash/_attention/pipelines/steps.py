@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cuflash._attention.pipelines.portable import TIGHT_BUDGET, choose, register_budget
+from cuflash._attention.pipelines.portable import (
+    TIGHT_BUDGET,
+    choose,
+    kept_bytes,
+    register_budget,
+    tile_constants,
+)
 from cuflash._attention.planning.backward import slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._core.formats import HALVES
@@ -21,12 +27,12 @@ _TILE_ALIGNMENT = 128
 
 
 class Load(NamedTuple):
-    """What one kernel holds. Widths are those of all such tiles, side by side."""
+    """What one kernel holds. A single width is that of all such tiles, side by side."""
 
     file: str
     key_rows: bool
-    kept: int  # the width of the tiles of rows
-    streamed: int  # and of columns
+    kept: tuple[int, ...]  # the width of each tile of rows
+    streamed: int  # of the tiles of columns
     sums: int  # and of the results
     fragments: int  # how many matrices of scores a step has
     reads_stats: bool = False
@@ -54,7 +60,8 @@ class Steps:
         load, columns = self.load, self.stages * self.columns
         slabs = 2 * load.reads_stats * (columns if load.key_rows else self.rows) // SLAB_ROWS
         stats = round_up(slabs * slab_stats_bytes(call.real_bytes), _TILE_ALIGNMENT)
-        return (self.rows * load.kept + columns * load.streamed) * call.element.bytes + stats
+        kept = kept_bytes(call, self.rows, *load.kept, in_place=call.problem.is_wide)
+        return kept + columns * load.streamed * call.element.bytes + stats
 
     def launch(self, call: Planning, constants: dict[str, int], **params: Value) -> None:
         key_rows, wgmma = self.load.key_rows, _uses_wgmma(call)
@@ -64,7 +71,7 @@ class Steps:
             shared_bytes=self.shared_bytes(call),
             wgmma_widths=(self.columns, call.head_dim, call.value_dim) if wgmma else (),
             kWgmma=wgmma,
-            kSplitFloats=call.arithmetic.splits_floats,
+            **tile_constants(call, call.problem.is_wide),
             kStages=self.stages,
             kColumns=self.columns,
             **constants,

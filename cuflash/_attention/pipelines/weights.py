@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
-from cuflash._attention.pipelines.portable import SMALL_SHAPES, choose, register_budget
+from cuflash._attention.pipelines.portable import (
+    SMALL_SHAPES,
+    choose,
+    kept_bytes,
+    register_budget,
+    tile_constants,
+)
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.planning.pages import cache, page_table
 from cuflash._core.formats import HALVES
@@ -21,7 +27,8 @@ class Tiles(NamedTuple):
         return SLAB_ROWS * self.columns * call.real_bytes // 4 // WARP_THREADS
 
     def shared_bytes(self, call: Planning) -> int:
-        return (self.rows + self.columns) * call.head_dim * call.element.bytes
+        keys = self.columns * call.head_dim * call.element.bytes
+        return kept_bytes(call, self.rows, call.head_dim) + keys
 
 
 def configs(call: Planning) -> list[Tiles] | Refusal:
@@ -39,8 +46,9 @@ def plan(call: Planning, tiles: Tiles) -> None:
         "pipelines/weights",
         threads=tiles.warps * WARP_THREADS,
         shared_bytes=tiles.shared_bytes(call),
+        wgmma_widths=(),
         kPaged=call.problem.pool is not None,
-        kSplitFloats=call.arithmetic.splits_floats,
+        **tile_constants(call),
         kTileQ=tiles.rows,
         kTileK=tiles.columns,
     )

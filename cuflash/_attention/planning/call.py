@@ -55,8 +55,8 @@ class Planning:
         self.element = self.arithmetic.element
         # What the kernels are compiled for. The columns past the real ones read as zero.
         self.head_dim, self.value_dim = (
-            round_up(problem.head_dim, 32),
-            round_up(problem.value_dim, 32),
+            round_up(problem.head_dim, problem.column_unit),
+            round_up(problem.value_dim, problem.column_unit),
         )
         self.real_bytes = self.arithmetic.real.bytes
         self.examples = math.prod(problem.batch_shape)
@@ -67,6 +67,13 @@ class Planning:
         self.features = Features(problem, views, self._batch_axes)
 
     @property
+    def values_in_keys(self) -> bool:
+        """Whether a tile of K can stand for V's. A residual needs V's padding to be zero."""
+        k, v = self.views["k"], self.views["v"]
+        is_exact = "residual" not in self.views or self.value_dim == self.problem.value_dim
+        return is_exact and (k.start, k.strides) == (v.start, v.strides)
+
+    @property
     def may_sum_dq(self) -> bool:
         """Whether dQ may be summed by atomics in scratch, rather than in a pass of its own.
 
@@ -74,6 +81,8 @@ class Planning:
         tile, however short it is.
         """
         if self.problem.options.deterministic or self.arithmetic.refines or self.policy.frugal:
+            return False
+        if self.problem.is_wide:
             return False
         spare_rows = self.problem.sequences * _TALLEST_TILE - 2 * self.problem.queries
         wasted = self.examples * self.problem.heads * spare_rows * self.head_dim * 4

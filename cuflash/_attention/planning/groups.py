@@ -25,6 +25,8 @@ def can_split(call: Planning) -> bool:
     problem = call.problem
     if problem.options.deterministic or problem.arithmetic.widens:  # the sums are float32 atomics
         return False
+    if problem.is_wide:  # whose gradients come in parts
+        return False
     return problem.group > 1 and problem.keys > 0 and not call.policy.frugal
 
 

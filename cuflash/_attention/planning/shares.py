@@ -19,6 +19,8 @@ def of(builder: PlanBuilder, problem: Problem) -> list[Problem]:
     """The same problem for each kernel. The decoding kernel takes "all" and "short"."""
     if not problem.pool or problem.options.deterministic or builder.policy.frugal:
         return [problem]
+    if problem.is_wide:  # whose long sequences have no faster kernel
+        return [problem]
     beyond_one = problem.queries - max(problem.sequences, 1)
     # Packed sequences' keys are not split, so their tiles alone must make up for that.
     fills = beyond_one * problem.heads / _TILE_ROWS / builder.device.multiprocessors

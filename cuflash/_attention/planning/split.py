@@ -63,8 +63,10 @@ def for_prefill(call: Planning, pieces: int) -> Split:
     return _evenly(call, units, pieces)
 
 
-def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
-    """Cuts the keys of each tile of rows so that the batch fills the GPU."""
+def for_decoding(
+    call: Planning, tile_rows: int, blocks_together: int, waves: float | None = None
+) -> Split:
+    """Cuts the keys of each tile of rows so that the batch fills the GPU, in `waves` if uneven."""
     problem = call.problem
     rows = problem.group * problem.queries  # of a key head
     constants: Constants = {"kPacksHeads": True, "kTileQ": tile_rows}
@@ -82,8 +84,8 @@ def for_decoding(call: Planning, tile_rows: int, blocks_together: int) -> Split:
     if call.policy.frugal:
         return _evenly(call, units, 1)
     most = min(ceil_div(keys, _LEAST_DECODE_KEYS), _MOST_PIECES)
-    waves = _CROWDED_WAVES if is_crowded(call) else _BALANCED_WAVES
-    target = waves * (multiprocessors // problem.kv_heads)
+    waves = waves or (_CROWDED_WAVES if is_crowded(call) else _BALANCED_WAVES)
+    target = int(waves * (multiprocessors // problem.kv_heads))
     if lengths_differ(call) and min(target, most) > 1:
         return _balanced(call, units, most, target)
     blocks = call.examples * problem.kv_heads * ceil_div(rows, tile_rows)

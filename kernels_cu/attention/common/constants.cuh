@@ -10,6 +10,9 @@ constexpr int kValueDim = PLANNED;
 constexpr int kHeadUsed = PLANNED_OR(kHeadDim);
 constexpr int kValueUsed = PLANNED_OR(kValueDim);
 
+// Whether a forward pass reads V from the first columns of K's tiles.
+constexpr bool kValuesInKeys = PLANNED_OR(false);
+
 // How many batch axes are left, once those that the arrays' strides allow are merged.
 constexpr int kBatchAxes = PLANNED_OR(1);
 

@@ -42,6 +42,8 @@ class Total {
     if constexpr (kLongSums) {
       const Fragment& total = *local;
       UNROLL for (int i = 0; i < kValues; ++i) {
+        // Or a wide head's loads would run ahead, into registers that are not there.
+        if ((kHeadDim > 256 || kValueDim > 256) && i % 32 == 0) __syncwarp();
         sums[i] = fma(total.values[i], half_of(i) ? bottom : top, sums[i]);
       }
     }

@@ -62,12 +62,13 @@ struct Partials {
     }
   }
 
+  // `output` holds the columns from `column` on.
   template <int kValues>
   DEVICE void store_values(const Real (&output)[kValues], const Problem& problem, const Work& work,
-                           int slab_offset, int slot) const {
+                           int slab_offset, int slot, int column = 0) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       const i64 at = index(problem, work, slab_offset + slab_row(half), slot);
-      if (at >= 0) store_row(values + at * kValueDim, kValueDim, output, half);
+      if (at >= 0) store_row(values + at * kValueDim + column, kValueDim, output, half);
     }
   }
 

@@ -70,7 +70,7 @@ struct Results {
         if (blank) clear_row(line, 2 * kValues < kValueDim ? min(columns, 2 * kValues) : columns);
       }
       if constexpr (kIs16Bit<T>) {
-        if (residual.data && columns)
+        if (residual.data && down.row * half < rows)
           store_residuals<T>(
               residual.at<u8>(problem, example, head + down.head * half, row + down.row * half) +
                   column,

@@ -75,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     // Rows past the end read the last one, which keeps the loads free of branches.
     const int row = min(work.row_start + work.row + slab_row(half), problem.queries - 1);
     saved[half] = *params.stats.at<RowStats>(problem, work.example, work.head, row);
-    constexpr int kWidth = kDoubles ? 32 : kValueDim;  // a whole row in flight would spill doubles
+    // A whole row in flight would spill doubles, or a wide head.
+    constexpr int kWidth = kDoubles ? 32 : kValueDim > 256 ? 128 / sizeof(Element) : kValueDim;
     delta[half] = partial_delta<Element, kWidth>(params, work, row, 0);
     NO_UNROLL for (int start = kWidth; start < kValueDim; start += kWidth) {
       delta[half] += partial_delta<Element, kWidth>(params, work, row, start);

@@ -10,7 +10,9 @@
 // With kLongSums the softmax starts afresh every few thousand keys (Segments, in partials.cuh).
 //
 // Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of
-// rows. Warps with the same slab share out each tile's keys, and merge their sums at the end.
+// rows. Warps with the same slab share out each tile's keys, and merge their sums at the end. Wide
+// values take several warps across, which find the same scores and each sum some of the columns.
+// With kValuesInKeys there are no tiles of V.
 //
 // Barriers. One a step, which hands over the oldest stage and frees the one before it. Two more
 // surround the merge, which reuses the stages' memory. With kMostQueries it does not wait for the
@@ -31,6 +33,9 @@ constexpr int kTileK = PLANNED;           // the keys in a tile
 constexpr int kStages = PLANNED;          // the tiles of K, and of V, in shared memory
 constexpr int kResident = PLANNED_OR(1);  // the blocks that a multiprocessor's registers must hold
 
+constexpr int kWarpsAcross = PLANNED_OR(1);          // that share the columns of a slab's output
+constexpr int kWarpColumns = PLANNED_OR(kValueDim);  // of each, in whole panels
+
 struct Params {
   Tensor q;
   Cache k, v;
@@ -40,23 +45,28 @@ struct Params {
   Results results;
 };
 
-constexpr int kSlabs = kTileQ / kSlabRows, kWarpKeys = kTileK / (kWarps / kSlabs);
+constexpr int kSlabs = kTileQ / kSlabRows;
+constexpr int kOwners = kSlabs * kWarpsAcross, kWarpKeys = kTileK / (kWarps / kOwners);
 constexpr int kSegmentTiles = kSegmentKeys / kTileK;
 // Between fresh starts. Each costs traffic, so they are rare unless the bits must be the segments'.
 constexpr int kRunTiles = kBySegments ? kSegmentTiles : kRunColumns / kWarpKeys;
-static_assert(!kBySegments || (kLongSums && kWarps == kSlabs), "warps' parts would merge last");
+static_assert(!kBySegments || (kLongSums && kWarps == kOwners), "warps' parts would merge last");
 
 // Each warp's keys are the rows of a tile of their own, so that they are a whole operand.
-struct Stage {
+struct KeysAndValues {
   SharedTile<kWarpKeys, kHeadDim> k[kTileK / kWarpKeys];
   SharedTile<kWarpKeys, kValueDim> v[kTileK / kWarpKeys];
 };
+union KeysAsValues {
+  SharedTile<kWarpKeys, kHeadDim> k[kTileK / kWarpKeys], v[kTileK / kWarpKeys];
+};
+using Stage = Either<kValuesInKeys, KeysAsValues, KeysAndValues>;
 
 struct Shared {
-  SharedTile<kTileQ, kHeadDim> q;
+  KeptTile<kTileQ, kHeadDim> q;
   union {
     Stage stages[kStages];
-    WarpParts<kSlabs, kValueDim / 2> parts;
+    WarpParts<kOwners, kWarpColumns / 2> parts;
   };
   // Read from here once the loop starts, to spare registers.
   Work work;
@@ -65,6 +75,11 @@ struct Shared {
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE int slab_offset() { return warp_index() % kSlabs * kSlabRows; }
+
+// Where two warps' columns overlap, both write the same bits.
+DEVICE int first_column() {
+  return min(warp_index() / kSlabs % kWarpsAcross * kWarpColumns, kValueDim - kWarpColumns);
+}
 
 // The tiles of one of a work's pieces.
 DEVICE Range tiles_of(const Work& work, Range seen, int piece, int pieces) {
@@ -119,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     if (tile < tiles.end) {
       Stage& stage = stage_of(tile, loaded);
       source.load_keys(stage.k, tile * kTileK);
-      source.load_values(stage.v, tile * kTileK);
+      if constexpr (!kValuesInKeys) source.load_values(stage.v, tile * kTileK);
     }
     const int next = first_live(line, tile + 1, tiles.end);
     look_up(next);
@@ -132,10 +147,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   int upcoming = first_tile;
   NO_UNROLL for (int ahead = 0; ahead < kStages - 1; ++ahead) upcoming = load_stage(upcoming);
 
-  const int share = warp_index() / kSlabs;
+  const int share = warp_index() / kOwners;
   OnlineSoftmax softmax;
-  Real s[1][kWarpKeys / 2], o[1][kValueDim / 2];
-  Segments<kValueDim / 2> segments;
+  Real s[1][kWarpKeys / 2], o[1][kWarpColumns / 2];
+  Segments<kWarpColumns / 2> segments;
   int ended = 0;  // segments
   clear(o);
   NO_UNROLL for (int tile = first_tile, next; tile < tiles.end; tile = next) {
@@ -147,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
                          Visit::kByBand | Visit::kByRules};
     multiply(s, shared.q.rows<kLeft>(slab_offset()), stage.k[share].rows<kRight>());
     softmax.update(s[0], problem, Slab{shared.work, visit, slab_offset()}).apply(o[0]);
-    accumulate<kWeightParts>(o, s, stage.v[share].columns<kRight>());
+    accumulate<kWeightParts>(o, s, stage.v[share].columns<kRight>(first_column()));
     next = first_live(line, tile + 1, tiles.end);
     if (kLongSums && u32(tile ^ next) >= kRunTiles && next < tiles.end &&
         (kBySegments || is_long(shared.work)))
@@ -159,9 +174,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
 
   if (!shared.parts.merge(softmax, o[0], problem)) return;
   if (shared.slot < 0) {
-    params.results.store<Element>(o[0], softmax, problem, shared.work, slab_offset());
+    params.results.store<Element>(o[0], softmax, problem, shared.work, slab_offset(),
+                                  first_column());
   } else {
     params.results.partials.store_states(softmax, problem, shared.work, slab_offset(), shared.slot);
-    params.results.partials.store_values(o[0], problem, shared.work, slab_offset(), shared.slot);
+    params.results.partials.store_values(o[0], problem, shared.work, slab_offset(), shared.slot,
+                                         first_column());
   }
 }

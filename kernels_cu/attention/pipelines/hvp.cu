@@ -33,8 +33,8 @@ constexpr int kValueRows = 1 + kKeyRows, kValueColumns = 2 - kKeyRows;
 
 // Each array, and then its tangent.
 struct Shared {
-  SharedTile<kRows, kHeadDim> score_rows[2];
-  SharedTile<kRows, kValueDim> value_rows[kValueRows];
+  KeptTile<kRows, kHeadDim> score_rows[2];
+  KeptTile<kRows, kValueDim> value_rows[kValueRows];
   SharedTile<kColumns, kHeadDim> score_columns[kStages][2];
   SharedTile<kColumns, kValueDim> value_columns[kStages][kValueColumns];
   SlabStats stats[kKeyRows ? kStages : 1][2][kQuerySlabs];  // travel with Q

@@ -40,7 +40,7 @@ constexpr int kValues = kColumns / 2;
 
 // Each array, and then its tangents.
 struct Shared {
-  SharedTile<kRows, kHeadDim> q[1 + kDirections];
+  KeptTile<kRows, kHeadDim> q[1 + kDirections];
   SharedTile<kColumns, kHeadDim> k[kStages][1 + kDirections];
   SharedTile<kColumns, kValueDim> v[kStages][1 + kDirections];
 };

@@ -10,7 +10,7 @@
 //
 // Tiles. Each warp owns kSlabs slabs of rows, with their S, dP and gradients in registers. Where dQ
 // is fused in, they also write dS to shared memory, and each multiplies a piece of it by K and adds
-// that to the sums in global memory. Doubles leave no room for a whole row of a wide head's
+// that to the sums in global memory. Doubles and wide heads leave no room for a whole row of a
 // gradient, so a pass then sums only kSpanWidth of its columns, from kSpanStart on.
 //
 // Barriers. One a step, after dK. It frees this step's stage, and hands over dS and the next stage.
@@ -53,11 +53,11 @@ DEVICE int in_span(int columns) {
 
 // Tiles that a pass does without come last, where the plan gives them no memory.
 struct Shared {
-  SharedTile<kRows, kHeadDim> score_rows;
+  KeptTile<kRows, kHeadDim> score_rows;
   SharedTile<kColumns, kHeadDim> score_columns[kStages];
   SharedTile<kColumns, kValueDim> value_columns[kStages];
   SlabStats stats[kKeyRows ? kStages : 1][kQuerySlabs];  // travel with Q
-  SharedTile<kRows, kValueDim> value_rows;
+  KeptTile<kRows, kValueDim> value_rows;
   SharedTile<kRows, kColumns> ds[kStages];
 };
 static_assert(sizeof(Shared) - !kFusedDq * sizeof(Shared::ds) -
@@ -118,10 +118,10 @@ class Block {
       const int stage = done & (kStages - 1);
       if constexpr (kStages == 1) finish_loads();
       step(visit, stage);
-      if (late && done > 0) add_dq(previous, stage ^ 1);
+      if (late && done > 0) add_dq(shared.score_rows, previous, stage ^ 1);
       finish_loads();
       const Visit newest = load_columns(stage);
-      if (kFusedDq && (!late || done == steps - 1)) add_dq(visit, stage);
+      if (kFusedDq && (!late || done == steps - 1)) add_dq(shared.score_rows, visit, stage);
       previous = visit;
       visit = kStages == 1 ? newest : upcoming;
       upcoming = newest;
@@ -196,7 +196,8 @@ class Block {
   }
 
   // dQ sums += dS K, in pieces of 32 columns. A piece has two slabs if that leaves no warp idle.
-  DEVICE void add_dq(const Visit& visit, int stage) {
+  template <class Keys>
+  DEVICE void add_dq(const Keys& keys, const Visit& visit, int stage) {
     constexpr int kWidth = 32, kAcross = kHeadDim / kWidth;
     constexpr int kHeight = kQuerySlabs % 2 == 0 && kQuerySlabs / 2 * kAcross % kWarps == 0 ? 2 : 1;
     constexpr int kPieces = kQuerySlabs / kHeight * kAcross;
@@ -206,8 +207,9 @@ class Block {
                 column = piece % kAcross * kWidth;
       if (kPieces % kWarps && piece >= kPieces) break;
       Real dq[kHeight][kWidth / 2];
-      multiply(dq, shared.ds[stage].columns<kLeft>(slab * kSlabRows),
-               shared.score_rows.columns<kRight>(column));
+      if constexpr (kFusedDq)
+        multiply(dq, shared.ds[stage].columns<kLeft>(slab * kSlabRows),
+                 keys.template columns<kRight>(column));
       UNROLL for (int i = 0; i < kHeight; ++i) {
         params.workspace.add_dq<kVectorSums>(tile_slab + slab + i, column, dq[i]);
       }

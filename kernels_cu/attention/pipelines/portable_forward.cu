@@ -37,7 +37,7 @@ struct Params {
 constexpr int kSlabs = kTileQ / kWarps / kSlabRows;
 
 struct Shared {
-  SharedTile<kTileQ, kHeadDim> q;
+  KeptTile<kTileQ, kHeadDim> q;
   SharedTile<kTileK, kHeadDim> k;
   SharedTile<kTileK, kValueDim> v;
 };

@@ -33,7 +33,7 @@ struct Params {
 };
 
 struct Shared {
-  SharedTile<kTileQ, kHeadDim> q;
+  KeptTile<kTileQ, kHeadDim> q;
   SharedTile<kTileK, kHeadDim> k[1];
 };
 static_assert(sizeof(Shared) <= kSharedBytes && kTileQ == kWarps * kSlabRows);
