@@ -61,6 +61,17 @@ struct alignas(1024) SharedTile {
     return {(shared_address(bytes) + offset(0, first)) / 16};
   }
 
+  // Some whole panels, as a tile of their own.
+  template <int kFirst, int kWidth>
+  DEVICE const auto& part() const {
+    using Part = SharedTile<T, kRows, kWidth>;
+    static_assert(Part::kPanelColumns == kPanelColumns && kFirst % kPanelColumns == 0);
+    return *reinterpret_cast<const Part*>(bytes + offset(0, kFirst));
+  }
+
+  // The 16 bytes from this element on.
+  DEVICE u8* vector(int row, int column) { return bytes + swizzle(offset(row, column)); }
+
   // A warp writes its packed fragment to the 16 rows from `first` on. It may leave columns over.
   template <int kPairs>
   DEVICE void store(int first, const u32 (&pairs)[kPairs]) {
@@ -73,7 +84,7 @@ struct alignas(1024) SharedTile {
 
   // A warp starts copying the whole tile by cp.async. Lane l says how many `unit` bytes from
   // `origin` row l of each 32 lies, or kNoRow for zeros. The columns from `column_count` on are
-  // zeros too, and lie in the last 32.
+  // zeros too, and lie in the last panel.
   DEVICE void gather(const u8* origin, int unit, const int (&places)[(kRows + 31) / 32],
                      int column_count) {
     constexpr int kLanes = kRowBytes / 16, kRowsAtOnce = 32 / kLanes;
@@ -147,15 +158,16 @@ DEVICE void pin(T (&registers)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) pin(registers[i]);
 }
 
-// A warpgroup starts d = a x b as one commit group. d may be touched again after finish_products.
+// A warpgroup starts d = a x b as one commit group, or if it `adds`, d += a x b. d may be touched
+// again after finish_products.
 template <int kValues, class A, class B>
-DEVICE void start_product(float (&d)[kValues], A a, B b) {
+DEVICE void start_product(float (&d)[kValues], A a, B b, bool adds = false) {
   static_assert(A::kDepth == B::kDepth);
   using Instruction = Wgmma<typename B::Value, 2 * kValues>;
   wgmma_fence();
   UNROLL for (int k = 0; k < B::kDepth; k += 16) {
-    Instruction::template from_shared<A::kTransposed, B::kTransposed>(d, a.descriptor(k),
-                                                                      b.descriptor(k), k > 0);
+    Instruction::template from_shared<A::kTransposed, B::kTransposed>(
+        d, a.descriptor(k), b.descriptor(k), k > 0 || adds);
   }
   wgmma_commit();
 }

@@ -109,6 +109,11 @@ def forward(dtype, dim, queries, group=1, page_size=None, keys=TOKENS, **options
     return partial(cuflash.attention, q, k, k, **options)
 
 
+def latent(heads, **options):
+    call = forward(BFLOAT16, 576, 1, heads, page_size=64, value_dim=512, **options)
+    return partial(cuflash.attention, *call.args[:2], **call.keywords)
+
+
 def weights(call):
     """The weights of a call that `attention` or `forward` gives."""
     return partial(cuflash.attention_weights, *call.args[:2], **call.keywords)
@@ -162,6 +167,8 @@ def hopper_calls():
     for dim, shape in ((128, (HEADS,)), (128, (2, HEADS)), (64, (2, HEADS))):
         dense = np.empty((*shape, TOKENS, TOKENS), BFLOAT16)
         yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
+    yield "attention 512", attention(BFLOAT16, (512, 512))
+    yield "latent", latent(128)
     yield "derivatives 64", moving(attention(BFLOAT16, (64, 64)))
     yield "derivatives 128", moving(attention(BFLOAT16, (128, 128)), "tu")
     yield "prefill paged beside decoding", partial(packed_pages, TOKENS)
@@ -235,6 +242,8 @@ def portable_calls():
     yield "decode paged long", forward(BFLOAT16, 128, 1, HEADS, page_size=16, keys=2**17)
     yield "decode paged 256", forward(BFLOAT16, 256, 8, HEADS, page_size=16)
     yield "decode paged float32", forward(np.float32, 256, 1, HEADS, page_size=16)
+    yield "decode latent", latent(16, backend="portable")
+    yield "attention 512", attention(BFLOAT16, (512, 512), backend="portable")
     yield "decode packed pages", packed_pages
     scores = FEATURES["alibi and sinks"] | FEATURES["dropout"] | FEATURES["mods"]
     yield "decode features", forward(BFLOAT16, 128, 16, HEADS, return_max=True, **scores)

@@ -14,6 +14,8 @@ from cuflash._attention.pipelines import (
     portable_backward,
     portable_forward,
     weights,
+    wide_backward,
+    wide_forward,
 )
 from cuflash._attention.planning.call import Planning
 from cuflash._core.plan import Refusal
@@ -41,6 +43,8 @@ FAMILIES = {"hopper": hopper.refusal, "portable": portable.refusal}
 """What `backend=` chooses from, fastest first. A family's two passes compute the same scores."""
 
 PIPELINES = (
+    Pipeline(wide_forward, "forward", ("hopper",), hopper.can_load, lambda call: True),
+    Pipeline(wide_backward, "backward", ("hopper",), hopper.can_load),
     Pipeline(decode, "forward", ("hopper", "portable"), shares_rows=decode.shares_rows),
     Pipeline(hopper_forward, "forward", ("hopper",), hopper.can_load),
     Pipeline(hopper_backward, "backward", ("hopper",), hopper.can_load),

@@ -5,6 +5,7 @@ import math
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.pages import cache
 from cuflash._attention.problem import Problem
+from cuflash._attention.schema import NARROW_HEAD_DIM
 from cuflash._core import staging
 from cuflash._core.formats import HALVES
 from cuflash._core.layout import MAX_PLANES, Planes
@@ -18,7 +19,7 @@ FRAGMENT_REGISTERS = 192
 
 _GROUP_THREADS = 128
 _SWIZZLED_ROWS = 8  # after which a tile's swizzle repeats
-_PRODUCT_STEP, _WIDEST_PRODUCT = 16, 256  # of wgmma
+_PRODUCT_STEP = 16  # of wgmma
 _CLAIMED_ROWS = 2**30  # see attention/sources/tma_tensor.cuh
 _WRAP_BYTES = 2**64 // _CLAIMED_ROWS
 
@@ -28,8 +29,6 @@ def refusal(problem: Problem, device: Device) -> Refusal | None:
         return device.hopper_refusal
     if problem.arithmetic.element not in HALVES:
         return f"the Hopper kernels take float16 and bfloat16, not {problem.dtype}"
-    if max(problem.head_dim, problem.value_dim) > _WIDEST_PRODUCT:
-        return f"the Hopper kernels take head dims up to {_WIDEST_PRODUCT}"
     return None
 
 
@@ -40,7 +39,14 @@ def threads(rows: int) -> int:
 
 def used_dims(call: Planning) -> tuple[int, int]:
     """How far products go along D and Dv."""
-    return round_up(call.problem.head_dim, _PRODUCT_STEP), round_up(call.problem.value_dim, _PRODUCT_STEP)
+    return round_up(call.problem.head_dim, _PRODUCT_STEP), round_up(
+        call.problem.value_dim, _PRODUCT_STEP
+    )
+
+
+def halves(columns: int) -> tuple[int, int]:
+    """How many of a wide result's are the leader's, and the follower's (hopper/halves.cuh)."""
+    return max(columns - NARROW_HEAD_DIM, 0), min(columns, NARROW_HEAD_DIM)
 
 
 def can_load(view: View) -> bool:

@@ -44,6 +44,8 @@ class ForwardTiles(NamedTuple):
 
 
 def configs(call: Planning) -> list[ForwardTiles] | Refusal:
+    if call.problem.is_wide:
+        return "the Hopper forward pass is for narrow heads"
     if call.problem.pool and not all(can_gather(call.views[name]) for name in "kv"):
         return "the Hopper forward pass cannot number the rows of this pool in 32 bits"
     if (usual := by_rule(call)) is None:

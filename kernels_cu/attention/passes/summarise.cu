@@ -7,7 +7,7 @@
 //   2. A lane bounds them over one tile. If it is still in doubt, it is written as partly visible.
 //   3. A warp asks the rules about that tile's pairs, and clears the bits that prove wrong.
 //
-// With kPacksHeads the map is for decode.cu, which reads only which tiles are live.
+// With kPacksHeads a tile holds the pairs of all the heads of a group.
 //
 // Tiles. The words that hold a line's part of the band are cut into stretches, and a warp takes
 // steps 1 and 2 for one of them. Step 3 is long, so the block's warps share out the tiles of
@@ -61,7 +61,8 @@ DEVICE Coverage ask_rules(const Problem& problem, const Work& work, Range tiles,
       const Coverage one = ask(rule, box);
       all = {one.shows, one.shows && (all.hides || one.hides)};
     });
-    any = {any.shows || all.shows, any.hides || all.hides};
+    const bool heads_differ = head > work.head && any.shows != all.shows;
+    any = {any.shows || all.shows, any.hides || all.hides || heads_differ};
   }
   return any;
 }

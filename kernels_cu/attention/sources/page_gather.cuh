@@ -20,7 +20,7 @@ class PageGather {
                     const Work& work)
       : cache(pool.cache),
         pages(pages),
-        seen(work.band.seen_by_any(work.row, kQueries)),
+        seen(columns_seen(problem, work, kQueries)),
         start(cache.start(problem, work)),
         line(pages.line(problem, work)) {}
 

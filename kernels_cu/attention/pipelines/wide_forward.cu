@@ -1,0 +1,305 @@
+// The forward pass on Hopper for head dims over 256, latent attention among them.
+//
+// Algorithm. That of portable_forward.cu, with O shared between a leader and a follower
+// (hopper/halves.cuh). A block takes one work of 64 rows. They are queries of one head or, with
+// kPacksHeads, of a whole group, and the block then takes a piece of the keys as in decode.cu.
+// The follower is a step late, so that the tensor cores have work under the softmax:
+//
+//   leader     Q K^T (n + 1)    softmax (n + 1)    P V (n + 1)
+//   follower                    P V (n)
+//
+// Tiles. Q stays in shared memory, and leaves room for only two more tiles: one of K and one of V
+// or, with kValuesInKeys, two of K. So that loads still run ahead, each is cut into a left and a
+// right part, which are freed at different times. V's are the leader's columns and the follower's.
+//
+// Barriers. Each part has a ring, and a warp of the producer that fills it. All walk alike.
+//
+//   ring                released                     with kValuesInKeys
+//   left and right K    after their part of Q K^T    as V's
+//   left V              after the leader's P V       not used
+//   right V             after the follower's P V     not used
+//   handover            once the follower has read P and the softmax's state
+//
+// Named barrier 1 follows the load of Q, and 2 is the follower's turn.
+//
+// Planner. cuflash/_attention/pipelines/wide_forward.py.
+#include "attention/common/results.cuh"
+#include "attention/common/schedule.cuh"
+#include "attention/common/split.cuh"
+#include "attention/sources/page_boxes.cuh"
+#include "hopper/halves.cuh"
+#include "ptx/grid.cuh"
+
+constexpr int kTileK = PLANNED;           // the keys in a tile
+constexpr int kStages = PLANNED;          // of each part's ring
+constexpr int kLeftKeyColumns = PLANNED;  // where K is cut
+
+struct Params {
+  Tensor q;
+  TmaTensor parts[4];  // left and right K, then left and right V
+  Pool pools[4];       // the same, with kPaged
+  PageTable pages;
+  Problem problem;
+  Schedule schedule;
+  Split split;  // in its place, with kPacksHeads
+  Results results;
+};
+
+static_assert(kTileQ == kGroupRows && kThreads == 3 * kGroupThreads);
+constexpr int kQueriesBarrier = 1, kTurnBarrier = 2;
+constexpr int kLeftValueColumns = Half<true, kValueDim>::kWidth;
+static_assert(!kValuesInKeys || kLeftKeyColumns == kLeftValueColumns);
+
+// The columns of each part, and the first of them.
+DEVICE constexpr int width_of(int part) {
+  const int left = part < 2 ? kLeftKeyColumns : kLeftValueColumns;
+  return part >= 2 && kValuesInKeys ? 0
+         : part % 2                 ? (part < 2 ? kHeadDim : kValueDim) - left
+                                    : left;
+}
+DEVICE constexpr int start_of(int part) { return part % 2 ? width_of(part - 1) : 0; }
+
+template <int kPart>
+using PartTile = SharedTile<Element, kTileK, width_of(kPart) ? width_of(kPart) : 64>;
+
+struct alignas(16) Weights {
+  u32 p[kWeightParts * kTileK / 4];
+  OnlineSoftmax softmax;
+};
+
+struct Shared {
+  SharedTile<Element, kTileQ, kHeadDim> q;
+  u8 parts[kStages * kTileK * (kHeadDim + !kValuesInKeys * kValueDim) * sizeof(Element)];
+  Handover<Weights> handover;
+  Ring<kStages> rings[4];
+  Work work;
+  int piece, pieces;
+  int slot;  // where the block leaves its part, or -1 if it writes the results
+
+  template <int kPart>
+  DEVICE PartTile<kPart>& tile(int stage) {
+    constexpr int kBefore = (kPart >= 2) * kHeadDim + start_of(kPart);
+    return reinterpret_cast<PartTile<kPart>*>(parts +
+                                              kStages * kTileK * kBefore * sizeof(Element))[stage];
+  }
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// The live tiles of one of a work's pieces, upwards. Unlike a Walk, it allows for packed heads.
+class Tiles {
+ public:
+  DEVICE Tiles(const Problem& problem, const Shared& shared) {
+    const Work& work = shared.work;
+    const Range all = columns_seen(problem, work, kTileQ).in_tiles(kTileK);
+    const Range own = kPacksHeads ? all.piece(shared.piece, shared.pieces) : all;
+    const int first = unpack_row(problem, work.row).row,
+              last = unpack_row(problem, work.row + kTileQ - 1).row;
+    // Rows that get no result need no mask, unless features would read arrays for them.
+    const int rows = (kChangesScores ? last + 1 : min(last + 1, work.room)) - first;
+    unmasked = work.band.seen_by_all(first, rows);
+    if (kSparse && problem.tile_map.words)
+      line = tile_map_line<kTileK>(problem, work, u32(work.head) / rows_per_query(problem));
+    tile = first_live(line, own.begin, end = own.end);
+  }
+
+  DEVICE bool remain() const { return tile < end; }
+  DEVICE int column() const { return tile * kTileK; }
+  DEVICE void advance() { tile = first_live(line, tile + 1, end); }
+
+  DEVICE int masked() const {
+    const bool by_band = column() < unmasked.begin || column() + kTileK > unmasked.end;
+    const bool by_rules = kSparse && (!line || line[tile / 32] >> (32 + tile % 32) & 1);
+    return by_band * Visit::kByBand | by_rules * Visit::kByRules;
+  }
+
+ private:
+  int tile, end;
+  Range unmasked;
+  const u64* line = nullptr;
+};
+
+// A warp fills one part's ring.
+template <int kPart>
+DEVICE void produce(const Params& params, Shared& shared) {
+  if constexpr (width_of(kPart) > 0) {
+    const Problem& problem = params.problem;
+    const Work& work = shared.work;
+    Ring<kStages>& ring = shared.rings[kPart];
+    Cursor<kStages> at;
+    Tiles tiles(problem, shared);
+    if constexpr (kPaged) {
+      const int columns = (kPart < 2 ? problem.head_dim : problem.value_dim) - start_of(kPart);
+      if (!tiles.remain()) return;
+      auto source = pages_of<kTileQ, kTileK>(params.pools[kPart], params.pages, problem, work);
+      for (; tiles.remain(); tiles.advance()) {
+        source.look_up(tiles.column());
+        const int stage = ring.claim(at);
+        ring.publish_warp(at, source.load(shared.tile<kPart>(stage), columns, ring.full[stage]));
+      }
+    } else if (elect_one()) {
+      const TmaRows rows(params.parts[kPart], problem, work.example, u32(work.head) / problem.group,
+                         work.column_start, work.band.columns);
+      for (; tiles.remain(); tiles.advance()) {
+        auto& tile = shared.tile<kPart>(ring.claim(at));
+        rows.load(tile, tiles.column(), ring.publish(at, sizeof(tile)));
+      }
+    }
+  }
+}
+
+template <bool kLeads>
+class MathGroup {
+  using Own = Half<kLeads, kValueDim>;
+  static constexpr int kValuePart = (kValuesInKeys ? 0 : 2) + !kLeads;
+
+ public:
+  DEVICE MathGroup(const Params& params, Shared& shared)
+      : params(params), problem(params.problem), shared(shared), work(shared.work) {}
+
+  DEVICE void run() {
+    load_queries();
+    Tiles tiles(problem, shared);
+    OutputTotal<Own::kValues> total;
+    // Those with which the follower's o is in step.
+    Real maxima[2] = {minus_infinity(), minus_infinity()};
+    clear(o);
+    NO_UNROLL for (u32 done = 0; tiles.remain(); at.advance()) {
+      if constexpr (kLeads) {
+        lead({work.head, tiles.column(), tiles.masked()}, done > 0);
+        tiles.advance();
+      } else {
+        tiles.advance();
+        shared.handover.take(handover_at, weights);
+        weights.softmax.since(maxima, problem).apply(o);
+        if (tiles.remain()) barrier_wait(kTurnBarrier, 2 * kGroupThreads);
+        start_values();
+      }
+      finish_values();
+      if (ends_run<kTileK>(work, ++done)) total.take(o, weights.softmax, problem), clear(o);
+    }
+    if constexpr (Own::kWidth > 0) {
+      total.follow(weights.softmax, problem);
+      total.add_to(o);
+      store();
+    }
+  }
+
+ private:
+  // Both warpgroups copy Q, a row to each quad.
+  DEVICE void load_queries() {
+    const int row = (threadIdx.x - kGroupThreads) / 4;
+    const HeadAndRow own = unpack_row(problem, work.row + row);
+    const Element* line =
+        params.q.at<Element>(problem, work.example, work.head + own.head, work.row_start + own.row);
+    UNROLL for (int first = 0; first < kHeadDim; first += 32) {
+      const int column = first + lane_index() % 4 * 8;
+      copy_async(shared.q.vector(row, column), line + column,
+                 own.row < work.band.rows && column < problem.head_dim);
+    }
+    copy_async_commit();
+    copy_async_wait<0>();
+    fence_async_proxy();
+    barrier_wait(kQueriesBarrier, 2 * kGroupThreads);
+  }
+
+  DEVICE void lead(const Visit& visit, bool follower_waits) {
+    float s[kTileK / 2];
+    start_scores<0>(s);
+    start_scores<1>(s);
+    if constexpr (!kValuesInKeys) finish_products<1>(), release<0>();
+    finish_products<0>(s);
+    if (follower_waits) barrier_arrive(kTurnBarrier, 2 * kGroupThreads);
+    if constexpr (!kValuesInKeys) release<1>();
+    const Rescale rescale = weights.softmax.update(s, problem, Slab{work, visit, slab_offset()});
+    pack_fragment<Element>(weights.p, s);
+    if constexpr (Own::kWidth > 0) rescale.apply(o);
+    start_values();
+    shared.handover.give(handover_at, weights);
+  }
+
+  template <int kPart>
+  DEVICE void start_scores(float (&s)[kTileK / 2]) {
+    if constexpr (width_of(kPart) > 0) {
+      const auto& keys = shared.tile<kPart>(shared.rings[kPart].acquire(at));
+      start_product(s, shared.q.part<start_of(kPart), width_of(kPart)>().rows(), keys.rows(),
+                    start_of(kPart) > 0);
+    }
+  }
+
+  DEVICE void start_values() {
+    if constexpr (Own::kWidth > 0) {
+      const auto& values = shared.tile<kValuePart>(shared.rings[kValuePart].acquire(at));
+      start_accumulating(o, weights.p, values.columns());
+    }
+  }
+
+  DEVICE void finish_values() {
+    if constexpr (Own::kWidth > 0) finish_products<0>(o, weights.p), release<kValuePart>();
+  }
+
+  template <int kPart>
+  DEVICE void release() {
+    Cursor<kStages> own = at;  // which all four rings share
+    if constexpr (width_of(kPart) > 0) shared.rings[kPart].release(own);
+  }
+
+  DEVICE void store() {
+    const Results& results = params.results;
+    if (!kPacksHeads || shared.slot < 0)
+      return results.store<Element>(o, weights.softmax, problem, work, slab_offset(), Own::kFirst);
+    if constexpr (!kLeads)
+      results.partials.store_states(weights.softmax, problem, work, slab_offset(), shared.slot);
+    results.partials.store_values(o, problem, work, slab_offset(), shared.slot, Own::kFirst);
+  }
+
+  const Params& params;
+  const Problem& problem;
+  Shared& shared;
+  const Work& work;
+  Cursor<kStages> at;
+  Cursor<1> handover_at;
+  Weights weights;
+  float o[Own::kValues];
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_wide_forward(const __grid_constant__ Params params) {
+  Shared& shared = shared_memory<Shared>();
+  const Problem& problem = params.problem;
+  if (threadIdx.x == 0) {
+    UNROLL for (Ring<kStages>& ring : shared.rings) ring.init(1, kGroupWarps);
+    shared.handover.init();
+    fence_async_proxy();
+  }
+  follow_previous_kernel();
+  Work work;
+  int slot = 0;
+  Pieces pieces = {0, 1};
+  if constexpr (kPacksHeads) {
+    const u32 key_heads = problem.heads / problem.group;
+    const int unit = params.split.owner(slot = blockIdx.x / key_heads);
+    if (unit < 0) return;
+    work = params.split.work(problem, unit, blockIdx.x % key_heads);
+    pieces = params.split.of(problem, unit, work);
+  } else {
+    work = params.schedule.work<false, kTileQ>(problem, blockIdx.x);
+  }
+  const int piece = slot - pieces.first_slot;
+  if (piece >= pieces.count || unpack_row(problem, work.row).row >= work.room) return;
+  if (threadIdx.x == 0) {
+    shared.work = work, shared.piece = piece, shared.pieces = pieces.count;
+    shared.slot = pieces.count > 1 ? slot : -1;
+  }
+  __syncthreads();
+  specialise_by_warps<2, kPaged ? 56 : 40>(
+      [&](int warp) {
+        if (warp == 0) produce<0>(params, shared);
+        if (warp == 1) produce<1>(params, shared);
+        if (warp == 2) produce<2>(params, shared);
+        if (warp == 3) produce<3>(params, shared);
+      },
+      [&](int group) __attribute__((always_inline)) {
+        if (group == 0) return MathGroup<true>(params, shared).run();
+        MathGroup<false>(params, shared).run();
+      });
+}
