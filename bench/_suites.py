@@ -13,6 +13,7 @@ from cuflash.bench import (
     _ablation,
     _caches,
     _decoding,
+    _latent,
     _matmul,
     _plot,
     _serving,
@@ -127,6 +128,7 @@ SUITES = {
     "quick": _peers("head dim 128, causal, 1k to 16k tokens", _grid([128], masks=[True])),
     "core": _peers("head dims 64 and 128, 1k to 16k tokens", _grid([64, 128])),
     "wide": _peers("head dim 256, 1k to 16k tokens", _grid([256])),
+    "widest": _peers("head dim 512", [Shape(2, 4096, 8, 8, 512, True)], skip=("cudnn", "fa3")),
     "headline": _peers("core and wide, without XLA", _grid([64, 128, 256]), skip=("xla",)),
     "portable": _peers(
         "the portable kernels", _grid([64, 128], [4096], backend="portable"), skip=("xla", "fa3")
@@ -160,6 +162,7 @@ SUITES = {
     ),
     "prefill": Suite("TFLOP/s of one head, with its keys split and not", _decoding.prefill, {}),
     "serving": Suite("TFLOP/s of paged prefill and of mixed steps", _serving.cases, {}),
+    "latent": Suite("TFLOP/s and GB/s of latent decoding", _latent.cases, {}, _latent.rows),
     "caches": Suite(
         "GB/s of rope and append_kv, beside a copy",
         _caches.cases,

@@ -19,6 +19,7 @@ from cuflash.bench import (
     _attention,
     _caches,
     _decoding,
+    _latent,
     _matmul,
     _measure,
     _serving,
@@ -55,6 +56,10 @@ SMALL_SUITES = {  # the cases, and the keys of a row
             _serving.cases, steps={"mixed": [replace(SMALL, queries=n) for n in (9, 1)]}
         ),
         "case|pass|paged|paged, deterministic|unpaged, in turn|ratio|MiB|error",
+    ),
+    "latent": (
+        functools.partial(_latent.cases, shapes=[Shape(2, 128, 4, 1, 576, True, queries=2)]),
+        "case|TFLOP/s|GB/s|error",
     ),
     "weights": (
         functools.partial(_weights.cases, shapes=[SMALL, Shape(1, 90, 4, 2, 16, True, queries=3)]),
