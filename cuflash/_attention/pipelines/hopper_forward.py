@@ -37,10 +37,23 @@ class ForwardTiles(NamedTuple):
         return size if fits and not self.score_bytes(call) else 0
 
     def _usual_bytes(self, call: Planning) -> int:
-        head_dim, value_dim = call.head_dim, call.value_dim
+        head_dim, value_dim = _stored_dims(call)
         values = self.q_stages * self.rows * head_dim
         values += self.kv_stages * self.columns * (head_dim + value_dim)
         return round_up(2 * values + BOOKKEEPING_BYTES, 1024)
+
+
+def _stored_dims(call: Planning) -> tuple[int, int]:
+    """The widths of the tiles of Q and K, and of V.
+
+    TMA asks L2 for each row of each panel. Where those straddle sectors, as with heads of 72 or 80,
+    two panels of 64 take far fewer requests than three of 32.
+    """
+    head_dim, value_dim = call.problem.head_dim, call.problem.value_dim
+    return (
+        128 if 64 < head_dim < 96 else call.head_dim,
+        128 if 64 < value_dim < 96 else call.value_dim,
+    )
 
 
 def configs(call: Planning) -> list[ForwardTiles] | Refusal:
@@ -50,6 +63,8 @@ def configs(call: Planning) -> list[ForwardTiles] | Refusal:
         return "the Hopper forward pass cannot number the rows of this pool in 32 bits"
     if (usual := by_rule(call)) is None:
         return "no tile of the Hopper forward pass fits"
+    if _stored_dims(call) != (call.head_dim, call.value_dim):
+        return [usual]  # the table's tiles may not fit
     speeds = {ForwardTiles(*row): x for (row,), x in tile_table.listed(call, "forward").items()}
     if call.problem.options.deterministic:  # the width orders the sums, so it must not vary
         speeds = {tiles: x for tiles, x in speeds.items() if tiles.columns == usual.columns}
@@ -78,6 +93,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
     pieces = split.for_prefill(call, split.prefill_pieces(call, tiles.rows))
     tiled = tiles.score_bytes(call) > 0
     head_used, value_used = hopper.used_dims(call)
+    head_stored, value_stored = _stored_dims(call)
     output_bytes = tiles.output_bytes(call) if pieces.most == 1 else 0
     kernel = call.kernel(
         "pipelines/hopper_forward",
@@ -86,6 +102,8 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
         wgmma_widths=(tiles.columns, value_used),
         kHeadUsed=head_used,
         kValueUsed=value_used,
+        kHeadStored=head_stored,
+        kValueStored=value_stored,
         kPaged=call.problem.pool is not None,
         kPageBoxes=hopper.box_rows(call, tiles.columns) > 0,
         kSplitKeys=pieces.most > 1,
@@ -105,7 +123,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
     call.builder.launch(
         replace(kernel, starts_early=call.problem.share == "long"),
         min(schedule.works, most),
-        q=hopper.tma_tensor(call, "q", tiles.rows, call.head_dim),
+        q=hopper.tma_tensor(call, "q", tiles.rows, head_stored),
         **_sources(call, tiles),
         problem=problem,
         schedule=schedule._replace(counter=counter)._asdict(),
@@ -116,7 +134,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
 
 
 def _sources(call: Planning, tiles: ForwardTiles) -> dict[str, Value]:
-    widths = {"k": call.head_dim, "v": call.value_dim}
+    widths = dict(zip("kv", _stored_dims(call), strict=True))
     if call.problem.pool:
         pools = {f"{x}_pool": hopper.pool(call, x, tiles.columns, widths[x]) for x in widths}
         return pools | {"pages": page_table(call)}

@@ -49,6 +49,8 @@ constexpr int kTileK = PLANNED;                 // the keys in a tile
 constexpr int kQStages = PLANNED;               // of the q ring
 constexpr int kKvStages = PLANNED;              // of the k ring, and of the v ring
 constexpr bool kTakeTurns = PLANNED_OR(false);  // whether products start in rotation
+constexpr int kHeadStored = PLANNED;            // the width of the tiles of Q and K
+constexpr int kValueStored = PLANNED;           // and of V
 
 struct Params {
   TmaTensor q, k, v;
@@ -68,9 +70,9 @@ constexpr int kNotice = 2;
 constexpr int kProducerRegisters = kPaged ? 56 : (kMathGroups == 2 ? 24 : 32);
 
 struct Shared {
-  SharedTile<Element, kTileQ, kHeadDim, kHeadUsed> q[kQStages];
-  SharedTile<Element, kTileK, kHeadDim, kHeadUsed> k[kKvStages];
-  SharedTile<Element, kTileK, kValueDim, kValueUsed> v[kKvStages];
+  SharedTile<Element, kTileQ, kHeadStored, kHeadUsed> q[kQStages];
+  SharedTile<Element, kTileK, kHeadStored, kHeadUsed> k[kKvStages];
+  SharedTile<Element, kTileK, kValueStored, kValueUsed> v[kKvStages];
   union {  // no plan has both
     ScoreTiles<false, kTileQ, kTileK, kKvStages> scores;
     Stages<SharedTile<Element, kTileQ, kValueDim>, kStagesOutput> o;
