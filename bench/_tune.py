@@ -2,8 +2,8 @@
 
     python -m cuflash.bench._tune [--head-dim D[/Dv]] ... [--out FILE]
 
-Each candidate that compiles cleanly is checked and timed on a few shapes. The one or two that
-serve all of them best go into the table. Entries for other head dims are kept.
+Each candidate that compiles cleanly is checked and timed on a few shapes. The few that serve all
+of them best go into the table. Entries for other head dims are kept.
 """
 
 import argparse
@@ -46,6 +46,7 @@ _HEAD_DIMS = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
 # Batch, tokens, heads, key heads, causal. Lengths are powers of two, as in most training, or fit no
 # tile. The last two shapes bring in the kernels that split groups and keys.
 _SHAPES = (
+    (128, 197, 12, 12, False),
     (16, 900, 16, 16, False),
     (16, 1100, 16, 16, True),
     (16, 1024, 16, 16, True),
@@ -58,7 +59,8 @@ _SHAPES = (
     (1, 6000, 1, 1, False),
 )
 _MOST_FRAGMENT_REGISTERS = {128: 214, 192: 134}  # by a tile's rows; so many may well spill
-_WORTH_A_KERNEL = 0.995  # the time that a change, or a second choice, must get under
+_MOST_CHOICES = 3  # a first call compiles them all
+_WORTH_A_KERNEL = 0.995  # the time that a change, or one more choice, must get under
 
 
 def problems(head_dim: int, value_dim: int) -> list[Problem]:
@@ -88,10 +90,10 @@ def _forward_candidates(call: Planning) -> Iterator[ForwardTiles]:
         for take_turns in (False, True):
             fitting = (
                 next(hopper_forward.rings(call, rows, columns, take_turns), None)
-                for columns in range(176, 48, -16)
+                for columns in range(208, 48, -16)
                 if call.value_dim // 2 + columns * 3 // 4 <= registers
             )
-            yield from list(filter(None, fitting))[:4]
+            yield from list(filter(None, fitting))[:6]
 
 
 def _backward_candidates(call: Planning, usual: Passes) -> Iterator[Passes]:
@@ -156,7 +158,7 @@ def select(problems: Sequence[Problem], times: Times) -> dict[Choice, float]:
 
     first = next(iter(times))
     best: Sequence[Choice] = (first,)
-    for count in range(1, min(len(times), 2) + 1):
+    for count in range(1, min(len(times), _MOST_CHOICES) + 1):
         rival = min(itertools.combinations(times, count), key=time)
         best = rival if time(rival) < _WORTH_A_KERNEL * time(best) else best
     return {choice: speeds[choice] / speeds[first] for choice in best}

@@ -72,6 +72,14 @@ def test_the_most_unusual_candidates_match_the_reference(backend):
     backend.check(Case("bfloat16", (2,), 250, 400, 2, 2, 128, 128, options={"causal": True}))
 
 
+@on(HOPPER, EMULATED[0])
+def test_a_short_sequence_takes_one_wide_tile(backend):
+    case = Case("bfloat16", (2,), 197, 197, 3, 1, 64, 64)
+    plan = cuflash.explain(*(case.arrays()[name] for name in "qkv"), device="H100")._passes[0].plan
+    assert dict(plan.kernels[0].constants)["kTileK"] == 208
+    backend.check(case)
+
+
 def test_a_length_that_takes_other_passes_compiles_nothing(monkeypatch):
     usual = (("qkv", 128, 64, 2, 2, 2),)
     table = _tune.dump({"backward 128 128": {usual: 1, _tune.launches(TRANSPOSED_DQ): 1.02}}, "")

@@ -7,6 +7,7 @@ import pytest
 
 import cuflash
 from cuflash._attention.pipelines import hopper_backward
+from cuflash._core.plan import Launch
 from cuflash._cuda import executor
 from cuflash.testing._cases import Case, cases, poisoned
 from cuflash.testing._variants import variants
@@ -43,7 +44,9 @@ def test_takes_works_with_nothing_to_add(backend):
 @pytest.mark.emulated
 def test_the_last_kernel_is_left_only_the_last_planes():
     def without_it(plan, arrays, words):
-        steps = [x for x in plan.steps if "finish" not in getattr(x, "kernel", plan.kernels[0]).file]
+        steps = [
+            x for x in plan.steps if not isinstance(x, Launch) or "finish" not in x.kernel.file
+        ]
         emulator.run(replace(plan, steps=tuple(steps)), arrays, words=words)
 
     x = np.ones((6, 40, 1, 64), np.float16)

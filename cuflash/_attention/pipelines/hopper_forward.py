@@ -68,8 +68,8 @@ def configs(call: Planning) -> list[ForwardTiles] | Refusal:
     speeds = {ForwardTiles(*row): x for (row,), x in tile_table.listed(call, "forward").items()}
     if call.problem.options.deterministic:  # the width orders the sums, so it must not vary
         speeds = {tiles: x for tiles, x in speeds.items() if tiles.columns == usual.columns}
-    if call.problem.pool:  # a third math warpgroup would leave the gathering warps no registers
-        speeds = {tiles: x for tiles, x in speeds.items() if tiles.rows == usual.rows}
+    if call.problem.pool:  # larger tiles would leave the gathering warps no registers
+        speeds = {x: speeds[x] for x in speeds if x.rows == usual.rows and x.columns <= 160}
     return tile_table.ranked(call.problem, speeds) or [usual]
 
 
