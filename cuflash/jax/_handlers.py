@@ -1,4 +1,9 @@
-"""What XLA calls at run time. A handler knows only its frame: nothing is kept from tracing."""
+"""What XLA calls. A handler knows only its frame: nothing is kept from tracing.
+
+Each call of one waits for the GIL, for 5 ms if another thread is busy. So on a GPU there is none
+that XLA calls on every run: it records `run_on_cuda` in a CUDA graph and replays that, until the
+buffers move to addresses that it has no record for.
+"""
 
 import atexit
 import contextlib
@@ -20,14 +25,35 @@ from cuflash.jax._call import ATTRIBUTE, OPERATIONS, TARGET, CustomCall, stale
 _ATTRIBUTE = ATTRIBUTE.encode()
 
 
+def load_on_cuda(frame: _xla.Frame) -> None:
+    """Compiles and loads ahead of the run, where that could deadlock with a waiting collective.
+
+    An executable may run on any of JAX's GPUs, so it fails here only if all of them refuse it.
+    """
+    frame.belong_to_this_process()
+    ordinals, refusals = _local_gpus(), []
+    for ordinal in ordinals:
+        try:
+            _cuda_program(frame.string(_ATTRIBUTE), ordinal)
+        except Exception as refusal:
+            refusals.append(refusal)
+    if refusals and len(refusals) == len(ordinals):
+        raise refusals[0]
+
+
+def _local_gpus() -> list[int]:
+    try:
+        return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
+    except RuntimeError:  # a process may compile for GPUs that it lacks
+        return []
+
+
 def run_on_cuda(frame: _xla.Frame) -> None:
-    """Compiles and loads in the initialize stage; only enqueues in the execute stage.
+    """Only enqueues, and what it enqueues depends on nothing but the text and the addresses.
 
     XLA has made the device's primary context current, and that is the one CuPy loads into.
     """
     program, names = _cuda_program(frame.string(_ATTRIBUTE), frame.device_ordinal())
-    if not frame.executing:
-        return
     addresses = dict(zip(names, frame.addresses(), strict=True))
     for name, address in addresses.items():
         if address % VECTOR_BYTES:
@@ -81,5 +107,5 @@ def finish_before_exit() -> None:
 
 
 def register() -> None:
-    _xla.register(TARGET, "cpu", run_on_cpu)
-    _xla.register(TARGET, "CUDA", run_on_cuda, capturable=True)
+    _xla.register(TARGET, "cpu", execute=run_on_cpu)
+    _xla.register(TARGET, "CUDA", capturable=True, instantiate=load_on_cuda, execute=run_on_cuda)

@@ -17,9 +17,10 @@ import jax
 _API_MAJOR = 0
 _METADATA_EXTENSION = 1
 _STRING_ATTRIBUTE = 4
-_EXECUTE_STAGE = 3
+_INSTANTIATE_STAGE = 0
 _COMMAND_BUFFER_COMPATIBLE = 1
 _UNKNOWN_ERROR = 2
+_STATE_TYPE = b"cuflash"
 
 # A handler, or one of XLA's functions: takes a struct and returns an XLA_FFI_Error* or null.
 _Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)
@@ -48,6 +49,13 @@ _ErrorArgs = _sized("Error_Create_Args", message=c_char_p, errc=c_int)
 _DestroyArgs = _sized("Error_Destroy_Args", error=c_void_p)
 _StreamArgs = _sized("Stream_Get_Args", ctx=c_void_p, stream=c_void_p)
 _OrdinalArgs = _sized("DeviceOrdinal_Get_Args", ctx=c_void_p, device_ordinal=c_int32)
+_TypeInfo = _sized("TypeInfo", deleter=c_void_p)
+_TypeArgs = _sized(
+    "Type_Register_Args", name=_ByteSpan, type_id=POINTER(c_int64), type_info=POINTER(_TypeInfo)
+)
+_StateArgs = _sized(
+    "State_Set_Args", ctx=c_void_p, stage=c_int, type_id=POINTER(c_int64), state=c_void_p
+)
 _Buffer = _sized("Buffer", dtype=c_int, data=c_void_p)
 _Buffers = POINTER(POINTER(_Buffer))
 _Spans = POINTER(POINTER(_ByteSpan))
@@ -60,7 +68,10 @@ _Api = _sized(
     XLA_FFI_Error_Destroy=ctypes.CFUNCTYPE(None, c_void_p),
     unused_2=c_void_p,
     XLA_FFI_Stream_Get=_Function,
-    unused_3=c_void_p * 12,
+    XLA_FFI_Type_Register=_Function,
+    unused_3=c_void_p,
+    XLA_FFI_State_Set=_Function,
+    unused_4=c_void_p * 9,
     XLA_FFI_DeviceOrdinal_Get=_Function,
 )
 _CallFrame = _sized(
@@ -81,11 +92,6 @@ class Frame:
         self._frame = frame
         self._api = frame.api[0]
 
-    @property
-    def executing(self) -> bool:
-        """False in the initialize stage, when the buffers hold nothing yet."""
-        return bool(self._frame.stage == _EXECUTE_STAGE)
-
     def string(self, name: bytes) -> bytes:
         attrs = self._frame.attrs
         for index in range(attrs.size):
@@ -105,12 +111,30 @@ class Frame:
     def device_ordinal(self) -> int:
         return int(self._ask(self._api.XLA_FFI_DeviceOrdinal_Get, _OrdinalArgs).device_ordinal)
 
-    def _ask(self, function: Any, struct: Any) -> Any:
-        args = struct(struct.SIZE, ctx=self._frame.ctx)
+    def belong_to_this_process(self) -> None:
+        """Has the call instantiated again wherever its executable is deserialised.
+
+        XLA does so only for a call with a state that it cannot serialise. Ours is a byte that
+        nothing reads. Its deleter is C's, since an executable may outlive the interpreter.
+        """
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = c_void_p
+        name = _ByteSpan(ctypes.cast(c_char_p(_STATE_TYPE), c_void_p), len(_STATE_TYPE))
+        number = ctypes.pointer(c_int64(int.from_bytes(_STATE_TYPE)))  # so that it may be repeated
+        info = ctypes.pointer(_TypeInfo(_TypeInfo.SIZE, deleter=ctypes.cast(libc.free, c_void_p)))
+        kind = _TypeArgs(_TypeArgs.SIZE, name=name, type_id=number, type_info=info)
+        self._call(self._api.XLA_FFI_Type_Register, kind)
+        state = {"stage": _INSTANTIATE_STAGE, "type_id": number, "state": libc.malloc(1)}
+        self._ask(self._api.XLA_FFI_State_Set, _StateArgs, **state)
+
+    def _ask(self, function: Any, struct: Any, **fields: Any) -> Any:
+        return self._call(function, struct(struct.SIZE, ctx=self._frame.ctx, **fields))
+
+    def _call(self, function: Any, args: Any) -> Any:
         if error := function(ctypes.byref(args)):
             destroy = _DestroyArgs(_DestroyArgs.SIZE, error=error)
             self._api.XLA_FFI_Error_Destroy(ctypes.byref(destroy))
-            raise RuntimeError(f"XLA refused {struct.__name__.removesuffix('_Args')}")
+            raise RuntimeError(f"XLA refused {type(args).__name__.removesuffix('_Args')}")
         return args
 
 
@@ -119,18 +143,18 @@ Handler: TypeAlias = Callable[[Frame], None]
 _registered: list[Any] = []  # XLA holds bare pointers to these
 
 
-def register(target: str, platform: str, handler: Handler, *, capturable: bool = False) -> None:
-    """Makes `handler` the custom call `target`. What it raises becomes an XLA error.
+def register(target: str, platform: str, *, capturable: bool = False, **stages: Handler) -> None:
+    """Makes the custom call `target`. What a handler raises becomes an XLA error.
 
-    XLA may record a `capturable` handler in a CUDA graph. Such a handler is also called in the
-    initialize stage, which comes before any recording.
+    XLA calls `instantiate` as it makes an executable, with no device or buffers, and `execute` as
+    it runs one. It may record a `capturable` call's `execute` in a CUDA graph, and replay that
+    instead. It would call `prepare` and `initialize` on every run, even then.
     """
-    function = _Function(_Entry(_Server(handler, _COMMAND_BUFFER_COMPATIBLE if capturable else 0)))
-    _registered.append(function)
-    stages = ("initialize", "execute") if capturable else ("execute",)
-    jax.ffi.register_ffi_target(
-        target, dict.fromkeys(stages, jax.ffi.pycapsule(function)), platform
-    )
+    traits = _COMMAND_BUFFER_COMPATIBLE if capturable else 0
+    functions = {name: _Function(_Entry(_Server(each, traits))) for name, each in stages.items()}
+    _registered.extend(functions.values())
+    capsules = {name: jax.ffi.pycapsule(function) for name, function in functions.items()}
+    jax.ffi.register_ffi_target(target, capsules, platform)
 
 
 class _Server:

@@ -42,7 +42,7 @@ _names = (f"cuflash_test_{number}" for number in itertools.count())
 def call_on_cpu(handler, operands, results, **keywords):
     """Runs any handler through XLA's CPU runtime."""
     target = next(_names)
-    _xla.register(target, "cpu", handler, capturable=True)
+    _xla.register(target, "cpu", execute=handler)
     on_cpu = jax.device_put(operands, jax.devices("cpu")[0])
     return jax.block_until_ready(jax.ffi.ffi_call(target, results)(*on_cpu, **keywords))
 
@@ -65,7 +65,7 @@ def test_the_structs_match_jaxlibs_header():
         "API_MAJOR": _xla._API_MAJOR,
         "Extension_Metadata": _xla._METADATA_EXTENSION,
         "AttrType_STRING": _xla._STRING_ATTRIBUTE,
-        "ExecutionStage_EXECUTE": _xla._EXECUTE_STAGE,
+        "ExecutionStage_INSTANTIATE": _xla._INSTANTIATE_STAGE,
         "HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE": _xla._COMMAND_BUFFER_COMPATIBLE,
         "Error_Code_UNKNOWN": _xla._UNKNOWN_ERROR,
     }
@@ -91,7 +91,8 @@ def introduce(major=0, api_bytes=_xla._Api.SIZE):
     frame = _xla._CallFrame(_xla._CallFrame.SIZE, ctypes.addressof(extension), ctypes.pointer(api))
     with mock.patch.object(jax.ffi, "register_ffi_target") as register:
         _handlers.register()
-    assert set(register.call_args.args[1]) == {"initialize", "execute"}
+    stages = set(register.call_args.args[1])
+    assert stages == {"instantiate", "execute"}  # the others run on every step
     assert _xla._registered[-1](ctypes.addressof(frame)) == (1 if errors else None)
     return metadata, errors
 
@@ -280,22 +281,63 @@ def run_stored(operation, options, arrays, names, scratch_bytes):
     return results
 
 
-def fake_frame(*, executing=True, ordinal=0, scratch_bytes=512, first_address=256):
-    frame = mock.Mock(_xla.Frame, executing=executing)
+def fake_frame(*, ordinal=0, scratch_bytes=512, first_address=256):
+    frame = mock.Mock(_xla.Frame)
     frame.string.return_value = forward_call(draw()[:3], scratch_bytes=scratch_bytes).encode()
     frame.device_ordinal.return_value = ordinal
     frame.addresses.return_value = [first_address, 512, 768, 1024, 1280]
     return frame
 
 
+def local_gpus(*ordinals):
+    gpus = [mock.Mock(local_hardware_id=ordinal) for ordinal in ordinals]
+    return mock.patch.object(jax, "local_devices", return_value=gpus)
+
+
 def test_each_device_loads_once_and_before_executing(fake_gpu):
-    for ordinal in (1, 3):
-        _handlers.run_on_cuda(fake_frame(executing=False, ordinal=ordinal))
+    with local_gpus(1, 3):
+        for _ in range(2):
+            _handlers.load_on_cuda(fake_frame())
     assert [call.args[1] for call in fake_gpu.Program.call_args_list] == [1, 3]
     assert fake_gpu.find_device.call_args_list == [mock.call(1), mock.call(3)]
     fake_gpu.Program.return_value.run.assert_not_called()
     _handlers.run_on_cuda(fake_frame(ordinal=3))
     assert (fake_gpu.Program.call_count, fake_gpu.Program.return_value.run.call_count) == (2, 1)
+
+
+def test_loading_fails_only_if_no_gpu_can_run_the_call(fake_gpu):
+    def find_device(ordinal):
+        if ordinal == 0:
+            raise RuntimeError("too old")
+        return H100
+
+    fake_gpu.find_device.side_effect = find_device
+    with local_gpus(0), pytest.raises(RuntimeError, match="too old"):
+        _handlers.load_on_cuda(fake_frame())
+    with mock.patch.object(jax, "local_devices", side_effect=RuntimeError("Unknown backend")):
+        _handlers.load_on_cuda(fake_frame())
+    with local_gpus(0, 1):
+        _handlers.load_on_cuda(fake_frame())
+    assert [call.args[1] for call in fake_gpu.Program.call_args_list] == [1]
+    with pytest.raises(RuntimeError, match="too old"):
+        _handlers.run_on_cuda(fake_frame(ordinal=0))
+
+
+def test_xla_instantiates_each_call_once_and_takes_its_state():
+    stages, target, x = [], next(_names), np.zeros(1, np.float32)
+
+    def instantiate(frame):
+        frame.belong_to_this_process()
+        with pytest.raises(RuntimeError, match="XLA refused XLA_FFI_State_Set"):  # it has one
+            frame.belong_to_this_process()
+        stages.append("instantiate")
+
+    _xla.register(target, "cpu", instantiate=instantiate, execute=lambda _: stages.append("run"))
+    call = jax.ffi.ffi_call(target, x)
+    twice = jax.jit(lambda x: call(call(x)))
+    for _ in range(2):
+        twice(jax.device_put(x, jax.devices("cpu")[0])).block_until_ready()
+    assert stages == ["instantiate"] * 2 + ["run"] * 4
 
 
 def test_nothing_is_launched_on_unfit_buffers(fake_gpu):
