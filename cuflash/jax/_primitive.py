@@ -205,7 +205,19 @@ def _lower_for_cuda(*operands: jax.Array, signature: Signature) -> Sequence[jax.
     if not plan.steps:  # the results are empty, and XLA may refuse an empty CUDA graph
         return [jnp.zeros(*spec) for spec in _result_specs(call)]
     scratch = ArraySpec((max(plan.scratch_bytes, 1),), np.dtype(np.uint8))
-    return _custom_call(call._replace(scratch_bytes=plan.scratch_bytes), operands, scratch)[:-1]
+    if _BITS in call.operands:
+        operands = _unfused(operands)
+    results = _custom_call(call._replace(scratch_bytes=plan.scratch_bytes), operands, scratch)[:-1]
+    return _unfused(results) if _BITS in call.results else results
+
+
+def _unfused(arrays: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    """Keeps XLA from fusing a call with the slices by which a scan stacks and unstacks its state.
+
+    Fused, a forward pass runs twice, and each layer has addresses of its own: XLA keeps records
+    for 16 sets, so a deeper stack enters Python at every layer. It sees through a tuple's barrier.
+    """
+    return tuple(map(jax.lax.optimization_barrier, arrays))
 
 
 def _custom_call(
