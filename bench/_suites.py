@@ -182,6 +182,13 @@ SUITES = {
         rows=partial(compare, key="ms"),
         needs="jax on a gpu",
     ),
+    "busy": Suite(
+        "ms for a 12-layer step, alone and beside a busy Python thread",
+        _with_jax("_busy"),
+        {},
+        rows=partial(compare, key="ms"),
+        needs="jax on a gpu",
+    ),
     "derivatives": Suite(
         "forward mode and a gradient penalty, in TFLOP/s of the forward pass",
         _with_jax("_derivatives"),

@@ -155,6 +155,15 @@ def test_a_training_step_matches_xlas(rows_of):
     assert 0 < row["error"] < 0.02
 
 
+@pytest.mark.slow
+def test_a_step_beside_a_busy_thread_matches_xlas(rows_of):
+    xp = jax_arrays()
+    from cuflash.bench._busy import cases
+
+    rows = rows_of(xp, "busy", lambda xp: cases(xp, Shape(1, 32, 2, 2, 16, True), 2))
+    assert [0 < row["error"] < 0.02 for row in rows] == [True] * 4
+
+
 def check(case, contender="cuflash", margin=1):
     run = case.contenders[contender]()
     return verify(run.results(), case.samples(), margin * min(case.limit, run.limit))
