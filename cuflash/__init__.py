@@ -13,6 +13,7 @@ from cuflash._cache.append import append_kv
 from cuflash._cache.rope import rope
 from cuflash._matmul.api import matmul
 from cuflash._mods import MaskMod, ScoreMod
+from cuflash._quantize import quantize
 from cuflash._softmax.api import softmax
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "explain",
     "matmul",
     "merge_attention",
+    "quantize",
     "reference",
     "rope",
     "softmax",

@@ -3,6 +3,7 @@
 from cuflash.reference._attention import attention, attention_vjp
 from cuflash.reference._cache import append_kv, rope
 from cuflash.reference._matmul import matmul
+from cuflash.reference._quantize import quantize
 from cuflash.reference._tangents import attention_jvp
 from cuflash.reference._weights import attention_weights
 
@@ -13,5 +14,6 @@ __all__ = [
     "attention_vjp",
     "attention_weights",
     "matmul",
+    "quantize",
     "rope",
 ]

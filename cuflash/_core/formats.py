@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from cuflash._core.arrays import DType
+from cuflash._core.arrays import Array, DType
 
 Precision: TypeAlias = Literal["default", "fast", "high"]
 
@@ -24,6 +24,9 @@ FLOAT16 = Format(np.dtype(np.float16), "f16")
 BFLOAT16 = Format(np.dtype(ml_dtypes.bfloat16), "bf16")
 FLOAT32 = Format(np.dtype(np.float32), "float")
 FLOAT64 = Format(np.dtype(np.float64), "double")
+E4M3 = Format(np.dtype(ml_dtypes.float8_e4m3fn), "e4m3")
+"""FP8. It is only stored, beside a scale, and so is none of FORMATS."""
+E4M3_LARGEST = 448.0
 
 HALVES = (FLOAT16, BFLOAT16)
 FORMATS = {each.dtype: each for each in (*HALVES, FLOAT32, FLOAT64)}
@@ -42,6 +45,13 @@ def gpu_format(name: str, dtype: DType) -> Format:
             f"{name} has dtype {dtype}; on a GPU it must be float16, bfloat16 or float32"
         )
     return FORMATS[dtype]
+
+
+@np.errstate(all="ignore")
+def to_e4m3(x: Array, scale: Array | float = 1.0) -> Array:
+    """NumPy's x / scale, divided in float32 and rounded to nearest. It saturates, and 0 stays 0."""
+    ratio = np.where(x == 0, x, x / np.asarray(scale, np.float32)).astype(np.float32)
+    return np.asarray(ratio.clip(-E4M3_LARGEST, E4M3_LARGEST)).astype(E4M3.dtype)
 
 
 class Arithmetic(NamedTuple):

@@ -1,4 +1,7 @@
-"""Takes in the caller's arrays: NumPy's, CuPy's, and other GPU arrays through DLPack."""
+"""Takes in the caller's arrays: NumPy's, CuPy's, and other GPU arrays through DLPack.
+
+CuPy takes FP8 only as a view of bytes, so such an array is made and copied as those.
+"""
 
 import contextlib
 import functools
@@ -8,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from cuflash._core.arrays import Array, Arrays
+from cuflash._core.arrays import Array, Arrays, DType, Shape
+from cuflash._core.formats import E4M3
 from cuflash._cuda import dlpack, driver, lifetime
 from cuflash._cuda.device import import_cupy
 
@@ -26,6 +30,9 @@ def as_array(name: str, value: Any) -> Array:
     if hasattr(kind, "__dlpack_device__") and value.__dlpack_device__()[0] in dlpack.GPUS:
         cupy = import_cupy()
         with driver.on_gpu(int(value.__dlpack_device__()[1])):
+            if str(getattr(value, "dtype", "")).endswith(E4M3.dtype.name):
+                stored = lifetime.as_loan(cupy.from_dlpack(dlpack.AsBytes(value)), kind)
+                return stored.view(E4M3.dtype)
             return lifetime.as_loan(cupy.from_dlpack(value), kind)
     hint = "; use cuflash.jax for JAX arrays" if kind.__module__.startswith("jax") else ""
     raise TypeError(
@@ -48,8 +55,17 @@ def gpu_of(array: Array) -> int | None:
     return None if isinstance(array, np.ndarray) else array.data.device_id
 
 
+def new_on_gpu(shape: Shape, dtype: DType, *placing: Any) -> Array:
+    """`cupy.ndarray`, for FP8 too."""
+    if dtype == E4M3.dtype:
+        return import_cupy().ndarray(shape, np.uint8, *placing).view(dtype)
+    return import_cupy().ndarray(shape, dtype, *placing)
+
+
 def upload(array: Array, beside: Array, *, lasting: bool = False) -> Array:
     """A copy of a NumPy array on the GPU of a CuPy array. If `lasting`, any stream may read it."""
+    if array.dtype == E4M3.dtype:
+        return upload(array.view(np.uint8), beside, lasting=lasting).view(array.dtype)
     cupy, ordinal = import_cupy(), beside.data.device_id
     with driver.on_gpu(ordinal):
         if not (lasting or lifetime.is_capturing(stream_of(beside))):
@@ -71,6 +87,8 @@ def stream_of(array: Array) -> int:
 
 def to_host(array: Array) -> Array:
     """Any library's array as NumPy's. This waits for the GPU."""
+    if is_cupy(array) and array.dtype == E4M3.dtype:
+        return to_host(array.view(np.uint8)).view(array.dtype)
     with on_gpu_of(array):
         return array.get() if is_cupy(array) else np.asarray(array)
 

@@ -1,8 +1,8 @@
-"""Asks another array library for its current stream, through DLPack's exchange API (1.3)."""
+"""What CuPy leaves out of DLPack: another library's current stream (1.3), and its FP8 arrays."""
 
 import ctypes
 import functools
-from ctypes import c_char_p, c_int, c_uint32, c_void_p, py_object
+from ctypes import c_char_p, c_int, c_uint8, c_uint32, c_void_p, py_object
 from typing import Any
 
 GPUS = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -11,6 +11,26 @@ _MAJOR_VERSION = 1
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_capsule_name = ctypes.PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # of dl_tensor.dtype.code
+_UNSIGNED = 1  # kDLUInt
+
+
+class AsBytes:
+    """Exports an array of any 8-bit type as uint8. Only the export's description changes."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._array.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        code = c_uint8.from_address(_open_capsule(capsule, name) + _TYPE_CODE_OFFSETS[name])
+        code.value = _UNSIGNED
+        return capsule
 
 
 class ExchangeApi(ctypes.Structure):

@@ -15,6 +15,7 @@ from cuflash._core.operation import Operation
 from cuflash._core.plan import SCRATCH
 from cuflash._core.view import VECTOR_BYTES, Pointer, View
 from cuflash._cuda import driver, lifetime
+from cuflash._cuda.arrays import new_on_gpu
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.launch import Program
 
@@ -67,7 +68,7 @@ def _on_gpu(
     program, specs = _program(operation, problem, tuple(layouts), wanted, ordinal)
     with driver.beside_captures() if graph else _AS_USUAL:
         for name, (shape, dtype) in specs:
-            array = arrays[name] = cupy.ndarray(shape, dtype)
+            array = arrays[name] = new_on_gpu(shape, dtype)
             addresses[name] = array.data.ptr
         if size := program.plan.scratch_bytes:
             scratch = graph.scratch(size, stream) if graph else cupy.cuda.alloc(size)

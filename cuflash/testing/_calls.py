@@ -7,6 +7,7 @@ import numpy as np
 
 from cuflash._attention.api import results_of
 from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import new_on_gpu
 from cuflash._cuda.device import import_cupy
 from cuflash.testing._cases import arguments
 
@@ -56,9 +57,9 @@ def to_gpu(array: Array) -> Array:
     """A CuPy array with the same strides and alignment, and the same bytes around it."""
     cupy = import_cupy()
     if array.size == 0:
-        return cupy.empty(array.shape, array.dtype)
+        return new_on_gpu(array.shape, array.dtype)
     memory, start = memory_of(array)
-    return cupy.ndarray(array.shape, array.dtype, cupy.asarray(memory).data + start, array.strides)
+    return new_on_gpu(array.shape, array.dtype, cupy.asarray(memory).data + start, array.strides)
 
 
 def copy_back(array: Array, on_gpu: Array) -> None:

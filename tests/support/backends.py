@@ -18,6 +18,7 @@ from hypothesis import example, given, seed, settings
 import cuflash
 from cuflash._attention import bounds
 from cuflash._attention.schema import ROWS
+from cuflash._cuda.arrays import to_host
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import by_name, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, arguments
@@ -96,6 +97,12 @@ class Backend:
             "out"
         ]
 
+    def quantize(self, x, axis=None):
+        def both(own):
+            return dict(zip(("x8", "scale"), cuflash.quantize(**own, axis=axis), strict=True))
+
+        return tuple(self._watched(both, {"x": x}).values())
+
     def _attention(self, options):
         return functools.partial(call, cuflash, backend=self.family, **options)
 
@@ -170,7 +177,7 @@ class Gpu(Backend):
         for name, array in arrays.items():
             copy_back(array, on_gpu[name])
         return {
-            name: arrays[name] if result is on_gpu.get(name) else result.get()
+            name: arrays[name] if result is on_gpu.get(name) else to_host(result)
             for name, result in results.items()
         }
 

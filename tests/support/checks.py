@@ -50,3 +50,9 @@ def assert_merged(out, lse, outs, lses):
 def assert_same_bits(results, others):
     for name, result in results.items():
         assert result.tobytes() == others[name].tobytes(), name
+
+
+def assert_quantized(x8, scale, x, axis=None):
+    for found, right in zip((x8, scale), cuflash.reference.quantize(x, axis), strict=True):
+        assert (found.shape, found.dtype) == (right.shape, right.dtype)
+        np.testing.assert_array_equal(found.astype(np.float32), right.astype(np.float32))

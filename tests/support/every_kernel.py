@@ -12,6 +12,7 @@ import numpy as np
 import cuflash
 from cuflash import testing
 from cuflash._core.datasheets import named_device
+from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash.testing import _mods as mods
 from cuflash.testing._caches import assert_rotated
@@ -24,7 +25,7 @@ from cuflash.testing._tolerance import assert_close
 from cuflash.testing._variants import Normal, Pattern, Segments
 from cuflash.testing._weights import expect_weights, weights_by
 from tests.support import ROOT
-from tests.support.checks import assert_merged, assert_same_bits, assert_softmax
+from tests.support.checks import assert_merged, assert_quantized, assert_same_bits, assert_softmax
 from tests.support.executors import plans_of
 
 _SOURCES = ROOT / "kernels_cu"
@@ -46,7 +47,7 @@ def upload(arrays):
 
 
 def download(arrays):
-    return {name: array.get() for name, array in arrays.items()}
+    return {name: to_host(array) for name, array in arrays.items()}
 
 
 def attention(family, case):
@@ -133,6 +134,16 @@ def rope(dtype, shape, **options):
         inputs,
         lambda arrays: {"out": cuflash.rope(**arrays, **options)},
         lambda arrays, found: assert_rotated(found["out"], **arrays, **options),
+    )
+
+
+def quantize(dtype, shape, axis):
+    return Call(
+        lambda seed: {"x": np.random.default_rng(seed).normal(size=shape).astype(dtype)},
+        lambda arrays: dict(
+            zip(("x8", "scale"), cuflash.quantize(**arrays, axis=axis), strict=True)
+        ),
+        lambda arrays, found: assert_quantized(**found, **arrays, axis=axis),
     )
 
 
@@ -276,6 +287,7 @@ def _calls():
     yield "append pages", append(replace(_PORTABLE_ATTENTION["decode pages"], queries=1))
     yield "rope", rope("bfloat16", (2, 37, 5, 64))
     yield "rope ragged", rope("float32", (37, 3, 22), interleaved=True)
+    yield "quantize", quantize("float32", (3, 41, 2, 37), (0, 1, 3))
     yield "merge", merge("bfloat16", 18)
     yield "softmax rows", softmax("float16", (37, 101), 1)
     yield "softmax columns", softmax("float32", (1031, 13), 0)

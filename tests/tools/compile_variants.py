@@ -250,6 +250,10 @@ def portable_calls():
     for dtype in (BFLOAT16, np.float32):
         name = np.dtype(dtype).name
         yield f"merge {name}", merge(dtype)
+        yield (
+            f"quantize {name}",
+            partial(cuflash.quantize, np.empty((64, 128), dtype), int(dtype is BFLOAT16)),
+        )
         yield f"cache rope {name}", rope(dtype, 128)
         yield f"cache rope {name} ragged", rope(dtype, 45, frequencies=[1.0], interleaved=True)
         yield f"cache append {name}", append(dtype, 128 if dtype is BFLOAT16 else 45)

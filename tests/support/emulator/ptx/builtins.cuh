@@ -157,5 +157,6 @@ T rsqrt(T x) {
 // Out of line, so that it is never fused with an addition.
 float __fmul_rn(float a, float b);
 inline float __fsub_rn(float a, float b) { return __fmul_rn(a, 1) - b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
 double __dmul_rn(double a, double b);
 inline double __dsub_rn(double a, double b) { return __dmul_rn(a, 1) - b; }
