@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from cuflash.reference._dropout import kept
 from cuflash.reference._pages import over_pages
+from cuflash.reference._quantize import FP8
 from cuflash.reference._variant import (
     Floats,
     Ints,
@@ -54,7 +55,11 @@ def attention(
     `backend` or `out`. A mod needs its NumPy twin.
     """
     given = {"q": q, "k": k, "v": v, "page_table": page_table, **options}
-    return over_pages(lambda **unpaged: attention_vjp(**unpaged)[0], given)
+    return over_pages(_unpaged, given)
+
+
+def _unpaged(return_lse: bool = False, return_max: bool = False, **arguments: Any) -> Any:
+    return Dense(**arguments).returned(return_lse, return_max)
 
 
 def attention_vjp(
@@ -69,8 +74,14 @@ def attention_vjp(
     """`cuflash.attention_vjp` in float64. It takes `attention`'s arguments, but no `page_table`."""
     if options.pop("page_table", None) is not None:
         raise ValueError("page_table is given, and a paged call has no gradients")
+    if np.asarray(k).dtype == FP8:
+        raise ValueError(f"k has dtype {FP8}, and an FP8 call has no gradients")
     dense = Dense(q, k, v, **options)
     return dense.returned(return_lse, return_max), dense.backward
+
+
+def _scaled(by_head: Floats, scale: ArrayLike | None) -> Floats:
+    return by_head if scale is None else by_head * np.asarray(scale, np.float64)[..., None, None]
 
 
 class Dense:
@@ -92,6 +103,7 @@ class Dense:
         self.value_dim, v = value_dim, np.asarray(k)[..., :value_dim] if v is None else v
         variant = self.variant = Variant(**options)
         q, k, v = self.by_head(q), self.by_head(k), self.by_head(v)
+        k, v = _scaled(k, variant.k_scale), _scaled(v, variant.v_scale)
         pairs = self.pairs = Pairs((*q.shape[:-1], k.shape[-2]), variant)
         self.group = q.shape[-3] // k.shape[-3]
         self.scale = q.shape[-1] ** -0.5 if variant.scale is None else float(variant.scale)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cuflash.reference._pages import table_of
+from cuflash.reference._quantize import FP8, rounded
 from cuflash.reference._variant import Floats, Tokens, _both
 
 
@@ -29,6 +30,10 @@ def rope(
     return out
 
 
+def _over_scale(rows: ArrayLike, scale: ArrayLike | None) -> NDArray[Any]:
+    return rounded(rows, 1 if scale is None else np.expand_dims(scale, -1))
+
+
 def append_kv(
     k_cache: NDArray[Any],
     v_cache: NDArray[Any] | None,
@@ -38,9 +43,13 @@ def append_kv(
     kv_lengths: ArrayLike,
     page_table: ArrayLike | None = None,
     cu_seqlens: Any = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
 ) -> None:
     """`cuflash.append_kv` as on a GPU: in place, and a row that has no place is dropped."""
     *batch, count = np.shape(k)[:-2]
+    if k_cache.dtype == FP8 != np.asarray(k).dtype:
+        k, v = _over_scale(k, k_scale), None if v is None else _over_scale(v, v_scale)
     if page_table is not None:
         table = table_of(page_table, tuple(batch), cu_seqlens, {"k_cache": k_cache})
     starts, kv_starts = _both(cu_seqlens)

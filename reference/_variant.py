@@ -24,6 +24,8 @@ _FARTHEST_OFFSET = 2**30 - 1
 class Variant:
     """The options of `cuflash.attention` that bear on the exact result."""
 
+    k_scale: ArrayLike | None = None
+    v_scale: ArrayLike | None = None
     scale: float | None = None
     causal: bool = False
     window: tuple[int | None, int | None] | None = None

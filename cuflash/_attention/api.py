@@ -62,6 +62,8 @@ def attention(
     v: Array | None = None,
     *,
     value_dim: int | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: Reach | None = None,
@@ -103,6 +105,9 @@ def attention(
         k: (..., S, Hkv, D). Query head h reads key head h // (H / Hkv).
         v: (..., S, Hkv, Dv), or None with `value_dim`.
         value_dim: n: the values are `k[..., :n]`, as in latent attention, and are read only once.
+        k_scale: A number or float32 (Hkv,), 1 by default. Beside a 16-bit q, k and v may be FP8
+            (`float8_e4m3fn`). The keys are then `k * k_scale`, and there are no gradients.
+        v_scale: The same for v.
         scale: Multiplies the scores; 1 / sqrt(D) by default.
         causal: Position p sees the keys j <= p.
         window: (left, right): position p sees p - left <= j <= p + right. None opens a side.
@@ -158,6 +163,8 @@ def attention_vjp(
     v: Array | None = None,
     *,
     value_dim: int | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: Reach | None = None,
@@ -226,6 +233,8 @@ def explain(
     v: Array | None = None,
     *,
     value_dim: int | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: Reach | None = None,
@@ -270,7 +279,9 @@ def explain(
         memory, and FLOPs and modelled bytes against the roofline. `.source` is the code itself.
     """
     arguments, weights = dict(locals()), v is None and value_dim is None
-    problem, inputs, _ = check_arguments(arguments | any_values(k) if weights else arguments)
+    problem, inputs, _ = check_arguments(
+        arguments | any_values(arguments) if weights else arguments
+    )
     results, gradients = results_of(return_lse, return_max), check_wrt(problem, wrt)
     if check_flag("derivatives", derivatives):
         refuse_forward_only(problem)
@@ -278,10 +289,11 @@ def explain(
     return explanation_of(problem, inputs, results, gradients, device, weights, derivatives)
 
 
-def any_values(k: Array) -> dict[str, Any]:
+def any_values(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments that give a call some values, for one whose result does not depend on them."""
-    fits = tuple(getattr(k, "shape", ()))[-1:] <= (MAX_HEAD_DIM,)
-    return {"v": k, "value_dim": None} if fits else {"v": None, "value_dim": MAX_HEAD_DIM}
+    if tuple(getattr(arguments["k"], "shape", ()))[-1:] <= (MAX_HEAD_DIM,):
+        return {"v": arguments["k"], "value_dim": None}
+    return {"v": None, "value_dim": MAX_HEAD_DIM, "v_scale": arguments.get("k_scale")}
 
 
 def results_of(return_lse: bool, return_max: bool) -> tuple[str, ...]:

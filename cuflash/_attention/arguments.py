@@ -6,6 +6,7 @@ Nothing here depends on the array library: of a device array, only `shape` and `
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +15,7 @@ import numpy as np
 
 from cuflash._attention import bounds
 from cuflash._attention.blocks import Blocks
-from cuflash._attention.problem import Problem, describe_all
+from cuflash._attention.problem import Problem, check_stored_scales, describe_all
 from cuflash._attention.schema import (
     DEFAULTS,
     KEYWORDS,
@@ -26,6 +27,7 @@ from cuflash._attention.schema import (
     Operand,
     Options,
     Reach,
+    check_scale,
     label,
     trained_argument,
 )
@@ -114,6 +116,7 @@ def _describe(
             f"cu_seqlens is given and q has batch axes {problem.batch_shape}; "
             "packed sequences need q, k and v without any, as (T, H, D)"
         )
+    check_stored_scales(problem)
     for name, spec in problem.operands:
         _check_operand(problem, problem.row(name), spec)
     used = (each for each in problem.operands if problem.options.dropout or each[0] != "seed")
@@ -188,6 +191,12 @@ class _Reader:
                 f"v and value_dim are both {'None' if arguments['v'] is None else 'given'}; pass "
                 "either v, or value_dim=n to take the values from the first n channels of k"
             )
+        has_scale = [arguments.get(name) is not None for name in ("k_scale", "v_scale")]
+        if arguments["v"] is None and has_scale == [True, False]:
+            raise ValueError(
+                "k_scale and value_dim are given, and v_scale is None; the values are k's stored "
+                "numbers times v_scale, so pass k_scale as that too, or 1 to leave them unscaled"
+            )
         given = "qk" if arguments["v"] is None else "qkv"
         self.arrays = {name: take(name, arguments[name]) for name in given}
         self.known: Arrays = {}  # the index data that was given on the host
@@ -234,6 +243,13 @@ class _Reader:
             self.options[keyword] = int(value)
         else:
             self.indices(keyword, value)
+
+    def stored_scale(self, keyword: str, value: Any) -> None:
+        is_number = isinstance(value, numbers.Number | np.generic)
+        if is_number or (isinstance(value, np.ndarray) and value.ndim == 0):
+            self.options[keyword] = check_scale(keyword, value)
+        else:
+            self.array(keyword, value)
 
     def blocks(self, keyword: str, value: Any) -> None:
         if not isinstance(value, Blocks):
@@ -283,6 +299,7 @@ _READERS = {
     **dict.fromkeys(MODS, _Reader.mod),
     "window": _Reader.window,
     "q_offset": _Reader.offset,
+    **dict.fromkeys(("k_scale", "v_scale"), _Reader.stored_scale),
     "block_mask": _Reader.blocks,
     "seed": _Reader.seed,
 }

@@ -72,7 +72,7 @@ def _attend(sequence: Sequence, views: Mapping[str, Array], rows: slice) -> tupl
         shrink, weights = np.exp(previous - peak), np.exp(logits - peak)
         total = shrink * total + weights.sum(axis=-1, keepdims=True)
         out = shrink * out + _times(sequence.dropped(weights, rows, columns), v)
-    return out / _divisor(total), peak, total
+    return out / _divisor(total) * sequence.value_scale, peak, total
 
 
 def _divisor(total: Array) -> Array:

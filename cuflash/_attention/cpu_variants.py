@@ -135,6 +135,8 @@ class Sequence:
         """From q k^T, in the order: scale, soft cap, bias, ALiBi, score mod, masks."""
         operands, options, wide = self.operands, self.problem.options, products.dtype
         at = self._positions(rows, columns)
+        if "k_scale" in operands:
+            products = products * self._by_query_head("k_scale")
         factor = (
             tile_of(operands["scale"], rows, columns).astype(wide) if "scale" in operands else 1
         )
@@ -170,6 +172,18 @@ class Sequence:
             reads.append(("dalibi_slopes", heads, -distance * mod_slope))
         np.copyto(logits, -np.inf, where=~visible)
         return Scores(logits, cap_slope, mod_slope, reads, cap_curve, mod_curve)
+
+    @property
+    def value_scale(self) -> Array | float:
+        """What multiplies each head's output, where v is FP8."""
+        if "v_scale" in self.operands:
+            return self._by_query_head("v_scale")
+        return 1.0 if self.problem.options.v_scale is None else self.problem.options.v_scale
+
+    def _by_query_head(self, name: str) -> Array:
+        """An operand that has an element for each key head, as (..., H, 1, 1)."""
+        values = np.atleast_1d(self.operands[name])
+        return values.repeat(self.problem.heads // values.shape[-1], -1)[..., None, None]
 
     def sink(self, wide: Any) -> Array:
         """Each head's extra logit, as (..., H, 1, 1)."""

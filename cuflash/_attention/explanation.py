@@ -178,7 +178,8 @@ def _describe_problem(problem: Problem) -> str:
     return (
         f"attention: batch={problem.batch_shape} T={problem.queries} S={problem.keys} "
         f"H={problem.heads} Hkv={problem.kv_heads} D={problem.head_dim} Dv={problem.value_dim}, "
-        f"{problem.dtype}, {', '.join(_options_in_use(problem)) or 'no mask'}"
+        f"{problem.dtype}{' on FP8 keys and values' * problem.is_fp8}, "
+        f"{', '.join(_options_in_use(problem)) or 'no mask'}"
     )
 
 

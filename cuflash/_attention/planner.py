@@ -182,6 +182,10 @@ def _plan(
             "Copied through scratch, to get ascending rows of aligned 16-byte vectors: "
             f"{', '.join(copied)}."
         )
+    if problem.is_fp8:
+        builder.reasons.append(
+            f"K and V are read as FP8, and widened exactly to {problem.dtype} inside the kernel."
+        )
     if problem.arithmetic.widens:
         builder.reasons.append("Products and softmax are in float64, as precision='high' asks.")
     for pipeline, share in chosen:

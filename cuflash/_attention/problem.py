@@ -20,11 +20,12 @@ from cuflash._attention.schema import (
     Option,
     Options,
     Reach,
+    check_scale,
     mod_array,
     trained_argument,
 )
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
-from cuflash._core.formats import FORMATS, Arithmetic, format_of
+from cuflash._core.formats import E4M3, FORMATS, HALVES, Arithmetic, Format, format_of
 from cuflash._core.plan import ceil_div, round_up
 from cuflash._mods.reads import Read, reads_of
 
@@ -48,10 +49,18 @@ class Problem(NamedTuple):
     mapped_axes: int = 0  # leading batch axes that jax.vmap added; they do not number examples
     pool: tuple[int, int] | None = None  # with a page table: how many pages k has, and their size
     share: Literal["all", "long", "short"] = "all"  # the sequences that one kernel takes of those
+    is_fp8: bool = False  # whether k and v are, unlike q
 
     @property
     def scale(self) -> float:
-        return self.head_dim**-0.5 if self.options.scale is None else self.options.scale
+        """All that multiplies q k^T and is known on the host."""
+        own = self.head_dim**-0.5 if self.options.scale is None else self.options.scale
+        return own if self.options.k_scale is None else own * self.options.k_scale
+
+    @property
+    def stored(self) -> Format:
+        """That of k and v."""
+        return E4M3 if self.is_fp8 else FORMATS[self.dtype]
 
     @property
     def group(self) -> int:
@@ -191,6 +200,8 @@ class Problem(NamedTuple):
         row = ROWS[primal]
         batch, core = self.batch_shape, [self.size(axis) for axis in row.core]
         dtype = np.dtype(row.dtypes[0]) if row.dtypes else self.dtype
+        if "Hkv" in row.core:
+            dtype = self.stored.dtype
         if self.pool and "Hkv" in row.core:
             batch, core = batch[: self.mapped_axes], [*self.pool, *core[1:]]
         if primal == "stats":
@@ -203,12 +214,10 @@ class Problem(NamedTuple):
 def describe(q: ArraySpec, k: ArraySpec, v: ArraySpec, options: Options) -> Problem:
     """Checks that q, k and v fit together."""
     layouts = {name: f"({ROWS[name].axes})" for name in "qkv"}
-    format_of("q", q.dtype)
+    _check_dtypes(q.dtype, k.dtype, v.dtype)
     for (name, layout), array in zip(layouts.items(), (q, k, v), strict=True):
         if len(array.shape) < 3:
             raise ValueError(f"{name} has shape {array.shape}; it must be {layout}")
-        if array.dtype != q.dtype:
-            raise TypeError(f"{name} has dtype {array.dtype}; it must match q's {q.dtype}")
         if array.shape[:-3] != q.shape[:-3]:
             raise ValueError(
                 f"{name} has batch axes {array.shape[:-3]}; they must match q's {q.shape[:-3]}"
@@ -230,9 +239,31 @@ def describe(q: ArraySpec, k: ArraySpec, v: ArraySpec, options: Options) -> Prob
             f"q has {heads} heads and k has {kv_heads}; H must be a positive multiple of Hkv, "
             f"with q as {layouts['q']} and k as {layouts['k']}"
         )
-    return Problem(
-        q.shape[:-3], queries, keys, heads, kv_heads, head_dim, v.shape[-1], q.dtype, options
-    )
+    sizes = q.shape[:-3], queries, keys, heads, kv_heads, head_dim, v.shape[-1]
+    return Problem(*sizes, q.dtype, options, is_fp8=k.dtype == E4M3.dtype)
+
+
+def _check_dtypes(q: DType, k: DType, v: DType) -> None:
+    if E4M3.dtype not in (q, k, v):
+        format_of("q", q)
+        for name, dtype in (("k", k), ("v", v)):
+            if dtype != q:
+                raise TypeError(f"{name} has dtype {dtype}; it must match q's {q}")
+    elif FORMATS.get(q) not in HALVES:
+        raise TypeError(
+            f"q has dtype {q}; only k and v may be FP8, and q must then be float16 or bfloat16"
+        )
+    elif k != v:
+        raise TypeError(f"k has dtype {k} and v has {v}; both must be FP8, or neither")
+
+
+def check_stored_scales(problem: Problem) -> None:
+    for name in ("k_scale", "v_scale"):
+        if not problem.is_fp8 and (problem.has(name) or getattr(problem.options, name) is not None):
+            raise TypeError(
+                f"{name} is given for a cache of {problem.dtype}; only {E4M3.dtype} has scales"
+            )
+    check_scale("scale times k_scale", problem.scale)
 
 
 def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: int = 0) -> Problem:
@@ -260,6 +291,11 @@ def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: 
 
 def why_forward_only(problem: Problem) -> str:
     """Why a call has no derivatives, or "" if it has."""
+    if problem.is_fp8:
+        return (
+            f"k and v have dtype {E4M3.dtype}, and an FP8 call has no gradients; "
+            f"widen them to {problem.dtype} and multiply by their scales to differentiate"
+        )
     if problem.pool:
         return (
             "page_table is given, and a paged call has no gradients; "

@@ -107,6 +107,8 @@ OPERANDS = (
     ),
     Operand("alibi_slopes", "H", ("float32",), "logit", gradient="dalibi_slopes", flag="kAlibi"),
     Operand("sinks", "H", _FLOATS, gradient="dsinks", flag="kSinks", element="SinkElement"),
+    Operand("k_scale", "Hkv", ("float32",), stretches=True, flag="kKeyScales", field="k_scales"),
+    Operand("v_scale", "Hkv", ("float32",), stretches=True, flag="kValueScales", field="v_scales"),
     # The low and the high word. A seed on the host is no operand: see HOST_SEED.
     Operand("seed", "2", ("uint32",)),
     # What JAX traces. They apply on top of the options of the same names. A side may be negative.
@@ -197,6 +199,7 @@ def _one_of(literal: Any) -> Callable[[str, Any], Any]:
     return lambda name, value: check_choice(name, value, get_args(literal))
 
 
+check_scale = _real(-_LARGEST, _LARGEST, _FINITE)
 _POSITIVE = _real(1 / _LARGEST, _LARGEST, f"positive, {_FINITE}")
 _SHARE = _real(0.0, math.nextafter(1, 0), "at least 0 and less than 1")
 
@@ -204,7 +207,7 @@ _SHARE = _real(0.0, math.nextafter(1, 0), "at least 0 and less than 1")
 class Options(NamedTuple):
     """Exported JAX programs hold these by name, so none may be renamed or change its meaning."""
 
-    scale: Annotated[float | None, Option(_real(-_LARGEST, _LARGEST, _FINITE))] = None
+    scale: Annotated[float | None, Option(check_scale)] = None
     causal: Annotated[bool, Option(check_flag)] = False
     precision: Annotated[Precision, Option(_one_of(Precision))] = "default"
     backend: Annotated[Backend, Option(_one_of(Backend))] = "auto"
@@ -218,6 +221,9 @@ class Options(NamedTuple):
     mask_mod: Annotated[ModSpec | None, Option(None, "rule", "kMaskMod")] = None
     # If given, v is the first so many channels of k, and a forward pass need not read it.
     value_dim: Annotated[int | None, Option()] = None
+    # Of FP8 keys and values, if given as numbers on the host. Arrays are operands.
+    k_scale: Annotated[float | None, Option()] = None
+    v_scale: Annotated[float | None, Option()] = None
 
 
 OPTIONS: dict[str, Option] = {

@@ -40,12 +40,8 @@ def attention_weights(q: Array, k: Array, **options: Any) -> Array:
 
 def as_attention(q: Array, k: Array, options: Mapping[str, Any]) -> dict[str, Any]:
     """All the arguments of an attention call with the same weights. Nothing reads its v."""
-    return {
-        "q": q,
-        "k": k,
-        **with_defaults(options, "attention_weights takes q, k"),
-        **any_values(k),
-    }
+    arguments = {"q": q, "k": k, **with_defaults(options, "attention_weights takes q, k")}
+    return arguments | any_values(arguments)
 
 
 def with_defaults(options: Mapping[str, Any], takes: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.features import broadcast_operands
 from cuflash._attention.problem import Problem
 from cuflash._core.arrays import Array, Arrays, ArraySpec, Indices
-from cuflash._core.formats import format_of, gpu_format
+from cuflash._core.formats import E4M3, FLOAT16, format_of, gpu_format, to_e4m3
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Constants, PlanBuilder, Value, ceil_div, check_count
 from cuflash._core.staging import has_vector_rows
@@ -40,6 +40,8 @@ def append_kv(
     kv_lengths: Indices,
     page_table: Indices | None = None,
     cu_seqlens: Indices | tuple[Indices, Indices] | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
 ) -> None:
     """Writes new keys and values into their caches, in place and in one launch.
 
@@ -51,12 +53,15 @@ def append_kv(
     Args:
         k_cache: (..., S, Hkv, D), or with a `page_table` (pool, page size, Hkv, D).
         v_cache: The same with Dv. It and `v` are None for a cache of keys alone.
-        k: (..., T, Hkv, D), or with `cu_seqlens` (T, Hkv, D), of the caches' dtype.
+        k: (..., T, Hkv, D), or with `cu_seqlens` (T, Hkv, D), of the caches' dtype unless
+            that is FP8.
         v: The same with Dv.
         kv_lengths: (...,), or with `cu_seqlens` (n,).
         page_table: (..., pages), or with `cu_seqlens` (n, pages).
         cu_seqlens: Where each sequence's new rows start. Without a `page_table`, a pair: that, and
             where its room starts in caches of shape (S, Hkv, D).
+        k_scale, v_scale: As for `attention`. FP8 caches get `k / k_scale` and `v / v_scale`,
+            rounded to nearest and saturating. Rows that are already FP8 are copied, and take none.
 
     Raises:
         ValueError, TypeError: For a wrong shape, dtype, device or index, or a cache that overlaps
@@ -74,10 +79,18 @@ def append_kv(
     if v_cache is not None or v is not None:
         rows |= {"v_cache": take("v_cache", v_cache), "v": take("v", v)}
     _check_rows(rows, is_paged=page_table is not None, is_packed=cu_seqlens is not None)
-    q, keys = (ArraySpec((*x.shape[:-1], 1), rows["k"].dtype) for x in (rows["k"], k_cache))
+    scales = {"k_scale": k_scale, "v_scale": v_scale}
+    q, keys = (ArraySpec((*x.shape[:-1], 1), x.dtype) for x in (rows["k"], k_cache))
+    if q.dtype == E4M3.dtype and (k_scale is not None or v_scale is not None):
+        raise TypeError(f"k has dtype {q.dtype}; such rows are copied, so they take no scales")
+    q = q._replace(dtype=FLOAT16.dtype) if keys.dtype == E4M3.dtype else q  # as attention needs
     given = {"kv_lengths": kv_lengths, "page_table": page_table, "cu_seqlens": cu_seqlens}
-    problem, arrays, _ = check_call({"q": q, "k": keys, "v": keys, "window": (0, 0), **given}, take)
-    indices = {name: arrays[name] for name, _ in problem.operands}
+    given |= {"q": q, "k": keys, "v": keys, "window": (0, 0), **scales}
+    problem, arrays, _ = check_call(given, take)
+    if rows["k"].dtype != E4M3.dtype:
+        problem = problem._replace(dtype=rows["k"].dtype)
+    rows |= {name: arrays[name] for name in scales if problem.has(name)}
+    indices = {name: arrays[name] for name, _ in problem.operands if name not in scales}
 
     known = {name: x for name, x in indices.items() if isinstance(x, np.ndarray)}
     check_lengths(problem, known)
@@ -97,7 +110,9 @@ def append_kv(
 def _check_rows(rows: Arrays, *, is_paged: bool, is_packed: bool) -> None:
     """What `check_call` would also refuse, it would call by attention's names."""
     k, k_cache = rows["k"], rows["k_cache"]
-    format_of("k", k.dtype)
+    stored = E4M3.dtype if k_cache.dtype == E4M3.dtype else k.dtype
+    if not k.dtype == k_cache.dtype == E4M3.dtype:
+        format_of("k", k.dtype)
     if (k.ndim != 3 if is_packed else k.ndim < 3) or 0 in k.shape[-2:]:
         layout = "(T, Hkv, D) with cu_seqlens" if is_packed else "(..., T, Hkv, D)"
         raise ValueError(f"k has shape {k.shape}; it must be {layout}, with Hkv and D at least 1")
@@ -115,7 +130,7 @@ def _check_rows(rows: Arrays, *, is_paged: bool, is_packed: bool) -> None:
         if name in rows:
             head = k.shape[-2], (1, *rows[name].shape)[-1]
             ArraySpec((*k.shape[:-2], *head), k.dtype).check(name, rows[name])
-            ArraySpec((*k_cache.shape[:-2], *head), k.dtype).check(cache, rows[cache])
+            ArraySpec((*k_cache.shape[:-2], *head), stored).check(cache, rows[cache])
 
 
 def check_lengths(problem: Problem, known: Mapping[str, Array]) -> None:
@@ -142,14 +157,25 @@ def _on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
         if problem.pool:
             target = sequence.page_ids[keys // problem.pool[1]], keys % problem.pool[1]
         for name in _CACHES.keys() & arrays.keys():
-            arrays[_CACHES[name]][target] = arrays[name][source]
+            cache, new = arrays[_CACHES[name]], arrays[name][source]
+            if new.dtype != cache.dtype:
+                scale = arrays.get(f"{name}_scale", _number(problem, name))
+                new = to_e4m3(new, np.expand_dims(scale, -1))
+            cache[target] = new
+
+
+def _number(problem: Problem, name: str) -> float:
+    """The scale of k or of v, unless that is an array."""
+    scale: float | None = getattr(problem.options, f"{name}_scale")
+    return 1.0 if scale is None else scale
 
 
 def plan_append(builder: PlanBuilder, problem: Problem, views: Mapping[str, View]) -> None:
-    """Reads k, any v, and the index arrays. Writes some rows of k_cache and of any v_cache."""
+    """Reads k, any v, index arrays and scales. Writes some rows of k_cache and of any v_cache."""
     builder.family, element = "portable", gpu_format("k", problem.dtype)
     names = [name for name in _CACHES if name in views]
-    pieces = ceil_div(max(views[name].shape[-1] for name in names) * element.bytes, VECTOR_BYTES)
+    widest = max(views[name].shape[-1] for name in names)
+    pieces = ceil_div(widest * problem.stored.bytes, VECTOR_BYTES)
     threads = math.prod(views["k"].shape[:-1]) * pieces
     check_count(threads, "vectors of new keys")
     check_count(problem.keys, "positions in a sequence's cache")
@@ -161,7 +187,7 @@ def plan_append(builder: PlanBuilder, problem: Problem, views: Mapping[str, View
     def side(name: str) -> Value:
         if name not in views:
             return None
-        fresh, cache = views[name], views[_CACHES[name]]
+        fresh, cache, scales = views[name], views[_CACHES[name]], f"{name}_scale"
         return {
             "fresh": call.tensor(_ROLES[name]),
             "cache": call.tensor(name),
@@ -169,11 +195,13 @@ def plan_append(builder: PlanBuilder, problem: Problem, views: Mapping[str, View
             "cache_step": cache.strides[-1],
             "page_step": cache.strides[0] if problem.pool else 0,
             "columns": fresh.shape[-1],
+            "scales": call.features.array(scales) if scales in views else None,
+            "scale": _number(problem, name),
         }
 
     constants: Constants = {
         "Element": element.cuda,
-        "Word": f"u{8 * element.bytes}",
+        "Word": f"u{8 * views['k'].itemsize}",
         "kAligned": all(has_vector_rows(views[name]) for name in _ROLES if name in views),
         "kHeadDim": 0,  # here the widths are run-time values
         "kValueDim": 0,

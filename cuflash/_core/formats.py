@@ -51,7 +51,8 @@ def gpu_format(name: str, dtype: DType) -> Format:
 def to_e4m3(x: Array, scale: Array | float = 1.0) -> Array:
     """NumPy's x / scale, divided in float32 and rounded to nearest. It saturates, and 0 stays 0."""
     ratio = np.where(x == 0, x, x / np.asarray(scale, np.float32)).astype(np.float32)
-    return np.asarray(ratio.clip(-E4M3_LARGEST, E4M3_LARGEST)).astype(E4M3.dtype)
+    saturated = ratio.clip(-E4M3_LARGEST, E4M3_LARGEST)
+    return np.where(np.isnan(ratio), np.nan, saturated).astype(E4M3.dtype)  # the GPU's one NaN
 
 
 class Arithmetic(NamedTuple):

@@ -34,6 +34,8 @@ def attention(
     v: ArrayLike | None = None,
     *,
     value_dim: int | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     causal: bool = False,
     window: Window | None = None,

@@ -72,6 +72,8 @@ def ring_attention(
     """
     problem, inputs = check(locals())
     wanted = results_of(return_lse, return_max)
+    if problem.is_fp8:
+        raise TypeError(f"k has dtype {problem.stored.dtype}; in a ring it must match q's")
     if problem.options.dropout and any(n % _DROPOUT_ROWS for n in (problem.queries, problem.keys)):
         raise ValueError(
             f"q and k have {problem.queries} and {problem.keys} tokens on each device; "

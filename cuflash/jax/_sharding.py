@@ -109,8 +109,8 @@ class _Split:
 
 def _on_one_key_head(run: _Run, operands: Arrays, head: Any) -> Arrays:
     """With more devices than key heads, each holds them all and reads one."""
-    by_key = (name for name in operands if name in ROWS and "Hkv" in ROWS[name].core)
-    own = {name: jax.lax.dynamic_slice_in_dim(operands[name], head, 1, -2) for name in by_key}
+    axes = {name: axis for name in operands if name in ROWS and (axis := ROWS[name].axis("Hkv"))}
+    own = {n: jax.lax.dynamic_slice_in_dim(operands[n], head, 1, axis) for n, axis in axes.items()}
     results = run(operands | own)
     is_own = (jnp.arange(operands["k"].shape[-2]) == head)[:, None]
     return results | {n: jnp.where(is_own, results[n], 0) for n in results.keys() & {"dk", "dv"}}

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from cuflash._attention.operations import WEIGHTS
-from cuflash._attention.problem import Problem
+from cuflash._attention.problem import Problem, refuse_forward_only
 from cuflash._attention.weights import as_attention
 from cuflash.jax._arrays import Arrays, in_words, take_array, wide
 from cuflash.jax._attention import as_operands, check, may_jit
@@ -49,6 +49,8 @@ _jitted_weigh = jax.jit(_weigh, static_argnums=0)
 def _jvp(signature: Signature, inputs: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
     """Each weight grows by as much as its logit outgrows the row's lse."""
     problem: Problem = signature.on([*inputs.values()]).problem()
+    if problem.is_fp8:
+        refuse_forward_only(problem)
     weights = shares = signature(inputs)["weights"]
     if problem.options.dropout:
         whole = replace(signature, options=signature.options._replace(dropout=0.0))

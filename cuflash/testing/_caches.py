@@ -69,6 +69,7 @@ def _check_append(
     k = given["q"][..., : given["k"].shape[-2], :]
     lengths, offsets = np.array(given["kv_lengths"], np.int32), given.get("cu_seqlens")
     indices = {"kv_lengths": lengths}
+    scales = {name: given[name] for name in ("k_scale", "v_scale") if name in given}
     if (table := given.get("page_table")) is not None:  # unshared, or a page's writers would race
         ids = np.resize(random.permutation(len(given["k"])), np.shape(table))
         indices["page_table"] = np.where(drops & (np.asarray(table) < 0), -1, ids).astype(np.int32)
@@ -86,6 +87,7 @@ def _check_append(
     def append(module: Any, put: Put) -> list[Array]:
         caches = [_twin(given[name]) for name in "kv" if name in given]
         own, placed = [put(x) for x in caches], {name: put(x) for name, x in indices.items()}
+        placed |= {n: put(x) if isinstance(x, np.ndarray) else x for n, x in scales.items()}
         if starts:
             placed["cu_seqlens"] = tuple(map(put, starts)) if table is None else put(starts[0])
         module.append_kv(*own, *no_values, *map(put, new), *no_values, **placed)

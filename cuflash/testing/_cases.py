@@ -10,6 +10,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from cuflash._core.arrays import Array, Shape
+from cuflash.reference._quantize import FP8, rounded
 from cuflash.reference._variant import Pairs, Variant, as_columns, as_rows
 from cuflash.testing._values import ATTENTION_VALUES, kinds
 
@@ -93,6 +94,7 @@ class Case:
     seed: int = 0
     values: str = "normal"  # one of ATTENTION_VALUES
     pool: tuple[int, int] | None = None  # with a "page_table": how many pages, and their size
+    fp8: float = 0  # unless 0, k and v are FP8, and hold their values times this
 
     @property
     def logits(self) -> Shape:
@@ -122,6 +124,8 @@ class Case:
         ATTENTION_VALUES[self.values](noise["q"], noise["k"], noise["v"], self.dtype)
         for name in ("q", "k", "v", *self.given):
             dtype = "float32" if name == "dlse" else self.dtype
+            if self.fp8 and name in ("k", "v"):
+                dtype, noise[name] = FP8.name, rounded(noise[name] * self.fp8, 1)
             arrays[name] = self.layouts.get(name, Layout()).empty(shapes[name], dtype)
             if name in noise:
                 arrays[name][...] = noise[name]
@@ -147,7 +151,7 @@ class Case:
         """k or v as a pool, with NaN in each row that no real key lies in."""
         rows = given[name]
         pool = self.layouts.get(f"{name} pool", Layout()).empty(
-            (pages, size, *rows.shape[-2:]), self.dtype
+            (pages, size, *rows.shape[-2:]), rows.dtype
         )
         ids = np.repeat(np.asarray(given["page_table"], int), size, axis=-1)
         keys = np.broadcast_to(np.arange(self.keys), ids.shape)

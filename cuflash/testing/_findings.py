@@ -29,7 +29,7 @@ from cuflash.testing._subjects import ARRAYS, BACKENDS, Backend, Target, backend
 from cuflash.testing._variants import pair
 
 _FORMAT, _VERSION = "cuflash finding", 1
-_DTYPES = (*DTYPES, "float64", "int32", "int64", "uint32", "bool")
+_DTYPES = (*DTYPES, "float64", "float8_e4m3fn", "int32", "int64", "uint32", "bool")
 
 
 def _expression(mod: partial[Any]) -> str:

@@ -110,6 +110,9 @@ def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVaria
         variant = variant._replace(head_dim=head_dim, value_dim=value_dim)
     if dice.random() < (1 / 2 if is_wide else 1 / 12):
         variant = variant._replace(features=(*features, "latent"))
+    if variant.dtype != "float32" and dice.random() < (1 / 12 if kind == "tiles" else 1 / 3):
+        scales = dice.choice(("fp8", "fp8_by_head"))
+        variant = variant._replace(features=(*variant.features, scales))
     return variant
 
 
@@ -146,6 +149,8 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
     if would_decode and variant.kind not in ("decode", "paged"):
         few = case.queries <= _MOST_DECODED_QUERIES and "dout" not in case.given
         case = replace(case, given=("dout",)) if few else case
+        if {"fp8", "fp8_by_head"} & {*variant.features}:  # which have no gradients
+            case = replace(case, queries=max(case.queries, _MOST_DECODED_QUERIES + 1))
     if variant.head_dim > MAX_HEAD_DIM:  # which has no gradients
         case = replace(case, given=("out",) if "out" in case.given else ())
     if {"bias", "float32_bias"} & set(variant.features):  # a bias of one key counts as strided

@@ -6,6 +6,7 @@ carried through the problem's own magnitudes to the results:
 - products take their operands at the width in `Arithmetic`, so the weights P and the logits'
   gradient dS are rounded to 16 bits (or TF32) before they meet v, k, q and dout, or with
   precision="high" to the sum of two 16-bit parts;
+- FP8 keys and values enter exactly, and each of their scales is one more float32 product;
 - sums are float32 and truncate, so their error grows with their length, but along one sequence
   only up to 16,384 terms: a longer sum must be taken in runs;
 - exp and log are the hardware's approximations, and their arguments are float32;

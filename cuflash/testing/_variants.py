@@ -347,6 +347,21 @@ class _Recipe:
         self.case = replace(self.case, value_dim=min(self.case.value_dim, self.case.head_dim))
         self.options["value_dim"] = self.case.value_dim
 
+    def fp8(self, by_head: bool = False) -> None:
+        """Stored values from subnormal to saturated. It leaves no gradients to check."""
+        gain, given = self._pick(16, 1, 128, 1 / 32), set(self.case.given) & {"out"}
+        self.case = replace(self.case, fp8=gain, given=tuple(given))
+        for name in ("k_scale", "v_scale"):
+            signs = self.random.choice([1, -1, 0], self.case.kv_heads, p=[0.8, 0.15, 0.05])
+            scales = (signs * self.random.uniform(0.5, 2, len(signs)) / gain).astype(np.float32)
+            if by_head:
+                self._add(name, scales)
+            elif gain != 1 or "latent" in self.features:
+                self.options[name] = float(scales[0])
+
+    def fp8_by_head(self) -> None:
+        self.fp8(by_head=True)
+
     def maxima(self) -> None:
         self.options["return_max"] = True
 

@@ -37,7 +37,7 @@ def weights_kernels(given: Mapping[str, Any], device: Device) -> set[Kernel]:
     """Those that `fuzzed_weights` runs."""
     if "dout" in given:
         return set()
-    problem, inputs, _ = check_arguments(_of_weights(given) | any_values(given["k"]))
+    problem, inputs, _ = check_arguments(_of_weights(given) | any_values(given))
     views = {name: View.of(name, array) for name, array in inputs.items()}
     return set(WEIGHTS.plan(problem, views, device, ["weights"]).kernels)
 

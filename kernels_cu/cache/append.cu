@@ -4,22 +4,27 @@
 // follows, so sequence.cuh says which sequence owns each. Where attention clamps a length or a page
 // id, this kernel drops the row instead, for a clamped write would land on another token.
 //
-// Tiles. A thread takes the same 16 bytes of one head of one row, in K and in V. It starts its
-// loads and then finds their place. There is no shared memory and there are no barriers.
+// Tiles. A thread takes the same 16 bytes of one head of one row, in both caches. It starts its
+// loads and then finds their place. Into FP8 it rounds each value over its scale. There is no
+// shared memory and there are no barriers.
 //
 // Planner. cuflash/_cache/append.py.
 #include "attention/common/sequence.cuh"
 #include "ptx/grid.cuh"
-#include "tile/vector.cuh"
+#include "tile/rounding.cuh"
 
-using Word = PLANNED;               // an unsigned integer as wide as an element
+using Word = PLANNED;               // an unsigned integer as wide as a new element
 constexpr bool kAligned = PLANNED;  // whether all rows are made of whole aligned vectors
+
+using CacheWord = Either<kFp8, u8, Word>;
 
 // The keys, or the values. The latter have no columns if they are not given.
 struct Side {
   Tensor fresh, cache;
   i64 fresh_step, cache_step, page_step;  // bytes from column to column, and from page to page
   i64 columns;
+  Array scales;  // of each head, or else...
+  float scale;   // ...of all
 };
 
 struct Params {
@@ -57,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const u32 line = thread / params.pieces, token = line / problem.heads;
   const int head = line % problem.heads;
   const int row = token % problem.queries, example = token / problem.queries;
-  const i64 first = i64(thread % params.pieces) * Row<Word>::kRun;
+  const i64 first = i64(thread % params.pieces) * Row<CacheWord>::kRun;
   follow_previous_kernel();
   if (thread >= params.threads) return;
 
@@ -65,7 +70,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   UNROLL for (int i = 0; i < 2; ++i) {
     const Side& side = params.sides[i];
     u8* const start = side.fresh.at<u8>(problem, example, head, row);
-    vectors[i] = Row<Word>{start, side.fresh_step, side.columns}.load<kAligned>(first, 0);
+    const Row<Word> fresh = {start, side.fresh_step, side.columns};
+    if constexpr (kSameType<Word, CacheWord>) {
+      vectors[i] = fresh.load<kAligned>(first, 0);
+    } else {
+      const float scale =
+          side.scales.data ? problem.at<float>(side.scales, example, head) : side.scale;
+      float values[kRun];
+      load_run<Element, kAligned>(values, fresh, first);
+      vectors[i] = round_run(values, [&](int) { return scale; });
+    }
   }
   const Place place = place_of(params, example, row);
   if (!place.exists) return;
@@ -73,6 +87,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Side& side = params.sides[i];
     u8* const start =
         side.cache.at<u8>(problem, example, head, place.row) + place.page * side.page_step;
-    Row<Word>{start, side.cache_step, side.columns}.store<kAligned>(first, vectors[i]);
+    Row<CacheWord>{start, side.cache_step, side.columns}.store<kAligned>(first, vectors[i]);
   }
 }

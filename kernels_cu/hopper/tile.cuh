@@ -84,14 +84,17 @@ struct alignas(1024) SharedTile {
 
   // A warp starts copying the whole tile by cp.async. Lane l says how many `unit` bytes from
   // `origin` row l of each 32 lies, or kNoRow for zeros. The columns from `column_count` on are
-  // zeros too, and lie in the last panel.
+  // zeros too, and lie in the last panel. If the rows hold a narrower type, each 16 bytes land
+  // where their first column belongs.
+  template <class Stored = T>
   DEVICE void gather(const u8* origin, int unit, const int (&places)[(kRows + 31) / 32],
                      int column_count) {
-    constexpr int kLanes = kRowBytes / 16, kRowsAtOnce = 32 / kLanes;
+    constexpr int kRun = 16 / sizeof(Stored), kLanes = kPanelColumns / kRun,
+                  kRowsAtOnce = 32 / kLanes;
     const u32 lane = opaque(lane_index());  // or each target would keep a register for good
-    const int own_row = lane / kLanes, own_column = lane % kLanes * 8;
+    const int own_row = lane / kLanes, own_column = lane % kLanes * kRun;
     const u32 start = swizzle(offset(own_row, own_column));
-    origin = reinterpret_cast<const u8*>(opaque(i64(origin + own_column * sizeof(T))));
+    origin = reinterpret_cast<const u8*>(opaque(i64(origin + own_column * sizeof(Stored))));
     UNROLL for (int top = 0; top < kRows; top += 16) {
       int own[16 / kRowsAtOnce];  // all are fetched before the first copy waits for one
       UNROLL for (int row = 0; row < 16; row += kRowsAtOnce) {
@@ -103,7 +106,8 @@ struct alignas(1024) SharedTile {
           const bool inside =
               column + kPanelColumns < kColumns || own_column + column < column_count;
           copy_async(moved(start, swizzle(offset(top + row, column))),
-                     origin + i64(place) * unit + column * sizeof(T), place != kNoRow && inside);
+                     origin + i64(place) * unit + column * sizeof(Stored),
+                     place != kNoRow && inside);
         }
       }
     }

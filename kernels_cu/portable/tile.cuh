@@ -63,12 +63,12 @@ class Operand {
   u32 start;
 };
 
-template <int kRowCount, int kColumnCount>
+template <int kRowCount, int kColumnCount, int kMostVectors = 8>
 struct alignas(128) SharedTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
-  static constexpr int kPanelVectors = kColumns % (8 * kVector) == 0   ? 8
-                                       : kColumns % (4 * kVector) == 0 ? 4
-                                                                       : 2;
+  static constexpr int kPanelVectors = kColumns % (kMostVectors * kVector) == 0 ? kMostVectors
+                                       : kColumns % (4 * kVector) == 0          ? 4
+                                                                                : 2;
   static constexpr int kPanelColumns = kPanelVectors * kVector, kRowBytes = 16 * kPanelVectors;
   static_assert(kRows % 16 == 0 && kColumns % 16 == 0);
   u8 bytes[kRows * kColumns * sizeof(Element)];

@@ -56,3 +56,11 @@ DEFINE_WIDEN(f16, "fma.rn.f16x2", 1, 0x5c00, 0x5868)    // 2^8, and 141
 DEFINE_WIDEN(bf16, "fma.rn.bf16x2", 4, 0x7b80, 0x7b0d)  // 2^120, and 141 * 2^112
 #undef DEFINE_WIDEN
 #endif
+
+// A word's four values, as two such pairs. Split like this, its high half needs no shift.
+template <class T>
+DEVICE uint2 widen_four(T type, u32 word) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return {widen_pair(type, low), widen_pair(type, high)};
+}

@@ -34,6 +34,22 @@ DEVICE void load_matrices(u32 (&matrices)[4], const void* row) {
   }
 }
 
+// Two of them, at which the first 16 lanes point.
+template <bool kTransposed>
+DEVICE void load_matrices(u32 (&matrices)[2], const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(matrices[0]), "=r"(matrices[1])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(matrices[0]), "=r"(matrices[1])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
 // Transposes one such matrix, of which each lane has the pair that `load_matrices` would give it.
 DEVICE u32 transpose_matrix(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -16,6 +16,7 @@ from tests.support.backends import EMULATED_PORTABLE, NUMPY, PORTABLE, on
 from tests.support.executors import plans_of
 from tests.support.inputs import normal
 
+FP8 = "float8_e4m3fn"
 ON_DEVICE = (PORTABLE, EMULATED_PORTABLE)
 TABLE = [[7, 2, 5], [0, 8, 3], [6, 1, 4]]
 CALLS = {  # the leading axes of the caches and of the new rows, and the index data
@@ -86,6 +87,45 @@ def test_the_reference_ends_each_sequence_at_its_length():
 def test_the_new_rows_end_at_the_lengths(backend, name):
     arrays = arrays_of(*CALLS[name])
     assert check(backend, arrays)["k_cache"].tobytes() != arrays["k_cache"].tobytes()
+
+
+def into_fp8(arrays):
+    return arrays | {x: normal(arrays[x].shape, FP8) for x in ("k_cache", "v_cache")}
+
+
+@on(NUMPY, *ON_DEVICE)
+@pytest.mark.parametrize(
+    ("name", "dtype", "dims"),
+    [("packed pages", "bfloat16", (32, 16)), ("plain", "float32", (35, 7))],
+)
+def test_an_fp8_cache_gets_the_rows_over_their_scales(backend, name, dtype, dims):
+    arrays = into_fp8(arrays_of(*CALLS[name], dtype, dims))
+    arrays["k"][..., :5] = 1, -3e38, np.inf, -np.nan, 0
+    scales = {"k_scale": np.float32([0.25, 0]), "v_scale": np.float32([0.003, -70])}
+    found = check(backend, arrays | scales)["k_cache"][..., :5].astype(float)
+    written = found[np.isnan(found[..., 0, 3])]
+    assert len(written) > 5
+    assert np.all(written[..., [0, 1, 2, 4]] == [[4, -448, 448, 0], [448, -448, 448, 0]])
+
+
+@on(NUMPY, PORTABLE)
+def test_a_scale_may_be_a_number_and_fp8_rows_are_copied(backend):
+    arrays = into_fp8(arrays_of(*CALLS["no batch"]))
+    right = arrays | {"k_cache": (arrays["k"] * 4).astype(FP8), "v_cache": arrays["v"].astype(FP8)}
+    backend._call(lambda own: cuflash.append_kv(**own, k_scale=0.25) or {}, arrays)
+    copied = check(backend, into_fp8(arrays) | {x: right[f"{x}_cache"].copy() for x in "kv"})
+    for name in ("k_cache", "v_cache"):
+        assert arrays[name].tobytes() == right[name].tobytes() == copied[name].tobytes()
+
+
+def test_scales_need_rows_to_round():
+    arrays = arrays_of(*CALLS["plain"])
+    with pytest.raises(TypeError, match="k_scale is given for a cache of bfloat16"):
+        cuflash.append_kv(**arrays, k_scale=2)
+    with pytest.raises(ValueError, match=r"v_scale has shape \(3,\)"):
+        cuflash.append_kv(**into_fp8(arrays), v_scale=np.ones(3, np.float32))
+    with pytest.raises(TypeError, match="such rows are copied, so they take no scales"):
+        cuflash.append_kv(**arrays_of(*CALLS["plain"], FP8), k_scale=2)
 
 
 @on(NUMPY, *ON_DEVICE)

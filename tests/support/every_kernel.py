@@ -252,6 +252,7 @@ _ATTENTION = {
         },
     ),
 }
+_ATTENTION["fp8 pages"] = replace(_ATTENTION["pages"], options={"k_scale": 0.06}, fp8=16)
 _PORTABLE_ATTENTION = {
     "float32": replace(_PLAIN, dtype="float32"),
     "doubles": replace(_PLAIN, dtype="float32", value_dim=140, options={"precision": "high"}),

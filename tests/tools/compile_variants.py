@@ -114,6 +114,15 @@ def latent(heads, **options):
     return partial(cuflash.attention, *call.args[:2], **call.keywords)
 
 
+def fp8(call):
+    """A call that `forward` gives, on an FP8 cache with a scale for each head."""
+    q, k, _ = call.args
+    cache, scales = np.empty(k.shape, ml_dtypes.float8_e4m3fn), _PER_HEAD[:1]
+    return partial(
+        call.func, q, cache, cache.copy(), k_scale=scales, v_scale=scales, **call.keywords
+    )
+
+
 def weights(call):
     """The weights of a call that `attention` or `forward` gives."""
     return partial(cuflash.attention_weights, *call.args[:2], **call.keywords)
@@ -169,6 +178,8 @@ def hopper_calls():
         yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
     yield "attention 512", attention(BFLOAT16, (512, 512))
     yield "latent", latent(128)
+    for dim, page_size in ((64, None), (128, 16), (256, 16), (512, None)):
+        yield f"fp8 prefill {dim}", fp8(forward(BFLOAT16, dim, TOKENS, HEADS, page_size))
     yield "derivatives 64", moving(attention(BFLOAT16, (64, 64)))
     yield "derivatives 128", moving(attention(BFLOAT16, (128, 128)), "tu")
     yield "prefill paged beside decoding", partial(packed_pages, TOKENS)
@@ -242,6 +253,8 @@ def portable_calls():
     yield "decode paged long", forward(BFLOAT16, 128, 1, HEADS, page_size=16, keys=2**17)
     yield "decode paged 256", forward(BFLOAT16, 256, 8, HEADS, page_size=16)
     yield "decode paged float32", forward(np.float32, 256, 1, HEADS, page_size=16)
+    yield "fp8 decode", fp8(forward(BFLOAT16, 128, 1, HEADS, page_size=16, keys=2**17))
+    yield "fp8 prefill", fp8(forward(BFLOAT16, 128, TOKENS, HEADS, backend="portable"))
     yield "decode latent", latent(16, backend="portable")
     yield "attention 512", attention(BFLOAT16, (512, 512), backend="portable")
     yield "decode packed pages", packed_pages

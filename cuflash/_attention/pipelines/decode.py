@@ -33,6 +33,7 @@ _SHAPES = {
     64: ((64, 64, 4), (64, 32, 4), (64, 16, 4), *_NARROW_SHAPES),
 }
 _SMALLEST_SHAPE = (16, 16, 1)  # for values that take several warps across
+_FP8_KEYS = 128  # or a step's fixed cost would weigh twice as much on each byte
 _STAGES = (4, 3, 2)
 
 
@@ -77,7 +78,7 @@ class Tiles(NamedTuple):
 
     def stage_bytes(self, call: Planning) -> int:
         width = call.head_dim + (0 if call.values_in_keys else call.value_dim)
-        return self.columns * width * call.element.bytes
+        return self.columns * width * call.problem.stored.bytes
 
     def registers(self, call: Planning) -> int:
         """A thread's share of O and S. Split floats need room for both sides' parts."""
@@ -98,6 +99,7 @@ class Tiles(NamedTuple):
     def keeps_up_alone(self, call: Planning) -> bool:
         """Whether one block can take a multiprocessor's share of the memory's bandwidth."""
         is_light = self.rows == SLAB_ROWS and self.warps >= 4 and not call.features.needs_registers
+        is_light = is_light and not call.problem.is_fp8
         return is_light and (self.stages - 1) * self.stage_bytes(call) >= _BYTES_IN_FLIGHT
 
 
@@ -118,6 +120,8 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
     rows = call.problem.group * _usual_queries(call)
     rows = next((size for size in _SHAPES if rows <= size), max(_SHAPES))
     shapes = _SHAPES[rows]
+    if call.problem.is_fp8 and rows < max(_SHAPES):
+        shapes = ((rows, _FP8_KEYS, 4), *shapes)
     if split.by_segments(call.problem):  # no two warps may share a row
         shapes = tuple(shape for shape in shapes if shape[0] == SLAB_ROWS * shape[2])
     if (across := _warps_across(call)) > 1:

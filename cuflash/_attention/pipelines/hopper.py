@@ -79,7 +79,7 @@ def tma_tensor(call: Planning, name: str, tile_rows: int, tile_columns: int) -> 
 
 def box_rows(call: Planning, tile_rows: int) -> int:
     """Of sources/page_boxes.cuh, or 0 if TMA cannot copy this call's pages."""
-    if not call.problem.pool:
+    if not call.problem.pool or call.problem.is_fp8:
         return 0
     rows, pools = math.gcd(call.problem.pool[1], tile_rows), (call.views[name] for name in "kv")
     suit = all(_ascends(x, -4) and _pool_planes(x).total <= MAX_PLANES for x in pools)

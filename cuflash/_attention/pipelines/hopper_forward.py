@@ -8,7 +8,7 @@ from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import Planning
-from cuflash._attention.planning.pages import can_gather, page_table
+from cuflash._attention.planning.pages import can_gather, gathers, page_table
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, Value, round_up
 
@@ -59,7 +59,7 @@ def _stored_dims(call: Planning) -> tuple[int, int]:
 def configs(call: Planning) -> list[ForwardTiles] | Refusal:
     if call.problem.is_wide:
         return "the Hopper forward pass is for narrow heads"
-    if call.problem.pool and not all(can_gather(call.views[name]) for name in "kv"):
+    if gathers(call) and not all(can_gather(call, name) for name in "kv"):
         return "the Hopper forward pass cannot number the rows of this pool in 32 bits"
     if (usual := by_rule(call)) is None:
         return "no tile of the Hopper forward pass fits"
@@ -68,7 +68,7 @@ def configs(call: Planning) -> list[ForwardTiles] | Refusal:
     speeds = {ForwardTiles(*row): x for (row,), x in tile_table.listed(call, "forward").items()}
     if call.problem.options.deterministic:  # the width orders the sums, so it must not vary
         speeds = {tiles: x for tiles, x in speeds.items() if tiles.columns == usual.columns}
-    if call.problem.pool:  # larger tiles would leave the gathering warps no registers
+    if gathers(call):  # larger tiles would leave the gathering warps no registers
         speeds = {x: speeds[x] for x in speeds if x.rows == usual.rows and x.columns <= 160}
     return tile_table.ranked(call.problem, speeds) or [usual]
 
@@ -135,7 +135,7 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
 
 def _sources(call: Planning, tiles: ForwardTiles) -> dict[str, Value]:
     widths = dict(zip("kv", _stored_dims(call), strict=True))
-    if call.problem.pool:
+    if gathers(call):
         pools = {f"{x}_pool": hopper.pool(call, x, tiles.columns, widths[x]) for x in widths}
         return pools | {"pages": page_table(call)}
     return {name: hopper.tma_tensor(call, name, tiles.columns, widths[name]) for name in widths}

@@ -53,6 +53,8 @@ def _tiles(call: Planning, pieces: int) -> ForwardTiles | None:
     # Masks and features take registers in proportion to a tile's columns.
     roomy = budget > TIGHT_BUDGET and call.device.arch < BLACKWELL
     widest = 128 if roomy and call.value_dim > 32 and not call.problem.pool else 64
+    if call.problem.is_fp8:  # and so does widening
+        widest = 64 if call.value_dim < 192 else 32
     shapes = _SHAPES if call.element in HALVES else _FLOAT_SHAPES
     candidates = (ForwardTiles(*shape, pieces) for shape in shapes)
     return choose(call, (tiles for tiles in candidates if tiles.columns <= widest), budget)

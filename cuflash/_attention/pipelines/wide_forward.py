@@ -7,7 +7,7 @@ from cuflash._attention.pipelines import hopper
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, GROUP_ROWS
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import Planning
-from cuflash._attention.planning.pages import can_gather, page_table
+from cuflash._attention.planning.pages import can_gather, gathers, page_table
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, Value, round_up
 
 _MOST_QUERIES = 16  # of a call that always packs its heads
@@ -31,7 +31,7 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
         return "the wide forward pass is for wide heads"
     if split.by_segments(problem):
         return "the wide forward pass does not sum by segments"
-    if problem.pool and not all(can_gather(call.views[name]) for name in "kv"):
+    if gathers(call) and not all(can_gather(call, name) for name in "kv"):
         return "the wide forward pass cannot number the rows of this pool in 32 bits"
     # The width orders the sums, so it does not depend on where V lies.
     columns = 32 if call.arithmetic.refines else 64
@@ -86,7 +86,7 @@ def plan(call: Planning, tiles: Tiles) -> None:
         replace(kernel, starts_early=True),
         blocks,
         q=call.tensor("q"),
-        **{"pools" if problem.pool else "parts": parts},
+        **{"pools" if gathers(call) else "parts": parts},
         pages=page_table(call),
         problem=values,
         results=pieces.results,
@@ -100,5 +100,5 @@ def _part(call: Planning, name: str, rows: int, first: int, width: int) -> Value
     if width == 0 or (name == "v" and call.values_in_keys):
         return None
     views = {**call.views, name: call.views[name].columns(first, width)}
-    source = hopper.pool if call.problem.pool else hopper.tma_tensor
+    source = hopper.pool if gathers(call) else hopper.tma_tensor
     return source(Planning(call.builder, call.problem, views), name, rows, width)

@@ -164,7 +164,7 @@ class Planning:
     def streamed_bytes(self, *, key_rows: bool, sums_dq: bool) -> int:
         """What the works of one query head stream past their rows."""
         problem = self.problem
-        row_bytes = (self.head_dim + self.value_dim) * problem.dtype.itemsize
+        row_bytes = (self.head_dim + self.value_dim) * problem.stored.bytes
         if key_rows:
             return problem.queries * (row_bytes + sums_dq * 4 * self.head_dim)
         return max(problem.keys, 1) * row_bytes

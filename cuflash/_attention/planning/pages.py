@@ -4,7 +4,6 @@ import math
 
 from cuflash._attention.planning.call import Planning
 from cuflash._core.plan import Value, ceil_div
-from cuflash._core.view import View
 
 _KEY_BITS = 31
 
@@ -28,8 +27,13 @@ def page_table(call: Planning) -> Value:
     }
 
 
-def can_gather(pool: View) -> bool:
-    """Whether sources/page_gather.cuh can read it. The axes are (..., page size, Hkv, pool, D)."""
-    rows = pool.with_axes([-4, -2])
+def gathers(call: Planning) -> bool:
+    """Whether the Hopper kernels take K and V as pools (sources/page_gather.cuh)."""
+    return call.problem.pool is not None or call.problem.is_fp8
+
+
+def can_gather(call: Planning, name: str) -> bool:
+    """Whether that source can read it. A pool's axes are (..., page size, Hkv, pool, D)."""
+    rows = call.views[name].with_axes([-4, -2] if call.problem.pool else [-3])
     unit = math.gcd(*rows.steps, 2**30)
     return max(map(abs, rows.bounds)) // unit < 2**31

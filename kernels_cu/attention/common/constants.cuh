@@ -10,6 +10,10 @@ constexpr int kValueDim = PLANNED;
 constexpr int kHeadUsed = PLANNED_OR(kHeadDim);
 constexpr int kValueUsed = PLANNED_OR(kValueDim);
 
+// Whether K and V are FP8 in memory. They are widened to Element, exactly, on their way to
+// products.
+constexpr bool kFp8 = PLANNED_OR(false);
+
 // Whether a forward pass reads V from the first columns of K's tiles.
 constexpr bool kValuesInKeys = PLANNED_OR(false);
 

@@ -26,6 +26,9 @@ constexpr int kBiasGradient = PLANNED_OR(0);           // this pass's SumStep fo
 constexpr bool kAlibi = PLANNED_OR(false);             // logits fall with distance
 constexpr bool kSinks = PLANNED_OR(false);             // each head has one more logit
 using SinkElement = PLANNED_OR(float);                 // its type, and dsinks's
+// features/stored_scales.cuh
+constexpr bool kKeyScales = PLANNED_OR(false);    // k_scale is an array
+constexpr bool kValueScales = PLANNED_OR(false);  // v_scale is
 // long_sums.cuh
 constexpr bool kLongSums = PLANNED_OR(false);  // a walk may be too long for one sum
 // results.cuh
@@ -99,6 +102,9 @@ struct Problem {
   // features/logits.cuh and features/bias_gradient.cuh
   Real softcap, scale_over_softcap;
   Array scales, cap, bias, alibi_slopes, sinks, dbias_sums, dbias_peaks;
+  // features/stored_scales.cuh
+  Array k_scales, v_scales;
+  Real v_scale;
   // work.cuh
   Array origin;
   // features/dropout.cuh

@@ -29,6 +29,7 @@ struct Results {
       rows[half] = softmax.finish(
           half, problem,
           has_sink ? sink_logit(problem, work.example, work.head + own.head) : minus_infinity());
+      if constexpr (kFp8) rows[half].output_scale *= value_scale(problem, work.example, work.head);
       scales.factors[half] = rows[half].empty ? 0 : rows[half].output_scale;
     }
     if (!lse.data && !stats.data && !kReturnsMax) return scales;

@@ -3,6 +3,7 @@
 #pragma once
 #include "attention/common/walk.cuh"
 #include "attention/features/logits.cuh"
+#include "attention/features/stored_scales.cuh"
 #include "attention/features/visibility.cuh"
 
 // Where a warp's fragment lies in the score matrix.
@@ -153,6 +154,10 @@ DEVICE void for_each_logit(const Real (&products)[kValues],
 template <bool kKeyRows, int kValues, class Observe>
 DEVICE void make_scores(Real (&scores)[kValues], const Problem& problem, const Slab& slab,
                         Observe observe) {
+  if constexpr (kKeyScales) {
+    const Real factor = key_scale(problem, slab.work.example, slab.visit.head);
+    scale_rows(scores, factor, factor);
+  }
   if constexpr (kChangesScores) {
     const Visibility<kKeyRows, kValues> visible(problem, slab);
     for_each_logit(scores, visible, problem, slab, [&](int i, const Logit& logit) {

@@ -12,7 +12,7 @@
 // Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of
 // rows. Warps with the same slab share out each tile's keys, and merge their sums at the end. Wide
 // values take several warps across, which find the same scores and each sum some of the columns.
-// With kValuesInKeys there are no tiles of V.
+// With kValuesInKeys there are no tiles of V. With kFp8 the stages hold bytes (fp8_tile.cuh).
 //
 // Barriers. One a step, which hands over the oldest stage and frees the one before it. Two more
 // surround the merge, which reuses the stages' memory. With kMostQueries it does not wait for the
@@ -53,17 +53,19 @@ constexpr int kRunTiles = kBySegments ? kSegmentTiles : kRunColumns / kWarpKeys;
 static_assert(!kBySegments || (kLongSums && kWarps == kOwners), "warps' parts would merge last");
 
 // Each warp's keys are the rows of a tile of their own, so that they are a whole operand.
+template <int kColumns>
+using WarpTile = Either<kFp8, Fp8Tile<kWarpKeys, kColumns>, SharedTile<kWarpKeys, kColumns>>;
 struct KeysAndValues {
-  SharedTile<kWarpKeys, kHeadDim> k[kTileK / kWarpKeys];
-  SharedTile<kWarpKeys, kValueDim> v[kTileK / kWarpKeys];
+  WarpTile<kHeadDim> k[kTileK / kWarpKeys];
+  WarpTile<kValueDim> v[kTileK / kWarpKeys];
 };
 union KeysAsValues {
-  SharedTile<kWarpKeys, kHeadDim> k[kTileK / kWarpKeys], v[kTileK / kWarpKeys];
+  WarpTile<kHeadDim> k[kTileK / kWarpKeys], v[kTileK / kWarpKeys];
 };
 using Stage = Either<kValuesInKeys, KeysAsValues, KeysAndValues>;
 
 struct Shared {
-  KeptTile<kTileQ, kHeadDim> q;
+  Either<kFp8, TileInFours<kTileQ, kHeadDim>, KeptTile<kTileQ, kHeadDim>> q;
   union {
     Stage stages[kStages];
     WarpParts<kOwners, kWarpColumns / 2> parts;
@@ -173,6 +175,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   __syncthreads();
 
   if (!shared.parts.merge(softmax, o[0], problem)) return;
+  if constexpr (kFp8) put_in_order(o[0]);
   if (shared.slot < 0) {
     params.results.store<Element>(o[0], softmax, problem, shared.work, slab_offset(),
                                   first_column());

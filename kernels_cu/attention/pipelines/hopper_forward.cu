@@ -67,7 +67,7 @@ constexpr int kWorkStages = 4;
 // How many key tiles before a work's end the next is drawn. More would hide its queries' latency
 // better, and fewer would better give it to the block that is free first.
 constexpr int kNotice = 2;
-constexpr int kProducerRegisters = kPaged ? 56 : (kMathGroups == 2 ? 24 : 32);
+constexpr int kProducerRegisters = kGathers ? 56 : (kMathGroups == 2 ? 24 : 32);
 
 struct Shared {
   SharedTile<Element, kTileQ, kHeadStored, kHeadUsed> q[kQStages];
@@ -119,7 +119,7 @@ DEVICE void open_works(const Params& params, Shared& shared) {
 
 template <bool kValues>
 DEVICE auto source_of(const Params& params, const Work& work) {
-  if constexpr (kPaged) {
+  if constexpr (kGathers) {
     return pages_of<kTileQ, kTileK>(kValues ? params.v_pool : params.k_pool, params.pages,
                                     params.problem, work);
   } else {

@@ -38,8 +38,8 @@ constexpr int kSlabs = kTileQ / kWarps / kSlabRows;
 
 struct Shared {
   KeptTile<kTileQ, kHeadDim> q;
-  SharedTile<kTileK, kHeadDim> k;
-  SharedTile<kTileK, kValueDim> v;
+  CacheTile<kTileK, kHeadDim> k;
+  CacheTile<kTileK, kValueDim> v;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -72,11 +72,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   clear(o);
   for (u32 visits = 1; more; ++visits) {
     const Visit visit = upcoming;
-    finish_loads();
+    finish_loads(shared.k);
     source.load_values(shared.v, visit.column);
     multiply(s, shared.q.rows<kLeft>(first_row), shared.k.rows<kRight>());
 
-    finish_loads();
+    finish_loads(shared.v);
     more = walk.remaining;
     if (more) load_keys();
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {

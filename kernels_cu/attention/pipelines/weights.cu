@@ -34,7 +34,7 @@ struct Params {
 
 struct Shared {
   KeptTile<kTileQ, kHeadDim> q;
-  SharedTile<kTileK, kHeadDim> k[1];
+  CacheTile<kTileK, kHeadDim> k[1];
 };
 static_assert(sizeof(Shared) <= kSharedBytes && kTileQ == kWarps * kSlabRows);
 
@@ -101,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   OnlineSoftmax softmax;
   Real s[1][kTileK / 2], factors[2] = {};
   NO_UNROLL for (int step = 0; step < 2 * tiles.count; ++step) {
-    finish_loads();
+    finish_loads(shared.k[0]);
     multiply(s, shared.q.rows<kLeft>(slab_offset()), shared.k[0].rows<kRight>());
     __syncthreads();
     if (step + 1 < 2 * tiles.count) load_keys(step + 1);

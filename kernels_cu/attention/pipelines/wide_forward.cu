@@ -37,7 +37,7 @@ constexpr int kLeftKeyColumns = PLANNED;  // where K is cut
 struct Params {
   Tensor q;
   TmaTensor parts[4];  // left and right K, then left and right V
-  Pool pools[4];       // the same, with kPaged
+  Pool pools[4];       // the same, with kGathers
   PageTable pages;
   Problem problem;
   Schedule schedule;
@@ -127,7 +127,7 @@ DEVICE void produce(const Params& params, Shared& shared) {
     Ring<kStages>& ring = shared.rings[kPart];
     Cursor<kStages> at;
     Tiles tiles(problem, shared);
-    if constexpr (kPaged) {
+    if constexpr (kGathers) {
       const int columns = (kPart < 2 ? problem.head_dim : problem.value_dim) - start_of(kPart);
       if (!tiles.remain()) return;
       auto source = pages_of<kTileQ, kTileK>(params.pools[kPart], params.pages, problem, work);
@@ -291,7 +291,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     shared.slot = pieces.count > 1 ? slot : -1;
   }
   __syncthreads();
-  specialise_by_warps<2, kPaged ? 56 : 40>(
+  specialise_by_warps<2, kGathers ? 56 : 40>(
       [&](int warp) {
         if (warp == 0) produce<0>(params, shared);
         if (warp == 1) produce<1>(params, shared);

@@ -2,6 +2,17 @@
 #pragma once
 #include "attention/sources/page_table.cuh"
 #include "attention/sources/plane.cuh"
+#include "portable/fp8_tile.cuh"
+
+// A tile for a cache's rows, which holds Elements once `finish_loads(tile)` has returned.
+template <int kRows, int kColumns>
+using CacheTile = Either<kFp8, WidenedTile<kRows, kColumns>, SharedTile<kRows, kColumns>>;
+
+template <class Tile>
+DEVICE void finish_loads(Tile& tile) {
+  if constexpr (kFp8) copy_async_commit(), copy_async_wait<0>(), tile.widen();
+  finish_loads();
+}
 
 // Reads the keys in `seen` of one key head of one sequence, kKeys at a time. No other row is read,
 // nor its page id.
@@ -41,7 +52,6 @@ class CacheSource {
 
  private:
   static constexpr int kPlaces = (kKeys + 31) / 32;
-  static_assert(kPlaces <= 2);
 
   struct Place {
     int page;
@@ -56,7 +66,7 @@ class CacheSource {
         : cache(cache), start(cache.start(problem, work)) {}
 
     DEVICE const Element* at(Place place) const {
-      return reinterpret_cast<const Element*>(start + place.page * cache.page +
+      return reinterpret_cast<const Element*>(start + u32(place.page) * cache.page +
                                               place.row * cache.rows.row);
     }
   };
@@ -72,10 +82,11 @@ class CacheSource {
     UNROLL for (int i = 0; i < kTiles; ++i) copy(tiles[i], head, first, columns, i * Tile::kRows);
   }
 
-  // Of key `first + offset`. A warp's offsets all lie on one side of 32.
+  // Of key `first + offset`. A warp's offsets all lie in the same 32.
   DEVICE Place place(int first, u32 offset) const {
     if constexpr (!kPaged) return {0, nearest_seen(first + offset)};
-    const Place held = offset < 32 ? places[0] : places[kPlaces - 1];
+    Place held = places[0];
+    UNROLL for (int i = 1; i < kPlaces; ++i) held = offset < 32 * i ? held : places[i];
     return {pages.clamped(__shfl_sync(kAllLanes, held.page, offset % 32)),
             __shfl_sync(kAllLanes, held.row, offset % 32)};
   }

@@ -9,3 +9,8 @@ struct e4m3 {
 u16 pack_pair(e4m3, float low, float high);
 u32 widen_pair(f16, u16 pair);
 u32 widen_pair(bf16, u16 pair);
+
+template <class T>
+uint2 widen_four(T type, u32 word) {
+  return {widen_pair(type, word), widen_pair(type, word >> 16)};
+}

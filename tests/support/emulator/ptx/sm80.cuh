@@ -22,6 +22,13 @@ void load_matrices(u32 (&matrices)[4], const void* row) {
   emulator::load_matrices(matrices, row, kTransposed);
 }
 
+template <bool kTransposed>
+void load_matrices(u32 (&matrices)[2], const void* row) {
+  u32 all[4];
+  emulator::load_matrices(all, row, kTransposed);
+  matrices[0] = all[0], matrices[1] = all[1];
+}
+
 inline u32 transpose_matrix(u32 pair) {
   const int lane = threadIdx.x % 32, column = lane / 4;
   const auto from_row = [&](int row) {
