@@ -9,6 +9,7 @@ from cuflash.jax._attention import attention
 from cuflash.jax._drop_in import dot_product_attention, flax_attention
 from cuflash.jax._matmul import matmul
 from cuflash.jax._merge import merge_attention
+from cuflash.jax._quantize import quantize
 from cuflash.jax._ring import ring_attention
 from cuflash.jax._weights import attention_weights
 
@@ -19,6 +20,7 @@ __all__ = [
     "flax_attention",
     "matmul",
     "merge_attention",
+    "quantize",
     "ring_attention",
 ]
 
