@@ -13,6 +13,7 @@ from cuflash.bench import (
     _ablation,
     _caches,
     _decoding,
+    _fp8_cache,
     _latent,
     _matmul,
     _plot,
@@ -163,6 +164,9 @@ SUITES = {
     "prefill": Suite("TFLOP/s of one head, with its keys split and not", _decoding.prefill, {}),
     "serving": Suite("TFLOP/s of paged prefill and of mixed steps", _serving.cases, {}),
     "latent": Suite("TFLOP/s and GB/s of latent decoding", _latent.cases, {}, _latent.rows),
+    "fp8-cache": Suite(
+        "microseconds with an FP8 cache, and with 16 bits", _fp8_cache.cases, {}, _fp8_cache.rows
+    ),
     "caches": Suite(
         "GB/s of rope and append_kv, beside a copy",
         _caches.cases,

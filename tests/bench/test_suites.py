@@ -19,6 +19,7 @@ from cuflash.bench import (
     _attention,
     _caches,
     _decoding,
+    _fp8_cache,
     _latent,
     _matmul,
     _measure,
@@ -60,6 +61,10 @@ SMALL_SUITES = {  # the cases, and the keys of a row
     "latent": (
         functools.partial(_latent.cases, shapes=[Shape(2, 128, 4, 1, 576, True, queries=2)]),
         "case|TFLOP/s|GB/s|error",
+    ),
+    "fp8-cache": (
+        functools.partial(_fp8_cache.cases, shapes=[replace(SMALL, queries=2)]),
+        "case|FP8|16-bit|ratio|error",
     ),
     "weights": (
         functools.partial(_weights.cases, shapes=[SMALL, Shape(1, 90, 4, 2, 16, True, queries=3)]),
@@ -114,7 +119,7 @@ def test_a_suite_passes_its_checks_and_keeps_its_keys(rows_of, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["decode", "weights", *GPU_SUITES])
+@pytest.mark.parametrize("name", ["decode", "fp8-cache", "weights", *GPU_SUITES])
 def test_a_suite_runs_on_a_gpu(rows_of, monkeypatch, name):
     monkeypatch.setattr(_ablation, "_profile", list)
     cases, keys = (SMALL_SUITES | GPU_SUITES)[name]

@@ -53,7 +53,11 @@ def test_perplexity_is_xlas_on_a_checkpoint_in_gpt2s_format(tmp_path):
     config = {"n_layer": 1, "n_head": 2, "n_positions": 40, "layer_norm_epsilon": 1e-5}
     (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
     (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "text").write_text("abacbbc" * 9)
+    (tmp_path / "text").write_text("abacbbc" * 13)
 
-    results = main([str(tmp_path / "text"), f"--model={tmp_path}"])
+    arguments = [str(tmp_path / "text"), f"--model={tmp_path}", "--windows=3"]
+    results = main(arguments)
     assert results["cuflash"] == pytest.approx(results["xla"], rel=1e-5)
+    exact, *rounded = main([*arguments, "--eight-bits"]).values()
+    assert exact not in rounded
+    assert [exact, *rounded] == pytest.approx([results["xla"]] * (1 + len(rounded)), rel=0.02)
