@@ -91,7 +91,7 @@ class Backend:
 
     def kernels(self, case: Case, device: Device) -> set[Kernel]:
         """All that a family compiles to run the case."""
-        given = case.arguments() | {"backend": self.name}
+        given = {"v": None} | case.arguments() | {"backend": self.name}
         problem, inputs, _ = check_arguments(given)
         inputs |= {name: given[name] for name in case.given}
         passes = {FORWARD: [*results_of(case.return_lse, "return_max" in given)]}

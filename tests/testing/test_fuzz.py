@@ -253,6 +253,7 @@ def test_a_job_that_dies_or_hangs_has_a_finding(fuzz, monkeypatch, target, messa
         # balance.cu, combine.cu, and decode.cu with the stages for equal and for balanced pieces
         ("hopper", ("decode", "float16", 128, 128, "default", ("positions",), range(17, 33)), 4),
         ("portable", ("paged", "float32", 64, 64, "default", ("pages",), range(33, 81)), 3),
+        ("portable", ("decode", "float16", 64, 64, "default", ("latent", "fp8"), range(1, 17)), 3),
     ],
 )
 def test_a_variants_cases_share_their_kernels(family, variant, most):
