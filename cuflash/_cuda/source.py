@@ -61,22 +61,27 @@ def _fill_in(text: str, kernel: Kernel) -> str:
 
 def _wgmma(operand: str, n: int) -> str:
     """The specialisation of `Wgmma` (see ptx/sm90.cuh) for one operand type and width."""
-    count = n // 2
+    count, is_integer, is_byte = n // 2, operand == "s8", operand in ("s8", "e4m3")
+    total, letter, suffix = ("int", "r", "s32") if is_integer else ("float", "f", "f32")
     sums = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    outputs = ", ".join(f'"+{letter}"(d[{i}])' for i in range(count))
     flag, b, transposed_b, *a = (f"%{count + i}" for i in range(7))
-    name = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{operand}.{operand}"
+    # Integers cannot be negated on the way in, and bytes cannot be transposed.
+    rest = f"{b}, p" if is_integer else f"{b}, p, 1, 1"
+    shared, held = ("", "") if is_byte else (f", {a[1]}, {transposed_b}", f", {transposed_b}")
+    shape = f"m64n{n}k{32 if is_byte else 16}"
+    name = f"wgmma.mma_async.sync.aligned.{shape}.{suffix}.{operand}.{operand}"
     start = f'asm volatile("{{.reg .pred p; setp.ne.b32 p, {flag}, 0; {name} {{{sums}}}, '
     end = f';}}"\n      : {outputs}\n      : "r"(int(accumulate)), "l"(b), "n"(int(kTransposedB))'
     return f"""template <>
 struct Wgmma<{operand}, {n}> {{
   template <bool kTransposedA, bool kTransposedB>
-  static DEVICE void from_shared(float (&d)[{count}], u64 a, u64 b, bool accumulate) {{
-    {start}{a[0]}, {b}, p, 1, 1, {a[1]}, {transposed_b}{end}, "l"(a), "n"(int(kTransposedA)));
+  static DEVICE void from_shared({total} (&d)[{count}], u64 a, u64 b, bool accumulate) {{
+    {start}{a[0]}, {rest}{shared}{end}, "l"(a), "n"(int(kTransposedA)));
   }}
   template <bool kTransposedB>
-  static DEVICE void from_registers(float (&d)[{count}], const u32* a, u64 b, bool accumulate) {{
-    {start}{{{", ".join(a)}}}, {b}, p, 1, 1, {transposed_b}{end},
+  static DEVICE void from_registers({total} (&d)[{count}], const u32* a, u64 b, bool accumulate) {{
+    {start}{{{", ".join(a)}}}, {rest}{held}{end},
           "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
   }}
 }};"""

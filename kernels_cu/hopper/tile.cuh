@@ -1,9 +1,9 @@
-// Tiles of 16-bit values in shared memory, as TMA writes them and wgmma reads them.
+// Tiles of 8- or 16-bit values in shared memory, as TMA writes them and wgmma reads them.
 //
-// A tile is cut into panels of 64 columns, or of 32 where 64 does not divide its width. Within a
-// panel the 16-byte pieces of each row are swizzled (XORed with the row number), so that reading
-// along either axis meets no bank conflicts. Products leave out the columns from kUsed on, which
-// must be zeros.
+// A tile is cut into panels whose rows have 128, 64 or 32 bytes: the most that divides its own.
+// Within a panel the 16-byte pieces of each row are swizzled (XORed with the row number), so that
+// reading along either axis meets no bank conflicts. Products leave out the columns from kUsed on,
+// which must be zeros. A tile of bytes has only `rows` and `vector`.
 #pragma once
 #include "ptx/sm80.cuh"
 #include "ptx/sm90.cuh"
@@ -23,13 +23,15 @@ struct Operand {
   static constexpr bool kTransposed = kIsTransposed;
   static constexpr int kDepth = kTransposed ? Tile::kRows : Tile::kUsed;
   static constexpr int kWidth = kTransposed ? Tile::kUsed : Tile::kRows;
+  static constexpr int kStep = 32 / sizeof(Value);  // what one instruction covers of kDepth
+  static_assert(kIs16Bit<Value> || !kTransposed);
   u32 start;  // shared address, in units of 16 bytes
 
-  // The wgmma descriptor of the 16 steps of the shared axis from `k` on.
+  // The wgmma descriptor of the shared axis from `k` on.
   DEVICE u64 descriptor(int k) const {
     constexpr u32 kPanelStride = kTransposed ? Tile::kPanelBytes / 16 : 1;
     constexpr u32 kEightRowStride = 8 * Tile::kRowBytes / 16;
-    constexpr u32 kSwizzle = Tile::kRowBytes == 128 ? 1 : 2;
+    constexpr u32 kSwizzle = Tile::kRowBytes == 128 ? 1 : Tile::kRowBytes == 64 ? 2 : 3;
     const u32 offset = kTransposed ? Tile::offset(k, 0) : Tile::offset(0, k);
     return u64(kEightRowStride | kSwizzle << 30) << 32 |
            (start + (offset / 16 + (kPanelStride << 16)));
@@ -40,9 +42,11 @@ template <class T, int kRowCount, int kColumnCount, int kUsedCount = kColumnCoun
 struct alignas(1024) SharedTile {
   using Value = T;
   static constexpr int kRows = kRowCount, kColumns = kColumnCount, kUsed = kUsedCount;
-  static constexpr int kPanelColumns = kColumns % 64 ? 32 : 64;
+  static constexpr int kPanelColumns = kColumns % 64                   ? 32
+                                       : kIs16Bit<T> || kColumns % 128 ? 64
+                                                                       : 128;
   static constexpr int kRowBytes = kPanelColumns * sizeof(T), kPanelBytes = kRows * kRowBytes;
-  static_assert(kIs16Bit<T> && kRows % 16 == 0 && kColumns % 32 == 0);
+  static_assert(sizeof(T) <= 2 && kRows % (8 * sizeof(T)) == 0 && kColumns % 32 == 0);
   u8 bytes[kRows * kColumns * sizeof(T)];
 
   // Before swizzling.
@@ -164,12 +168,12 @@ DEVICE void pin(T (&registers)[kCount]) {
 
 // A warpgroup starts d = a x b as one commit group, or if it `adds`, d += a x b. d may be touched
 // again after finish_products.
-template <int kValues, class A, class B>
-DEVICE void start_product(float (&d)[kValues], A a, B b, bool adds = false) {
+template <class Sum, int kValues, class A, class B>
+DEVICE void start_product(Sum (&d)[kValues], A a, B b, bool adds = false) {
   static_assert(A::kDepth == B::kDepth);
   using Instruction = Wgmma<typename B::Value, 2 * kValues>;
   wgmma_fence();
-  UNROLL for (int k = 0; k < B::kDepth; k += 16) {
+  UNROLL for (int k = 0; k < B::kDepth; k += B::kStep) {
     Instruction::template from_shared<A::kTransposed, B::kTransposed>(
         d, a.descriptor(k), b.descriptor(k), k > 0 || adds);
   }
@@ -178,19 +182,19 @@ DEVICE void start_product(float (&d)[kValues], A a, B b, bool adds = false) {
 
 // The same for d += a x b, where a is a packed fragment of one or more parts, which must also be
 // left alone. `restart` drops what d held.
-template <int kValues, int kPairs, class B>
-DEVICE void start_accumulating(float (&d)[kValues], u32 (&a)[kPairs], B b, bool restart = false) {
-  static_assert(4 * kPairs % B::kDepth == 0);
+template <class Sum, int kValues, int kPairs, class B>
+DEVICE void start_accumulating(Sum (&d)[kValues], u32 (&a)[kPairs], B b, bool restart = false) {
+  static_assert(kPairs / 4 * B::kStep % B::kDepth == 0);
   constexpr int kUsed = 2 * kValues < B::kWidth ? kValues : B::kWidth / 2;
   using Instruction = Wgmma<typename B::Value, 2 * kUsed>;
   UNROLL for (int i = kUsed; i < kValues; ++i) d[i] = 0;
-  auto& used = reinterpret_cast<float (&)[kUsed]>(d);
+  auto& used = reinterpret_cast<Sum(&)[kUsed]>(d);
   pin(used);
   pin(a);
   wgmma_fence();
-  UNROLL for (int k = 0; k < 4 * kPairs; k += 16) {
+  UNROLL for (int k = 0; k < kPairs / 4 * B::kStep; k += B::kStep) {
     Instruction::template from_registers<B::kTransposed>(
-        used, a + k / 4, b.descriptor(k % B::kDepth), k > 0 || !restart);
+        used, a + k / B::kStep * 4, b.descriptor(k % B::kDepth), k > 0 || !restart);
   }
   wgmma_commit();
 }

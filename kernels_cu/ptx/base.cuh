@@ -12,6 +12,7 @@
 #define ASSERT_FIELD(T, field, offset, size) \
   static_assert(__INTADDR__(&((T*)0)->field) == offset && sizeof(T::field) == size, #T "::" #field)
 
+using s8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;

@@ -1,6 +1,6 @@
 // Hopper's instructions (sm_90a): mbarrier, TMA, named barriers, setmaxnreg and wgmma.
 #pragma once
-#include "ptx/base.cuh"
+#include "ptx/e4m3.cuh"
 
 // ---- mbarrier: a phase ends when all arrivals are in and all expected bytes have landed.
 
@@ -143,7 +143,7 @@ DEVICE void store_matrices(void* row, const u32* matrices) {
       : "memory");
 }
 
-// ---- wgmma: asynchronous 64 x N x 16 products, issued by the four warps of a warpgroup.
+// ---- wgmma: asynchronous 64 x N products over 32 bytes of K, issued by a warpgroup's four warps.
 
 // Orders earlier register accesses before the products that follow.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -158,6 +158,7 @@ DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving accesses to a register across a fence or a wait.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // d = a x b + (accumulate ? d : 0), with operands of type T. A descriptor names shared memory, and
@@ -167,6 +168,10 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 //   static void from_shared(float (&d)[N / 2], u64 a, u64 b, bool accumulate);
 //   template <bool kTransposedB>
 //   static void from_registers(float (&d)[N / 2], const u32* a, u64 b, bool accumulate);
+//
+// T is f16, bf16, e4m3 or s8. The last two cannot be transposed, and a register of A holds four
+// neighbours along K. With s8, d is of int, and an N over 32 is a multiple of 16. With e4m3, the
+// terms and d are cut off 13 bits below the largest, so a long sum must move to other registers.
 //
 // The instruction spells out each of its registers, so cuflash/_cuda/source.py writes the next
 // header, with one specialisation for each N that the kernel uses.

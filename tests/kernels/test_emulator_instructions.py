@@ -5,6 +5,7 @@ The answers are stated here in NumPy, so each side can be checked where the othe
 
 import functools
 import itertools
+import math
 
 import ml_dtypes
 import numpy as np
@@ -259,3 +260,51 @@ def test_wgmma(launch, name, swizzle):
         d, results = np.split(results, [n // 2])
         expected = lefts[a] @ rights[b][:, :n] + (a == "registers")
         assert_array_equal(from_accumulators(d), expected, f"N = {n}, A {a}, B {b}")
+
+
+def multiply_bytes(launch, tile):
+    """The first 64 rows times the others, with those in shared memory and then in registers."""
+    (rows, columns), name = tile.shape, "s8" if tile.dtype == np.int8 else "e4m3"
+    width, panel = rows - 64, math.gcd(columns, 128)
+    constants = (("Element", name), ("kColumns", columns), ("kWidth", width))
+    kernel = Kernel("probes/bytes.cu", constants, "sm_90a", 128, 2**16, ((name, width),))
+    box, strides = (panel, rows, 1), (columns, tile.size)
+    tensor = TensorMap(Pointer("mapped"), 1, (columns, rows, 1), strides, box, panel, tile.size)
+    results = np.zeros((2, width // 2, 128), np.int32 if name == "s8" else np.float32)
+    launch(kernel, tile, map=tensor, fragments=a_fragments(tile[:64]), results=results)
+    return [from_accumulators(d) for d in results]
+
+
+@pytest.mark.parametrize("columns", [96, 64, 256])
+def test_wgmma_of_integers(launch, columns):
+    tile = random_words(64 + 128, columns // 4).view(np.int8)
+    for d in multiply_bytes(launch, tile):
+        assert_array_equal(d, tile[:64].astype(int) @ tile[64:].astype(int).T)
+
+
+def truncated_product(a, b):
+    """a b^T as the tensor cores sum FP8: 32 terms at a time, to 13 bits below the largest."""
+
+    def power(x, lowest=0.0):
+        return np.where(x == 0, 0, np.maximum(np.ldexp(0.5, np.frexp(x)[1]), lowest))
+
+    def cut(x, top):
+        unit = np.maximum(top, 2.0**-100) / 2**13
+        return np.trunc(x / unit) * unit
+
+    total = np.zeros((len(a), len(b), 1))
+    for k in range(0, a.shape[1], 32):
+        x, y = a[:, None, k : k + 32].astype(float), b[:, k : k + 32].astype(float)
+        top = (power(x, 2**-6) * power(y, 2**-6)).max(-1, keepdims=True)
+        top = np.maximum(top, power(total))
+        total = cut(total, top) + cut(x * y, top).sum(-1, keepdims=True)
+        total = cut(total, power(total))
+    return total[..., 0]
+
+
+def test_wgmma_of_fp8_truncates_its_sums(launch):
+    rng, shape = np.random.default_rng(0), (64 + 72, 128)
+    sizes = 2.0 ** rng.integers(-9, 4, (shape[0], 1)) * 2.0 ** rng.integers(-3, 4, shape)
+    tile = (rng.uniform(-2, 3, shape) * sizes).astype(ml_dtypes.float8_e4m3fn)
+    for d in multiply_bytes(launch, tile):
+        assert_array_equal(d, truncated_product(tile[:64], tile[64:]))

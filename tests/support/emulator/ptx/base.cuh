@@ -8,6 +8,7 @@
 #define ASSERT_FIELD(T, field, offset, size) \
   static_assert(__builtin_offsetof(T, field) == offset && sizeof(T::field) == size, #T "::" #field)
 
+using s8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;

@@ -1,6 +1,6 @@
 // The host's version of kernels_cu/ptx/sm90.cuh. What is only declared is defined in runtime/.
 #pragma once
-#include "ptx/base.cuh"
+#include "ptx/e4m3.cuh"
 
 struct Mbarrier {
   u64 state;
@@ -14,19 +14,27 @@ struct alignas(64) TensorMap {
 
 namespace emulator {
 
+enum class Type { kF16, kBf16, kE4m3, kS8 };
+
 // What the 128 threads that issue a wgmma must agree on.
 struct WgmmaForm {
   u64 a, b;  // descriptors
   int n;
-  bool is_bf16, a_in_registers, transposed_a, transposed_b, accumulate;
+  Type type;
+  bool a_in_registers, transposed_a, transposed_b, accumulate;
 };
 
-constexpr bool is_bf16(f16) { return false; }
-constexpr bool is_bf16(bf16) { return true; }
+constexpr Type type_of(f16) { return Type::kF16; }
+constexpr Type type_of(bf16) { return Type::kBf16; }
+constexpr Type type_of(e4m3) { return Type::kE4m3; }
+constexpr Type type_of(s8) { return Type::kS8; }
+
+float sum_of(...);
+int sum_of(s8);
 
 void tma_load(void* target, const TensorMap& map, Mbarrier& barrier, const int* corner, u32 rank);
 void set_registers(int registers, bool grow);
-void wgmma(WgmmaForm form, float* d, const u32* a);
+void wgmma(WgmmaForm form, void* d, const u32* a);
 void wgmma_wait(int pending);
 
 }  // namespace emulator
@@ -80,20 +88,25 @@ void wgmma_wait() {
 }
 
 inline void pin(float&) {}
+inline void pin(int&) {}
 inline void pin(u32&) {}
 
 template <class T, int N>
 struct Wgmma {
   static_assert(N % 8 == 0 && 8 <= N && N <= 256);
-  static constexpr bool kBf16 = emulator::is_bf16(T{});
+  static constexpr emulator::Type kType = emulator::type_of(T{});
+  static_assert(kType != emulator::Type::kS8 || N <= 32 || N % 16 == 0);
+  using Sum = decltype(emulator::sum_of(T{}));
 
   template <bool kTransposedA, bool kTransposedB>
-  static void from_shared(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {
-    emulator::wgmma({a, b, N, kBf16, false, kTransposedA, kTransposedB, accumulate}, d, nullptr);
+  static void from_shared(Sum (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+    static_assert(sizeof(T) == 2 || !(kTransposedA || kTransposedB));
+    emulator::wgmma({a, b, N, kType, false, kTransposedA, kTransposedB, accumulate}, d, nullptr);
   }
 
   template <bool kTransposedB>
-  static void from_registers(float (&d)[N / 2], const u32* a, u64 b, bool accumulate) {
-    emulator::wgmma({0, b, N, kBf16, true, false, kTransposedB, accumulate}, d, a);
+  static void from_registers(Sum (&d)[N / 2], const u32* a, u64 b, bool accumulate) {
+    static_assert(sizeof(T) == 2 || !kTransposedB);
+    emulator::wgmma({0, b, N, kType, true, false, kTransposedB, accumulate}, d, a);
   }
 };

@@ -32,8 +32,8 @@ void load_matrices(u32* matrices, const void* row, bool transposed) {
 // The values in one register of an operand, consecutive along K.
 template <class T>
 void unpack(T type, u32 word, float* values, int stride) {
-  values[0] = widen(type, word);
-  values[stride] = widen(type, word >> 16);
+  for (u32 i = 0; i < 4 / sizeof(T); ++i)
+    values[i * stride] = widen(type, word >> 8 * sizeof(T) * i);
 }
 
 void unpack(float, u32 word, float* values, int) { values[0] = __uint_as_float(word & 0xffffe000); }

@@ -36,6 +36,8 @@ inline float widen(e4m3, u8 bits) {
   return __uint_as_float(size == 0x7f ? 0x7fffffff : wide | u32(bits & 0x80) << 24);
 }
 
+inline float widen(s8, u8 bits) { return s8(bits); }
+
 inline float widen(bf16, u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
 inline float widen(f16, u16 bits) {

@@ -37,7 +37,8 @@ struct Operand {
       fail("descriptor %#llx has no swizzle, a base offset or stray bits", descriptor);
   }
 
-  // Calls visit(address, row, k) for the 16-byte chunks that hold rows [first, last).
+  // Calls visit(address, row, k) for the 16-byte chunks that hold rows [first, last). k counts
+  // pairs of bytes.
   template <class Visit>
   void for_chunks(u32 first, u32 last, Visit visit) const {
     const u32 width = swizzle_bytes;
@@ -77,11 +78,13 @@ struct Operand {
     for_chunks(first, last, [&](u32 address, u32 row, u32 k) {
       if (chunk_at(address).written_at > issued_at)
         race.note("overwrote while it was in flight", address);
-      const u16* elements = reinterpret_cast<const u16*>(shared_window + address);
-      float values[8];
-      for (int i = 0; i < 8; ++i) values[i] = widen(T{}, elements[i]);
-      for (int i = 0; i < 8; ++i)
-        transposed ? store(row + i, k, values[i]) : store(row, k + i, values[i]);
+      constexpr int kCount = 16 / sizeof(T);
+      using Bits = std::conditional_t<sizeof(T) == 1, u8, u16>;
+      const Bits* elements = reinterpret_cast<const Bits*>(shared_window + address);
+      float values[kCount];
+      for (int i = 0; i < kCount; ++i) values[i] = widen(T{}, elements[i]);
+      for (int i = 0; i < kCount; ++i)
+        transposed ? store(row + i, k, values[i]) : store(row, k * kCount / 8 + i, values[i]);
     });
   }
 };
@@ -93,7 +96,7 @@ struct Product {
   u64 warp_issued_at[4] = {};  // each warp has its own rows of A
   int issuers = 0;
   Race race;
-  float* d[128];
+  float* d[128];  // with s8, these hold ints
   u32 a[128][4];
 };
 
@@ -169,11 +172,11 @@ void hold_fragment(Issuer& issuer, u64 start) {
 }
 
 auto fields(const WgmmaForm& f) {
-  return std::tie(f.a, f.b, f.n, f.is_bf16, f.a_in_registers, f.transposed_a, f.transposed_b,
+  return std::tie(f.a, f.b, f.n, f.type, f.a_in_registers, f.transposed_a, f.transposed_b,
                   f.accumulate);
 }
 
-void wgmma(WgmmaForm form, float* d, const u32* a) {
+void wgmma(WgmmaForm form, void* d, const u32* a) {
   Warpgroup& group = warpgroups[self->id / 128];
   Issuer& issuer = issuers[self->id];
   const u64 place = issuer.issued++ - group.finished;
@@ -196,7 +199,7 @@ void wgmma(WgmmaForm form, float* d, const u32* a) {
         .start_reading(16 * warp, 16 * warp + 16, product.race,
                        [&](FourWarps& reads) { reads[warp] = issuer.issued; });
   }
-  product.d[member] = d;
+  product.d[member] = static_cast<float*>(d);
   ++product.issuers;
   hold_accumulator(issuer, u64(d), form.n / 2 * sizeof(float));
 }
@@ -217,10 +220,58 @@ void wgmma_wait(int pending) {
   std::erase_if(accumulators, [](const auto& held) { return !held.held_until && !held.race.what; });
 }
 
+// The power of two in x, which is at least `lowest` unless x is 0.
+inline float power_in(float x, float lowest) {
+  const float power = __uint_as_float(__float_as_uint(x) & 0x7f800000);
+  return x == 0 ? 0 : std::max(power, lowest);
+}
+
+// One row of an FP8 product. Each term and the sum so far are cut off, towards zero, 13 bits below
+// the largest of their exponents, and the result keeps 13 bits of mantissa. A term's exponent is
+// the sum of its factors'.
+void add_truncated(float* sums, const float* a, const float (*b)[256], int columns) {
+  float top[256], scale[256], poison[256];
+  int total[256];
+  for (int n = 0; n < columns; ++n) top[n] = std::max(power_in(sums[n], 0), 0x1p-100f);
+  for (int k = 0; k < 32; ++k)
+    for (int n = 0; n < columns; ++n)
+      top[n] = std::max(top[n], power_in(a[k], 0x1p-6f) * power_in(b[k][n], 0x1p-6f));
+  for (int n = 0; n < columns; ++n)
+    scale[n] = 0x1p13f / top[n], total[n] = int(sums[n] * scale[n]), poison[n] = 0 * sums[n];
+  for (int k = 0; k < 32; ++k)
+    for (int n = 0; n < columns; ++n)
+      total[n] += int(a[k] * b[k][n] * scale[n]), poison[n] += 0 * a[k] * b[k][n];
+  for (int n = 0; n < columns; ++n)
+    sums[n] = __uint_as_float(__float_as_uint(total[n] / scale[n]) & ~0x3ffu) + poison[n];
+}
+
+// Adds a x b to the accumulators of a product of bytes.
+template <class T>
+void add_bytes(Product& product, const float (*a)[32], const float (*b)[256]) {
+  const int columns = product.form.n;
+  for (int row = 0; row < 64; ++row) {
+    const auto at = [&](int n) -> float& {
+      return product
+          .d[row / 16 * 32 + row % 8 * 4 + n % 8 / 2][n / 8 * 4 + row % 16 / 8 * 2 + n % 2];
+    };
+    float sums[256] = {};
+    if constexpr (std::is_same_v<T, s8>) {
+      for (int k = 0; k < 32; ++k)
+        for (int n = 0; n < columns; ++n) sums[n] += a[row][k] * b[k][n];  // exact in a float
+      for (int n = 0; n < columns; ++n)
+        at(n) = __int_as_float(product.form.accumulate * __float_as_int(at(n)) + int(sums[n]));
+    } else {
+      for (int n = 0; n < columns * product.form.accumulate; ++n) sums[n] = at(n);
+      add_truncated(sums, a[row], b, columns);
+      for (int n = 0; n < columns; ++n) at(n) = sums[n];
+    }
+  }
+}
+
 template <class T>
 void compute(Product& product) {
   const WgmmaForm& form = product.form;
-  float a[64][16], b[16][256];
+  float a[64][32 / sizeof(T)], b[32 / sizeof(T)][256];
   if (form.a_in_registers)
     for (int i = 0; i < 128; ++i) unpack_a<T>(i % 32, product.a[i], a + i / 32 * 16);
   else
@@ -231,6 +282,7 @@ void compute(Product& product) {
   Operand(form.b, form.transposed_b, product.rank)
       .read<T>(0, form.n, product.issued_at, product.race,
                [&](int n, int k, float x) { b[k][n] = x; });
+  if constexpr (sizeof(T) == 1) return add_bytes<T>(product, a, b);
   for (int quad = 0; quad < 32; ++quad)
     for (int column = 0; column < form.n; column += 8) {
       float* d[4];
@@ -256,7 +308,9 @@ bool finish_products() {
     const u64 before = group.finished;
     for (; group.finished < group.wanted && group.queue.front().issuers == 128; ++group.finished) {
       Product& product = group.queue.front();
-      product.form.is_bf16 ? compute<bf16>(product) : compute<f16>(product);
+      constexpr void (*kByType[])(Product&) = {compute<f16>, compute<bf16>, compute<e4m3>,
+                                               compute<s8>};
+      kByType[int(product.form.type)](product);
       pass_on_race(product, issuers + 128 * index);
       group.queue.pop_front();
     }
