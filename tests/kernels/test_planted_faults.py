@@ -145,13 +145,17 @@ def test_planted_fault_fails(monkeypatch, family, name):
         BACKENDS[family].check(CASE)
 
 
-def release_early(monkeypatch, file, wait, release, refill):
-    """Moves `release` ahead of the `wait` before it, and expects a report at the line `refill`."""
+def release_early(monkeypatch, file, wait, release, refill, producer=None):
+    """Moves `release` ahead of the `wait` before it, and expects a report at the line `refill`.
+
+    That is in the same file, or in `producer`.
+    """
     text = read_source(file)
     start = text.index(wait)
     between = text[start : text.index(release, start)]
-    line = text.count("\n", 0, text.index(refill)) + 1
-    report = rf"thread \d+: overwrites shared\+\d+, an operand of a wgmma.*{file}:{line}\b"
+    producer = producer or file
+    line = read_source(producer).count("\n", 0, read_source(producer).index(refill)) + 1
+    report = rf"thread \d+: overwrites shared\+\d+, an operand of a wgmma.*{producer}:{line}\b"
     Fault(file, between + release, release + between, KernelError, report).plant(monkeypatch)
     return pytest.raises(KernelError, match=report)
 
@@ -163,6 +167,7 @@ RELEASES = {  # ring -> the file, the wait, the release and the refill
         "finish_products<1>(s);",
         "if (ends_work) shared.q_ring.release(q_at);",
         "queries.load(",
+        "attention/pipelines/forward_producer.cuh",
     ),
     "score columns": (
         BACKWARD,

@@ -63,10 +63,11 @@ class Visibility {
     return u32(bits[half_of(i)] >> bit / 32 * 32) & 1u << bit % 32;
   }
 
-  DEVICE void hide(Real (&scores)[kValues]) const {
+  template <class T>
+  DEVICE void hide(T (&scores)[kValues], T hidden = minus_infinity()) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       UNROLL for (int i = 0; i < kValues; ++i) {
-        if (half_of(i) == half && !(*this)[i]) scores[i] = minus_infinity();
+        if (half_of(i) == half && !(*this)[i]) scores[i] = hidden;
       }
     }
   }

@@ -28,6 +28,21 @@ struct Rescale {
   }
 };
 
+// Clears the weights that dropout takes.
+template <class T, int kValues>
+DEVICE void drop_weights(T (&weights)[kValues], const Problem& problem, const Slab& slab) {
+  UNROLL for (int half = 0; half <= kPacksHeads; ++half) {
+    const Position corner = slab.corner<false>(problem, half);
+    // A packed row may lie anywhere in its 16.
+    const int below = kPacksHeads ? corner.i & 8 : 0;
+    const Dropout dropout(problem, corner.moved(-below, 0));
+    UNROLL for (int i = 0; i < kValues; ++i) {
+      if (corner_of(i) == half && !dropout.keeps(below + queries_on<false>(i), keys_on<false>(i)))
+        weights[i] = 0;
+    }
+  }
+}
+
 class OnlineSoftmax {
  public:
   // Replaces one tile's products Q K^T with the weights that multiply V. With kBare it takes
@@ -65,19 +80,7 @@ class OnlineSoftmax {
       sum[half_of(i)] += scores[i];
     }
     if constexpr (kNeedsGain && !kBare) scale_rows(scores, kPeak, kPeak);
-    if constexpr (kDropout && !kBare) {
-      UNROLL for (int half = 0; half <= kPacksHeads; ++half) {
-        const Position corner = slab.corner<false>(problem, half);
-        // A packed row may lie anywhere in its 16.
-        const int below = kPacksHeads ? corner.i & 8 : 0;
-        const Dropout dropout(problem, corner.moved(-below, 0));
-        UNROLL for (int i = 0; i < kValues; ++i) {
-          if (corner_of(i) == half &&
-              !dropout.keeps(below + queries_on<false>(i), keys_on<false>(i)))
-            scores[i] = 0;
-        }
-      }
-    }
+    if constexpr (kDropout && !kBare) drop_weights(scores, problem, slab);
     return rescale;
   }
 

@@ -15,17 +15,10 @@
 // keeps their S, P and O in registers. O goes from there to global memory: with kStagesOutput,
 // through a tile that another warp empties, so that no product waits for the stores.
 //
-// Barriers. Three of the producer's warps fill the rings, so that none waits for another's stage.
-// The first opens each work. The other two read the work ring, and both walk its tiles.
-//
-//   ring    writer  holds                        released
-//   work    0       the work, and its length     after its results are stored
-//   q       0       the queries                  after the work's last Q K^T
-//   k       1       a key tile, its Visit and    after its Q K^T
-//                   any ScoreTiles
-//   v       2       a value tile                 after its P V, one step later
-//   ending  1       nothing: warp 0 may go on    never, as the work ring paces it
-//   o       math    a work's rounded O           by warp 3, once it has copied it out
+// Barriers. forward_producer.cuh lists the rings that bring the works, Q, K and V. A key tile comes
+// with any ScoreTiles, and a value tile is released one step after it. In one more ring, o, the
+// math warps give a work's rounded O to the producer's warp 3, which releases it once it is copied
+// out.
 //
 // With kPaged, short sequences go to decode.cu, which may start once every block here has.
 //
@@ -37,17 +30,12 @@
 //
 // Planner. cuflash/_attention/pipelines/hopper_forward.py.
 #include "attention/common/results.cuh"
-#include "attention/common/schedule.cuh"
+#include "attention/pipelines/forward_producer.cuh"
 #include "attention/sources/page_boxes.cuh"
 #include "attention/sources/score_tiles.cuh"
-#include "attention/sources/tma_tensor.cuh"
-#include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
 #include "ptx/grid.cuh"
 
-constexpr int kTileK = PLANNED;                 // the keys in a tile
-constexpr int kQStages = PLANNED;               // of the q ring
-constexpr int kKvStages = PLANNED;              // of the k ring, and of the v ring
 constexpr bool kTakeTurns = PLANNED_OR(false);  // whether products start in rotation
 constexpr int kHeadStored = PLANNED;            // the width of the tiles of Q and K
 constexpr int kValueStored = PLANNED;           // and of V
@@ -63,10 +51,6 @@ struct Params {
 };
 
 constexpr int kMathGroups = kTileQ / kGroupRows;
-constexpr int kWorkStages = 4;
-// How many key tiles before a work's end the next is drawn. More would hide its queries' latency
-// better, and fewer would better give it to the block that is free first.
-constexpr int kNotice = 2;
 constexpr int kProducerRegisters = kGathers ? 56 : (kMathGroups == 2 ? 24 : 32);
 
 struct Shared {
@@ -87,36 +71,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// Announces each work, and loads its queries.
-DEVICE void open_works(const Params& params, Shared& shared) {
-  const Problem& problem = params.problem;
-  Cursor<kWorkStages> work_at;
-  Cursor<kQStages> q_at;
-  Cursor<1> ending_at;
-  for (int ticket = blockIdx.x; ticket < params.schedule.works;
-       ticket = params.schedule.draw_ticket()) {
-    const Work work = params.schedule.work<false, kTileQ>(problem, ticket);
-    if (kRagged && work.row >= work.room) continue;
-    Walk<false, kTileQ, kTileK> walk(problem, work);
-    walk.visit_at_least_one(work);
-    const int slot = shared.work_ring.claim(work_at);
-    shared.works[slot] = work;
-    shared.steps[slot] = walk.remaining;
-    shared.work_ring.publish(work_at, 0);
-
-    const TmaRows queries(params.q, problem, work.example, work.head, work.row_start,
-                          work.band.rows);
-    if constexpr (kQStages == 1) queries.prefetch(shared.q[0], work.row);
-    auto& q = shared.q[shared.q_ring.claim(q_at)];
-    queries.load(q, work.row, shared.q_ring.publish(q_at, sizeof(q)));
-    shared.ending_ring.acquire(ending_at), ending_at.advance();
-  }
-  const int slot = shared.work_ring.claim(work_at);
-  shared.works[slot] = {};
-  shared.steps[slot] = 0;
-  shared.work_ring.publish(work_at, 0);
-}
-
 template <bool kValues>
 DEVICE auto source_of(const Params& params, const Work& work) {
   if constexpr (kGathers) {
@@ -131,32 +85,19 @@ DEVICE auto source_of(const Params& params, const Work& work) {
 template <bool kValues, class Tiles>
 DEVICE void feed(const Params& params, Shared& shared, Tiles& tiles, Ring<kKvStages>& ring) {
   const Problem& problem = params.problem;
-  Cursor<kWorkStages> work_at;
   Cursor<kKvStages> at;
-  Cursor<1> ending_at;
   if constexpr (kValues) ring.publish_warp(at);
-  while (shared.steps[shared.work_ring.acquire(work_at)]) {
-    const Work& work = shared.works[work_at.stage()];
-    Walk<false, kTileQ, kTileK> walk(problem, work);
-    walk.visit_at_least_one(work);
-    auto source = source_of<kValues>(params, work);
-    if (!kValues && walk.remaining <= kNotice) shared.ending_ring.publish_warp(ending_at);
-    Visit visit = walk.next();
-    source.look_up(visit.column);
-    for (bool more = true; more;) {
-      const int stage = ring.claim(at), columns = kValues ? problem.value_dim : problem.head_dim;
-      const u32 bytes = source.load(tiles[stage], columns, ring.full[stage]);
-      if (!kValues && elect_one()) {
-        shared.visits[stage] = visit;
-        shared.scores.load(stage, params.scores, problem, work, visit, ring.full[stage]);
-      }
-      ring.publish_warp(at, bytes + !kValues * shared.scores.kBytes);
-      if (!kValues && walk.remaining == kNotice) shared.ending_ring.publish_warp(ending_at);
-      more = walk.remaining;
-      if (more) source.look_up((visit = walk.next()).column);
-    }
-    shared.work_ring.release(work_at);
-  }
+  feed_visits<kValues>(
+      problem, shared, ring, at, [&](const Work& work) { return source_of<kValues>(params, work); },
+      [&](auto& source, int stage, const Work& work, const Visit& visit) {
+        const int columns = kValues ? problem.value_dim : problem.head_dim;
+        const u32 bytes = source.load(tiles[stage], columns, ring.full[stage]);
+        if (!kValues && elect_one()) {
+          shared.visits[stage] = visit;
+          shared.scores.load(stage, params.scores, problem, work, visit, ring.full[stage]);
+        }
+        return bytes + !kValues * shared.scores.kBytes;
+      });
   if constexpr (!kValues) {
     const int stage = ring.claim(at);
     if (elect_one()) shared.visits[stage] = {0, 0, Visit::kByBand};
