@@ -13,6 +13,7 @@ from cuflash.bench import (
     _ablation,
     _caches,
     _decoding,
+    _eight_bits,
     _fp8_cache,
     _latent,
     _matmul,
@@ -155,6 +156,9 @@ SUITES = {
         _variants.rows,
     ),
     "precision": Suite("TFLOP/s at each precision", _variants.precision, {}),
+    "8bit": Suite(
+        "TFLOP/s of precision='8bit', rounding included", _eight_bits.cases, {}, _eight_bits.rows
+    ),
     "decode": Suite(
         "GB/s of the cache that a decoding step reads",
         _decoding.cases,

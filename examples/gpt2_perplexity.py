@@ -42,6 +42,7 @@ EIGHT_BITS = {
     "exact": functools.partial(cuflash.jax.attention, causal=True),
     "FP8 cache, a scale for each head": scaled_fp8_cache,
     "FP8 cache, no scales": bare_fp8_cache,
+    'precision="8bit"': functools.partial(cuflash.jax.attention, causal=True, precision="8bit"),
 }
 
 
@@ -104,9 +105,13 @@ def main(argv=None):
     results = {}
     for name, attention in attentions.items():
         run = jax.jit(functools.partial(loss, config=config, attention=attention, dtype=dtype))
-        with jax.default_matmul_precision("highest"):  # on a GPU, XLA's default is TF32
-            results[name] = math.exp(statistics.fmean(run(weights, each) for each in windows))
-        print(f"{name}: perplexity {results[name]:.4f} on {windows.size} tokens")
+        try:
+            with jax.default_matmul_precision("highest"):  # on a GPU, XLA's default is TF32
+                results[name] = math.exp(statistics.fmean(run(weights, each) for each in windows))
+        except ValueError as refusal:  # "8bit" needs a Hopper GPU, or the CPU
+            print(f"{name}: {refusal}")
+        else:
+            print(f"{name}: perplexity {results[name]:.4f} on {windows.size} tokens")
     return results
 
 

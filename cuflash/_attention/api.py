@@ -18,7 +18,7 @@ from cuflash._attention.problem import HOST_SEED, Problem, refuse_forward_only
 from cuflash._attention.schema import MAX_HEAD_DIM, Backend, Reach, trained_argument
 from cuflash._core.arrays import Array, Arrays, Indices
 from cuflash._core.checks import check_flag
-from cuflash._core.formats import Precision
+from cuflash._core.formats import AttentionPrecision
 from cuflash._core.view import address_of
 from cuflash._cuda import executor
 from cuflash._cuda.arrays import (
@@ -83,7 +83,7 @@ def attention(
     seed: int | Array | None = None,
     score_mod: ScoreMod | Function | None = None,
     mask_mod: MaskMod | Function | None = None,
-    precision: Precision = "default",
+    precision: AttentionPrecision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,
@@ -133,7 +133,8 @@ def attention(
         score_mod: A `ScoreMod`, or a function (score, b, h, i, j) that gives each new logit.
         mask_mod: A `MaskMod`, or a function (b, h, i, j) that is true where i attends to j.
         precision: "fast" uses TF32 for float32, and takes gradients from the rounded output.
-            "high" leaves results with only their own rounding, and takes longer.
+            "high" leaves results with only their own rounding, and takes longer. "8bit" rounds
+            the products' operands to 8 bits, for speed on Hopper; it has no gradients.
         deterministic: The same bits on every run, whatever else is in an example's batch.
         backend: "hopper" or "portable" forces a family of kernels.
         return_lse: Also return each row's natural log-sum-exp, (..., T, H) in float32.
@@ -184,7 +185,7 @@ def attention_vjp(
     seed: int | Array | None = None,
     score_mod: ScoreMod | Function | None = None,
     mask_mod: MaskMod | Function | None = None,
-    precision: Precision = "default",
+    precision: AttentionPrecision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,
@@ -254,7 +255,7 @@ def explain(
     seed: int | Array | None = None,
     score_mod: ScoreMod | Function | None = None,
     mask_mod: MaskMod | Function | None = None,
-    precision: Precision = "default",
+    precision: AttentionPrecision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
+from cuflash._attention.cpu_eight_bits import RoundedKeys, rounded_weights, to_integers
 from cuflash._attention.cpu_variants import Sequence, sequences, tile_of
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS, TENSORS, trained_argument
@@ -48,11 +49,16 @@ def forward(problem: Problem, arrays: Mapping[str, Array]) -> None:
             name: view[sequence.index[: problem.mapped_axes if name in pools else None]]
             for name, view in views.items()
         }
+        rounded = (
+            RoundedKeys(sequence, own["k"], own["v"]) if problem.arithmetic.eight_bits else None
+        )
         for rows in sequence.query_tiles():
-            _forward_rows(sequence, own, rows)
+            _forward_rows(sequence, own, rows, rounded)
 
 
-def _attend(sequence: Sequence, views: Mapping[str, Array], rows: slice) -> tuple[Array, ...]:
+def _attend(
+    sequence: Sequence, views: Mapping[str, Array], rows: slice, rounded: RoundedKeys | None = None
+) -> tuple[Array, ...]:
     """The output of some rows, with the peak and the total of their softmax."""
     problem = sequence.problem
     q = _load(problem, views["q"], rows)
@@ -62,14 +68,22 @@ def _attend(sequence: Sequence, views: Mapping[str, Array], rows: slice) -> tupl
     peak = np.maximum(np.full_like(q[..., :1], np.finfo(q.dtype).min), sink)
     total = np.exp(sink - peak)
     out = np.zeros((*q.shape[:-1], problem.value_dim), q.dtype)
+    if rounded:
+        q, offset = to_integers(q, -1), _times(q, rounded.centre.mT)
     for columns, visible in sequence.key_tiles(rows):
-        k, v = (_load_cached(sequence, views[name], columns) for name in ("k", "v"))
-        logits = sequence.scores(_times(q, k.mT), rows, columns, visible, slopes=False).logits
+        if rounded:
+            k, v = rounded.tiles(columns)
+            products = _times(q, k.mT) + offset
+        else:
+            k, v = (_load_cached(sequence, views[name], columns) for name in ("k", "v"))
+            products = _times(q, k.mT)
+        logits = sequence.scores(products, rows, columns, visible, slopes=False).logits
         highest = logits.max(axis=-1, keepdims=True)
         if "max" in views:
             views["max"][..., rows, :] = np.maximum(views["max"][..., rows, :], highest)
         previous, peak = peak, np.maximum(peak, highest)
-        shrink, weights = np.exp(previous - peak), np.exp(logits - peak)
+        shrink = np.exp(previous - peak)
+        weights = rounded_weights(logits, highest, peak) if rounded else np.exp(logits - peak)
         total = shrink * total + weights.sum(axis=-1, keepdims=True)
         out = shrink * out + _times(sequence.dropped(weights, rows, columns), v)
     return out / _divisor(total) * sequence.value_scale, peak, total
@@ -79,8 +93,10 @@ def _divisor(total: Array) -> Array:
     return np.maximum(total, 1)  # the peak itself adds 1, so this changes only empty rows
 
 
-def _forward_rows(sequence: Sequence, views: Mapping[str, Array], rows: slice) -> None:
-    problem, (out, peak, total) = sequence.problem, _attend(sequence, views, rows)
+def _forward_rows(
+    sequence: Sequence, views: Mapping[str, Array], rows: slice, keys: RoundedKeys | None
+) -> None:
+    problem, (out, peak, total) = sequence.problem, _attend(sequence, views, rows, keys)
     views["out"][..., rows, :] = out
     if "lse" in views:
         views["lse"][..., rows, :] = peak + np.log(total)

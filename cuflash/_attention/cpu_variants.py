@@ -90,13 +90,20 @@ class Sequence:
         alone = self.problem.options.deterministic and self.problem.pool
         return _tiles(self.queries.start, self.queries.stop, 1 if alone else TILE)
 
-    def key_tiles(self, rows: slice) -> Iterator[tuple[slice, Array]]:
-        """Each tile of keys that any of the queries in `rows` sees, and which of them see which."""
+    def seen_keys(self, rows: slice) -> range:
+        """Those in the band of any of the queries in `rows`."""
         left, right = self._reach
         shift = self._offset - self.queries.start + self.keys.start  # from a row to its own key
         start = self.keys.start if left is None else max(self.keys.start, rows.start + shift - left)
         stop = self.keys.stop if right is None else min(self.keys.stop, rows.stop + shift + right)
-        for columns in _tiles(start, stop):
+        return range(start, stop if rows.start < rows.stop else start)
+
+    def key_tiles(self, rows: slice) -> Iterator[tuple[slice, Array]]:
+        """Each tile of keys that any of the queries in `rows` sees, and which of them see which."""
+        seen = self.seen_keys(rows)
+        # Weights are rounded by the tile, so those must be the kernels' tiles.
+        early = (seen.start - self.keys.start) % TILE if self.problem.arithmetic.eight_bits else 0
+        for columns in _tiles(seen.start - early, seen.stop):
             visible = functools.reduce(np.logical_and, self._masks(rows, columns), np.True_)
             if visible.any():
                 yield columns, visible

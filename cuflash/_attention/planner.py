@@ -128,7 +128,10 @@ def _pipelines(
 
 def _first(family: str, direction: str, call: Planning) -> Pipeline | Refusal:
     refusals = []
-    for each in (x for x in PIPELINES if x.direction == direction and family in x.families):
+    kind = direction, call.arithmetic.eight_bits
+    for each in (
+        x for x in PIPELINES if (x.direction, x.eight_bits) == kind and family in x.families
+    ):
         if not isinstance(found := each.planner.configs(_parts(each, call)[0]), Refusal):
             return each
         refusals.append(found)

@@ -286,7 +286,33 @@ def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: 
     problem = describe(q, k, v, options)
     rows = {name: row for name in specs if (row := problem.row(name)) not in TENSORS}
     operands = tuple((name, specs[name]) for name, row in rows.items() if row.name == name)
-    return problem._replace(operands=operands, mapped_axes=mapped_axes, pool=pool)
+    problem = problem._replace(operands=operands, mapped_axes=mapped_axes, pool=pool)
+    if options.precision == "8bit":
+        _check_eight_bits(problem)
+    return problem
+
+
+def _check_eight_bits(problem: Problem) -> None:
+    if problem.arithmetic.element not in HALVES:
+        raise TypeError(
+            f"q has dtype {problem.dtype}; with precision='8bit' it must be float16 or bfloat16"
+        )
+    if problem.is_fp8:
+        raise TypeError(
+            f"k and v have dtype {E4M3.dtype}; with precision='8bit' they must match q's "
+            f"{problem.dtype}"
+        )
+    for name, head_dim in (("q", problem.head_dim), ("v", problem.value_dim)):
+        if head_dim > NARROW_HEAD_DIM:
+            raise ValueError(
+                f"{name} has head dim {head_dim}; with precision='8bit' it must be at most "
+                f"{NARROW_HEAD_DIM}"
+            )
+    if problem.pool:
+        raise ValueError(
+            "page_table is given, and precision='8bit' takes no pages; gather them into k and v of "
+            "shape (..., S, Hkv, D), or choose another precision"
+        )
 
 
 def why_forward_only(problem: Problem) -> str:
@@ -301,6 +327,8 @@ def why_forward_only(problem: Problem) -> str:
             "page_table is given, and a paged call has no gradients; "
             "gather the pages into k and v of shape (..., S, Hkv, D) to differentiate"
         )
+    if problem.arithmetic.eight_bits:
+        return "precision is '8bit', which has no derivatives; choose another to differentiate"
     if problem.head_dim > MAX_HEAD_DIM:
         return (
             f"q has head dim {problem.head_dim}; derivatives need at most {MAX_HEAD_DIM}, and only "

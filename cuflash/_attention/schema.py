@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args, get
 import numpy as np
 
 from cuflash._core.checks import check_choice, check_flag, check_real
-from cuflash._core.formats import FORMATS, Precision
+from cuflash._core.formats import FORMATS, AttentionPrecision
 from cuflash._mods import ModSpec
 
 Backend: TypeAlias = Literal["auto", "hopper", "portable"]
@@ -209,7 +209,7 @@ class Options(NamedTuple):
 
     scale: Annotated[float | None, Option(check_scale)] = None
     causal: Annotated[bool, Option(check_flag)] = False
-    precision: Annotated[Precision, Option(_one_of(Precision))] = "default"
+    precision: Annotated[AttentionPrecision, Option(_one_of(AttentionPrecision))] = "default"
     backend: Annotated[Backend, Option(_one_of(Backend))] = "auto"
     window: Annotated[Reach, Option()] = (None, None)
     q_offset: Annotated[int | None, Option()] = None  # if it was given as one integer on the host

@@ -33,17 +33,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    from cuflash.bench import _accuracy
+    from cuflash.bench import _accuracy, _eight_bits
 
     path = arguments.out / "accuracy.json"
     make_writable(arguments.out)
     with resources.as_file(resources.files("cuflash._cli") / "data" / "gpt2.npz") as shipped:
-        samples = _accuracy.samples(arguments.dtype or npz.DTYPES, npz.read(shipped).arrays)
+        gpt2 = npz.read(shipped).arrays
+    samples = _accuracy.samples(arguments.dtype or npz.DTYPES, gpt2)
     with progress_bar() as progress:
         rows = list(progress.track(_accuracy.measure(samples), len(samples), description="errors"))
     device = jax.devices()[0].device_kind
     versions = {"cuflash": __version__, **installed_packages()}
     report = {"schema": _SCHEMA, "device": device, "versions": versions, "rows": rows}
+    report["eight_bits"] = _eight_bits.trade(gpt2)
     with writing(arguments.out):
         path.write_text(json.dumps(report, indent=2, allow_nan=False) + "\n")
         files = [path, *_accuracy.plot(device, rows, arguments.out)]
@@ -65,8 +67,19 @@ def show(report: dict[str, Any], console: Console) -> None:
             for name in names
         )
         table.add_row(*(str(row[key]) for key in keys), *(cell or "-" for cell in cells))
-    console.print(table)
+    console.print(table, _trade(report["eight_bits"]))
     console.print(*_missing(rows), f"wrote {', '.join(report['files'])}", sep="\n", soft_wrap=True)
+
+
+def _trade(found: dict[str, Any]) -> Table:
+    title = "What eight bits cost and gain, in bfloat16"
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("precision", "relative error in layers of GPT-2", f"TFLOP/s, {found['timed']}"):
+        table.add_column(heading)
+    for name, row in found["precisions"].items():
+        errors = " ".join(f"{error:.2%}" for error in row["errors"])
+        table.add_row(name, errors, f"{row['tflops']:.0f}" if row["tflops"] else "-")
+    return table
 
 
 def _missing(rows: list[dict[str, Any]]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from cuflash._core.arrays import Array, DType
 
 Precision: TypeAlias = Literal["default", "fast", "high"]
+AttentionPrecision: TypeAlias = Literal[Precision, "8bit"]
 
 
 class Format(NamedTuple):
@@ -65,10 +66,11 @@ class Arithmetic(NamedTuple):
     splits_floats: bool  # whether attention multiplies float32 as a TF32 part and the rest
     saves_residual: bool  # whether the backward pass gets what rounding took from the output
     parts: int  # of bfloat16, in which matmul multiplies float32; otherwise 1
+    eight_bits: bool  # whether attention rounds its products' operands to bytes
 
     @classmethod
     @functools.cache
-    def of(cls, dtype: DType, precision: Precision) -> "Arithmetic":
+    def of(cls, dtype: DType, precision: AttentionPrecision) -> "Arithmetic":
         element = FORMATS[dtype]
         single, high = element is FLOAT32, precision == "high"
         return cls(
@@ -79,4 +81,5 @@ class Arithmetic(NamedTuple):
             splits_floats=single and precision == "default",
             saves_residual=element in HALVES and precision == "default",
             parts=(2 if precision == "fast" else 3) if single else 1,
+            eight_bits=precision == "8bit",
         )

@@ -16,7 +16,7 @@ from cuflash._attention.schema import ROWS, TENSORS, Backend
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
 from cuflash._core.checks import check_flag
-from cuflash._core.formats import Precision
+from cuflash._core.formats import AttentionPrecision
 from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash._mods.formula import Formula
 from cuflash._mods.twins import twins_of
@@ -55,7 +55,7 @@ def attention(
     seed: ArrayLike | None = None,
     score_mod: ScoreMod | Function | None = None,
     mask_mod: MaskMod | Function | None = None,
-    precision: Precision = "default",
+    precision: AttentionPrecision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,

@@ -19,7 +19,7 @@ from cuflash._attention.api import as_returned, results_of
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS, Backend, Reach
 from cuflash._core.arrays import Indices
-from cuflash._core.formats import Precision
+from cuflash._core.formats import AttentionPrecision
 from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash.jax._arrays import Arrays, take_arrays, wide
 from cuflash.jax._attention import attend, check
@@ -52,7 +52,7 @@ def ring_attention(
     seed: ArrayLike | None = None,
     score_mod: ScoreMod | Function | None = None,
     mask_mod: MaskMod | Function | None = None,
-    precision: Precision = "default",
+    precision: AttentionPrecision = "default",
     deterministic: bool = False,
     backend: Backend = "auto",
     return_lse: bool = False,

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from cuflash._core.arrays import Array
-from cuflash._core.formats import Precision
+from cuflash._core.formats import AttentionPrecision, Precision
 from cuflash._cuda.arrays import to_host
 from cuflash.testing._calls import flattened
-from cuflash.testing._tolerance import assert_close, expect, expect_product
-
-_PRECISIONS = get_args(Precision)
+from cuflash.testing._eight_bit_tolerance import expect_at_any_precision
+from cuflash.testing._tolerance import assert_close, expect_product
 
 
 def assert_attention_close(
@@ -33,13 +32,14 @@ def assert_attention_close(
         q, k, v: The inputs, in the dtype that the function under test was given.
         dout, dlse: The gradients that its backward pass was given.
         precision: "fast" also allows TF32, and gradients taken from the rounded output.
-            "high" allows results little more than their own rounding.
+            "high" allows results little more than their own rounding. "8bit" expects cuflash's
+            own roundings to 8 bits.
         **options: Those of `cuflash.attention` that bear on the exact result.
 
     Raises:
         AssertionError: Naming the worst element of each result that is wrong. NaN always is.
     """
-    _check_precision(precision)
+    _check_precision(precision, get_args(AttentionPrecision))
     if not isinstance(results, Mapping) or not results:
         raise TypeError('results must map at least one name to an array, as in {"out": out}')
     if dout is not None and all(options.get(x) is not None for x in ("page_table", "cu_seqlens")):
@@ -52,7 +52,9 @@ def assert_attention_close(
             *(x for x in ("bias", "sinks") if given.get(x) is not None),
         ]
     results = flattened(results)
-    expected = expect(**{name: _on_host(x) for name, x in given.items()}, precision=precision)
+    expected = expect_at_any_precision(
+        precision, **{name: _on_host(x) for name, x in given.items()}
+    )
     if unknown := [name for name in results if name not in expected]:
         raise ValueError(
             f"results has {unknown[0]!r}; these arguments determine only {', '.join(expected)}"
@@ -69,14 +71,14 @@ def assert_matmul_close(result: Array, a: Array, b: Array, *, precision: str = "
     Raises:
         AssertionError: Naming the worst element. NaN is always wrong.
     """
-    _check_precision(precision)
+    _check_precision(precision, get_args(Precision))
     expected = expect_product(to_host(a), to_host(b), result.dtype, precision)
     assert_close({"result": result}, {"result": expected})
 
 
-def _check_precision(precision: str) -> None:
-    if precision not in _PRECISIONS:
-        raise ValueError(f"precision is {precision!r}; it must be one of {_PRECISIONS}")
+def _check_precision(precision: str, known: tuple[str, ...]) -> None:
+    if precision not in known:
+        raise ValueError(f"precision is {precision!r}; it must be one of {known}")
 
 
 def _on_host(value: Any) -> Any:

@@ -57,7 +57,8 @@ class Job(NamedTuple):
             dtypes = [dtype for dtype in backend.dtypes if dtype in self.dtypes]
             first = self.seed + self.number * self.variants + 4 * index  # 4: out of step in kind
             for number in range(first, first + self.variants):
-                yield backend, kernel_variant(f"{self.seed} {backend.name}", number, dtypes)
+                series, eight_bits = f"{self.seed} {backend.name}", backend.name != "portable"
+                yield backend, kernel_variant(series, number, dtypes, eight_bits)
 
     def run(self, tell: Callable[[Started], None]) -> Result:
         if self.target:

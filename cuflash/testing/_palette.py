@@ -83,8 +83,10 @@ class KernelVariant(NamedTuple):
         return variants(_plain(self, longest), self.features, may_pack=self.kind == "tiles")
 
 
-def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVariant:
-    """One of the endless series that `seed` stands for."""
+def kernel_variant(
+    seed: str, number: int, dtypes: Sequence[str], eight_bits: bool = False
+) -> KernelVariant:
+    """One of the endless series that `seed` stands for. `eight_bits` allows that precision."""
     dice, kind = random.Random(f"{seed} {number}"), _KINDS[number % len(_KINDS)]
     groups = dice.sample(_FEATURES, dice.choice(_FEATURE_COUNTS))
     if dice.random() < 1 / 4:  # lengths and packing change the most code
@@ -105,6 +107,10 @@ def kernel_variant(seed: str, number: int, dtypes: Sequence[str]) -> KernelVaria
         tuple(features),
         dice.choice(_DECODED_ROWS),
     )
+    may_round = eight_bits and variant.dtype != "float32" and kind in ("tiles", "axes", "long")
+    if may_round and dice.random() < 1 / 5:
+        untrained = tuple(name for name in features if name != "trained")
+        return variant._replace(precision="8bit", features=untrained)
     if is_wide := dice.random() < 1 / 8:
         head_dim, value_dim = dice.choice(_WIDE_DIMS)
         variant = variant._replace(head_dim=head_dim, value_dim=value_dim)
@@ -151,7 +157,7 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
         case = replace(case, given=("dout",)) if few else case
         if {"fp8", "fp8_by_head"} & {*variant.features}:  # which have no gradients
             case = replace(case, queries=max(case.queries, _MOST_DECODED_QUERIES + 1))
-    if variant.head_dim > MAX_HEAD_DIM:  # which has no gradients
+    if variant.head_dim > MAX_HEAD_DIM or variant.precision == "8bit":  # which have no gradients
         case = replace(case, given=("out",) if "out" in case.given else ())
     if {"bias", "float32_bias"} & set(variant.features):  # a bias of one key counts as strided
         case = replace(case, keys=max(case.keys, 2))

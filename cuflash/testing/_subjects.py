@@ -25,12 +25,13 @@ from cuflash._cuda.device import UnavailableError, find_device
 from cuflash.testing._caches import check_caches
 from cuflash.testing._calls import DIFFERENTIABLE, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, Case, arguments, poisoned
+from cuflash.testing._eight_bit_tolerance import expect_at_any_precision
 from cuflash.testing._guards import guarded_memory
 from cuflash.testing._palette import KernelVariant
 from cuflash.testing._problems import DTYPES, OPTIONS, attention_problems
 from cuflash.testing._tangent_tolerance import expect_derivatives
 from cuflash.testing._tangents import derivatives, derivatives_kernels, fuzzed_tangents
-from cuflash.testing._tolerance import Expected, assert_close, excess, expect
+from cuflash.testing._tolerance import Expected, assert_close, excess
 from cuflash.testing._weights import expect_weights, fuzzed_weights, weights_kernels
 
 BACKENDS = ("numpy", "portable", "hopper")
@@ -218,7 +219,7 @@ def check(subject: Backend | Target, case: Call) -> float:
 def expected(arrays: Mapping[str, Array], options: Mapping[str, Any]) -> dict[str, Expected]:
     given = arguments(arrays, options)
     given.pop("out", None)
-    return expect(**given)
+    return expect_at_any_precision(**given)
 
 
 def outcome_of(check: Callable[[], float]) -> float | str | Declined:

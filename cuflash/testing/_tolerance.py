@@ -140,14 +140,15 @@ def _size(values: Array) -> Array:
 class _Errors:
     """The errors of a forward pass, under the names that `Dense` gives to the values."""
 
-    def __init__(self, dense: Dense, rounding: Arithmetic) -> None:
+    def __init__(self, dense: Dense, rounding: Arithmetic, of_products: Array = 0) -> None:
+        """`of_products` is an error of q k^T beside that of its arithmetic."""
         self.dense, self.rounding = dense, rounding
         self.step = _FUNCTION_ULPS / 2 * rounding.working  # of a sum, or of a change of base
         self.capped: Array = 0
         self.cap_slope: Array = 0
         keys = dense.k.shape[-2]
         self.dropped = dense.weights * dense.kept
-        logits = np.where(dense.visible, self._of_logits(), 0)
+        logits = np.where(dense.visible, self._of_logits(of_products), 0)
         # Only a logit that its error can lift to the largest can take its place.
         above = np.where(dense.visible, dense.logits + logits - np.nan_to_num(dense.max), 0)
         self.max = above.max(axis=-1, keepdims=True, initial=0)
@@ -156,6 +157,7 @@ class _Errors:
         # An absolute error in a logit, or in the row's log-sum-exp, is a relative one in a weight.
         lse_size = _size(dense.lse) + np.log1p(keys)
         logits += self.step * (1 + _size(dense.logits) + lse_size)
+        self.logits = logits
         sink = self.step * (1 + _size(dense.sink) + lse_size)
         growth = self._growth(dense.logits, logits).sum(axis=-1, keepdims=True)
         largest = np.maximum(logits.max(axis=-1, keepdims=True, initial=0), sink)
@@ -180,9 +182,9 @@ class _Errors:
             weight - growth < _TINY, np.minimum(weight, _TINY), 0
         )
 
-    def _of_logits(self) -> Array:
+    def _of_logits(self, of_products: Array) -> Array:
         dense, rounding, variant = self.dense, self.rounding, self.dense.variant
-        error = abs(dense.scale) * rounding.of_inputs(dense.q, dense.k)
+        error = abs(dense.scale) * (rounding.of_inputs(dense.q, dense.k) + of_products)
         if cap := variant.softcap:  # |tanh''| < 1, and the derivative is 1 - tanh^2
             error = error * np.minimum(1, dense.cap_slope() + error / cap)
             error += (rounding.tanh + self.step) * abs(dense.capped)

@@ -28,14 +28,18 @@ def weights_by(module: Any, arrays: Mapping[str, Array], **options: Any) -> dict
     return {"weights": module.attention_weights(**_of_weights(arguments(arrays, options)))}
 
 
+def _has_weights(given: Mapping[str, Any]) -> bool:
+    return "dout" not in given and given.get("precision") != "8bit"
+
+
 def fuzzed_weights(arrays: Mapping[str, Array], **options: Any) -> dict[str, Array]:
     """The fuzzer checks cuflash's weights in each case that has no gradients to check."""
-    return {} if "dout" in arrays else weights_by(cuflash, arrays, **options)
+    return weights_by(cuflash, arrays, **options) if _has_weights({**arrays, **options}) else {}
 
 
 def weights_kernels(given: Mapping[str, Any], device: Device) -> set[Kernel]:
     """Those that `fuzzed_weights` runs."""
-    if "dout" in given:
+    if not _has_weights(given):
         return set()
     problem, inputs, _ = check_arguments(_of_weights(given) | any_values(given))
     views = {name: View.of(name, array) for name, array in inputs.items()}

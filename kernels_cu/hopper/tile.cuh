@@ -73,8 +73,9 @@ struct alignas(1024) SharedTile {
     return *reinterpret_cast<const Part*>(bytes + offset(0, kFirst));
   }
 
-  // The 16 bytes from this element on.
-  DEVICE u8* vector(int row, int column) { return bytes + swizzle(offset(row, column)); }
+  // Where an element lies, and with it the rest of its 16 bytes.
+  static DEVICE u32 place(int row, int column) { return swizzle(offset(row, column)); }
+  DEVICE u8* vector(int row, int column) { return bytes + place(row, column); }
 
   // A warp writes its packed fragment to the 16 rows from `first` on. It may leave columns over.
   template <int kPairs>

@@ -143,6 +143,27 @@ DEVICE void store_matrices(void* row, const u32* matrices) {
       : "memory");
 }
 
+// ---- Integers.
+
+// a * b + c, rounded to the nearest integer, for a and c from 0 to 2^24. It is one FMA, for the
+// bits of such an integer are a float in proportion to it. A negative result is only some negative
+// number, and NaN is a large one. A greater a, up to 0x7f7fffff, counts as at least what it is.
+DEVICE int fma_to_integer(int a, float b, int c) {
+  int result;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "f"(b), "r"(c));
+  return result;
+}
+
+// Four integers, each clamped to a byte, the first in the lowest.
+DEVICE u32 pack_saturated(int a, int b, int c, int d) {
+  u32 word;
+  asm("{.reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0;"
+      " cvt.pack.sat.u8.s32.b32 %0, %2, %1, high;}"
+      : "=r"(word)
+      : "r"(a), "r"(b), "r"(c), "r"(d));
+  return word;
+}
+
 // ---- wgmma: asynchronous 64 x N products over 32 bytes of K, issued by a warpgroup's four warps.
 
 // Orders earlier register accesses before the products that follow.

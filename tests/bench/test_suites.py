@@ -19,6 +19,7 @@ from cuflash.bench import (
     _attention,
     _caches,
     _decoding,
+    _eight_bits,
     _fp8_cache,
     _latent,
     _matmul,
@@ -44,6 +45,7 @@ SMALL_SUITES = {  # the cases, and the keys of a row
         functools.partial(_variants.cases, shape=SMALL),
         "variant|forward|forward share|backward|backward share|both|both share|error",
     ),
+    "8bit": (functools.partial(_eight_bits.cases, shapes=[SMALL]), "case|default|8bit|ratio|error"),
     "decode": (
         functools.partial(_decoding.cases, caches=CACHES),
         "case|contiguous|pages of 16|error",

@@ -81,7 +81,10 @@ LAYERS = {  # a folder -> those that its files may include from
     "attention/features": COMMON | {"plan"},  # the mods' bodies
     "attention/passes": COMMON,
     "attention/sources": COMMON | FAMILIES | {"attention/sources"},
-    "attention/pipelines": COMMON | FAMILIES | {"attention/sources", "attention/pipelines"},
+    "attention/eight_bits": COMMON | {"hopper", "attention/eight_bits"},
+    "attention/pipelines": COMMON
+    | FAMILIES
+    | {"attention/sources", "attention/eight_bits", "attention/pipelines"},
     "cache": COMMON,
     "matmul": FAMILIES | {"matmul"},
     "matmul/ladder": TILE | {"matmul", "matmul/ladder"},

@@ -22,6 +22,7 @@ from cuflash._cuda.arrays import to_host
 from cuflash.testing import _tolerance as tolerance
 from cuflash.testing._calls import by_name, call, copy_back, memory_of, to_gpu
 from cuflash.testing._cases import POISON, arguments
+from cuflash.testing._eight_bit_tolerance import expect_at_any_precision
 from cuflash.testing._guards import guarded_memory
 from cuflash.testing._tangents import derivatives
 from cuflash.testing._weights import weights_by
@@ -72,7 +73,7 @@ class Backend:
             like = arrays.get(primal_of(name), arrays["q"])
             assert result.dtype == ("float32" if name in ("lse", "max") else like.dtype), name
         arrays.pop("out", None)
-        tolerance.assert_close(results, tolerance.expect(**arguments(arrays, case.options)))
+        tolerance.assert_close(results, expect_at_any_precision(**arguments(arrays, case.options)))
 
     def run(self, arrays, **options):
         """Like `call`."""

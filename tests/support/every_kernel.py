@@ -278,6 +278,10 @@ def _calls():
         yield f"{family} matmul ragged", matmul(family, "bfloat16", 131, 203, 77, gives_out=True)
         yield f"{family} matmul deep", matmul(family, "float16", 37, 45, 4104)
         yield f"{family} matmul float32", matmul(family, "float32", 131, 70, 77)
+    for name in ("lengths", "packed"):
+        case = _ATTENTION[name]
+        case = replace(case, given=(), options={**case.options, "precision": "8bit"})
+        yield f"hopper attention 8bit {name}", attention("hopper", case)
     yield "hopper matmul clusters", matmul("hopper", "bfloat16", 1801, 1800, 520)
     for name, case in _PORTABLE_ATTENTION.items():
         yield f"portable attention {name}", attention("portable", case)

@@ -178,6 +178,8 @@ def test_the_accuracy_report_writes_a_table_json_and_plots(monkeypatch, tmp_path
     real = report["rows"][0]
     assert (report["schema"], real["data"]) == (1, "GPT-2")
     assert 1 <= real["errors"]["cuflash"]["dq"] < min(2.2, real["errors"]["cuflash fast"]["dq"])
+    default, rounded = (row["errors"] for row in report["eight_bits"]["precisions"].values())
+    assert max(default) < 0.003 < min(rounded) < max(rounded) < 0.03
     for name in ("length", "logit-scale"):
         assert Path(tmp_path, f"accuracy-{name}.png").read_bytes().startswith(b"\x89PNG")
 

@@ -74,6 +74,10 @@ def attention(dtype, dims, tokens=TOKENS, group=1, **options):
     return partial(differentiated, q, q[:, :, ::group], v[:, :, ::group], **options)
 
 
+def eight_bits(dtype, dims, **options):
+    return partial(cuflash.attention, *attention(dtype, dims).args, precision="8bit", **options)
+
+
 def trained(name, dim, **options):
     mod = cuflash.ScoreMod(TRAINED[name], w=np.empty((HEADS, TOKENS), np.float32))
     return attention(BFLOAT16, (dim, dim), score_mod=mod, wrt=["w"], **options)
@@ -180,6 +184,11 @@ def hopper_calls():
     yield "latent", latent(128)
     for dim, page_size in ((64, None), (128, 16), (256, 16), (512, None)):
         yield f"fp8 prefill {dim}", fp8(forward(BFLOAT16, dim, TOKENS, HEADS, page_size))
+    for dims in ((64, 64), (128, 128), (192, 128), (256, 256)):
+        yield f"8bit {dims}", eight_bits(BFLOAT16, dims)
+    yield "8bit lengths", eight_bits(np.float16, (128, 128), kv_lengths=_LENGTHS, sinks=_PER_HEAD)
+    features = FEATURES["lengths and segments"] | FEATURES["softcap"] | FEATURES["dropout"]
+    yield "8bit features", eight_bits(BFLOAT16, (128, 128), **features)
     yield "derivatives 64", moving(attention(BFLOAT16, (64, 64)))
     yield "derivatives 128", moving(attention(BFLOAT16, (128, 128)), "tu")
     yield "prefill paged beside decoding", partial(packed_pages, TOKENS)

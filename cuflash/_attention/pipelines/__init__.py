@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from cuflash._attention.pipelines import (
     decode,
+    eight_bit_forward,
     hopper,
     hopper_backward,
     hopper_forward,
@@ -37,12 +38,14 @@ class Pipeline(NamedTuple):
     can_load: Callable[[View], bool] = lambda view: True  # of views with vector rows
     # Whether several warps share a row of the output that is too wide for one (planning/spans.py).
     shares_rows: Callable[[Planning], bool] = lambda call: False
+    eight_bits: bool = False  # whether it takes the calls with precision="8bit", and only those
 
 
 FAMILIES = {"hopper": hopper.refusal, "portable": portable.refusal}
 """What `backend=` chooses from, fastest first. A family's two passes compute the same scores."""
 
 PIPELINES = (
+    Pipeline(eight_bit_forward, "forward", ("hopper",), hopper.can_load, eight_bits=True),
     Pipeline(wide_forward, "forward", ("hopper",), hopper.can_load, lambda call: True),
     Pipeline(wide_backward, "backward", ("hopper",), hopper.can_load),
     Pipeline(decode, "forward", ("hopper", "portable"), shares_rows=decode.shares_rows),

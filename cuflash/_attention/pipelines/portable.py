@@ -34,6 +34,8 @@ _Tiles = TypeVar("_Tiles", bound=Tiles)
 
 
 def refusal(problem: Problem, device: Device) -> Refusal | None:
+    if problem.arithmetic.eight_bits:
+        return "precision='8bit' needs the Hopper kernels"
     if device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the portable kernels need {_LEAST_SHARED_BYTES} bytes of shared memory a block"
     return None

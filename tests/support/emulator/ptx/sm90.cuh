@@ -79,6 +79,16 @@ void grow_registers() {
 
 void store_matrices(void* row, const u32* matrices);
 
+inline int fma_to_integer(int a, float b, int c) {
+  const double exact = double(a) * b + c;
+  return exact < 0 ? -0x7fffffff : exact < 0x1p24 ? int(__builtin_rint(exact)) : 0x7fffffff;
+}
+
+inline u32 pack_saturated(int a, int b, int c, int d) {
+  const auto byte = [](int x) -> u32 { return min(max(x, 0), 255); };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
 inline void wgmma_fence() {}
 void wgmma_commit();
 
