@@ -79,7 +79,7 @@ DEVICE void add_product(Sums& sums, const A& a, const B& b) {
   UNROLL for (int depth = 0; depth < kTileK; depth += kStep) {
     Factor<kLeft> left[kSlabs];
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      left[slab] = read_factor(a, slab * kSlabRows, depth);
+      left[slab] = read_factor<kLeft>(a, slab * kSlabRows, depth);
     }
     add_step(sums, left, b, depth);
   }
