@@ -106,23 +106,23 @@ class Tiling(NamedTuple):
     def steps(self, matrices: Matrices) -> int:
         return ceil_div(matrices.sizes[2], self.step * self.splits)
 
-    def schedule(self, matrices: Matrices, parts: int, device: Device) -> Value:
-        """The values of `struct Schedule`.
-
-        A band is as high as keeps its rows of a in L2, and at least makes a wave of tiles square.
-        """
-        rows, columns, _ = matrices.sizes
-        works, steps = check_count(self.works(matrices)), self.steps(matrices)
-        row_tiles = ceil_div(rows, self.rows)
-        strip_bytes = self.rows * steps * self.step * 2 * parts
+    def band(self, matrices: Matrices, parts: int, device: Device) -> int:
+        """As many tiles as keep their rows of a in L2, and at least make a wave of tiles square."""
+        row_tiles = ceil_div(matrices.out.shape[-2], self.rows)
+        strip_bytes = self.rows * self.steps(matrices) * self.step * 2 * parts
         height = max(int(device.l2_bytes * _BAND_SHARE_OF_L2) // strip_bytes, 2048 // self.rows)
+        return ceil_div(row_tiles, ceil_div(row_tiles, height))
+
+    def schedule(self, matrices: Matrices, parts: int, device: Device) -> Value:
+        """The values of `struct Schedule`."""
+        rows, columns, _ = matrices.sizes
         return {
-            "works": works,
-            "row_tiles": row_tiles,
+            "works": check_count(self.works(matrices)),
+            "row_tiles": ceil_div(rows, self.rows),
             "column_tiles": ceil_div(columns, self.columns),
-            "band": ceil_div(row_tiles, ceil_div(row_tiles, height)),
+            "band": self.band(matrices, parts, device),
             "splits": self.splits,
-            "steps": steps,
+            "steps": self.steps(matrices),
         }
 
 

@@ -1,34 +1,15 @@
-"""Plans the Hopper matmul: the tile width, cluster and split that should end soonest."""
-
-import math
-from typing import NamedTuple
+"""Plans the Hopper matmul."""
 
 from cuflash._core import staging
 from cuflash._core.layout import MAX_PLANES, Planes
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Value, round_up
+from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, round_up
 from cuflash._core.view import View
-from cuflash._matmul.call import Operand, Planning, Tiling, split_counts
+from cuflash._matmul.call import Operand, Planning
+from cuflash._matmul.tiles import PANEL, ROWS, STEP, Tiles, choose_tiles
 
-_ROWS = 128
-_STEP = 64
-_PANEL = 64
 _THREADS = 384
 _MATH_WARPS = 8
 _MAX_STAGES = 8
-
-_WIDTHS = (256, 224, 192, 128, 64)
-_WIDEST_IN_PARTS = 128  # there, the sums take as many registers again as the products
-_CLUSTERS = ((1, 2), (2, 1), (1, 1))
-
-# Fitted to an H100, in the cycles of one multiprocessor.
-_LOAD_BYTES_A_CYCLE = 44  # from L2, for each block
-_MEMORY_BYTES_A_CYCLE = 1700  # from HBM, for all of them
-_STEP_CYCLES, _COLUMN_CYCLES = 350, 3.2  # a step's fixed part, and that for each column
-_CYCLES_A_BYTE = 0.0015  # even of loads that are hidden, for the power that they take
-_TILE_CYCLES = 400
-_CLUSTER_CYCLES = 600  # to start one
-_REDUCTION_CYCLES = 4000
-_IDLE_COST = 0.9  # of an idle multiprocessor: the power that it saves speeds up the others
 
 
 def can_load(stored: View) -> bool:
@@ -37,89 +18,24 @@ def can_load(stored: View) -> bool:
     return staging.has_aligned_rows(stored) and ascends and _planes(stored).total <= MAX_PLANES
 
 
-class Tiles(NamedTuple):
-    width: int  # of one block's tile
-    cluster: tuple[int, int]  # blocks along the rows and along the columns
-    splits: int
-
-    @property
-    def cluster_blocks(self) -> int:
-        return self.cluster[0] * self.cluster[1]
-
-    @property
-    def tiling(self) -> Tiling:
-        return Tiling(_ROWS * self.cluster[0], self.width * self.cluster[1], _STEP, self.splits)
-
-    def loaded_width(self, call: Planning) -> int:
-        return round_up(self.width, _PANEL) if call.b.row_major else self.width
-
-    def short_sides(self, call: Planning) -> tuple[int | None, int | None]:
-        """How many lines a and b have, if fewer than a tile and each a row of its tensor map.
-
-        Only those are loaded, because TMA is slower at filling in zeros than at copying.
-        """
-        rows, columns, _ = call.matrices.sizes
-        return (
-            rows if call.a.row_major and rows < _ROWS else None,
-            columns if not call.b.row_major and columns < self.width else None,
-        )
-
-    def shares_a_short_side(self, call: Planning) -> bool:
-        a, b = self.short_sides(call)
-        return bool((a and self.cluster[1] > 1) or (b and self.cluster[0] > 1))
-
-    def loaded_bytes(self, call: Planning) -> tuple[int, int]:
-        """Of a and of b, in one stage."""
-        (a, b), line_bytes = self.short_sides(call), call.parts * _STEP * 2
-        return (a or _ROWS) * line_bytes, (b or self.loaded_width(call)) * line_bytes
-
-    def cycles(self, call: Planning) -> float:
-        """An estimate of the time."""
-        matrices, tiling = call.matrices, self.tiling
-        rows, columns, depth = matrices.sizes
-        clusters = call.builder.device.multiprocessors // self.cluster_blocks
-        products = call.parts * (call.parts + 1) // 2
-        multiplying = products * (_STEP_CYCLES + _COLUMN_CYCLES * self.width)
-        a_bytes, b_bytes = self.loaded_bytes(call)
-        fetched = a_bytes * _straddling(call.a) / self.cluster[1]
-        fetched += b_bytes * _straddling(call.b) / self.cluster[0]
-        step = max(multiplying, fetched / _LOAD_BYTES_A_CYCLE)
-        step += (a_bytes + b_bytes) / self.cluster_blocks * _CYCLES_A_BYTE
-        waves = tiling.works(matrices) / clusters
-        waves = _IDLE_COST * math.ceil(waves) + (1 - _IDLE_COST) * waves
-        read_bytes = matrices.examples * (rows + columns) * depth * 2 * call.parts
-        cycles = waves * (tiling.steps(matrices) * step + _TILE_CYCLES)
-        if self.cluster_blocks > 1:
-            cycles += _CLUSTER_CYCLES
-        cycles = max(cycles, read_bytes / _MEMORY_BYTES_A_CYCLE) + cycles / 8
-        if self.splits > 1:
-            sum_bytes = self.splits * matrices.examples * rows * columns * 4
-            cycles += _REDUCTION_CYCLES + 2 * sum_bytes / _MEMORY_BYTES_A_CYCLE
-        return cycles
-
-
-def _straddling(operand: Operand) -> float:
-    """How much more L2 serves than is asked for, in pieces of 64 bytes for rows of 128."""
-    return 1.5 if operand.stored.strides[-2] % 64 else 1
-
-
-def choose_tiles(call: Planning) -> Tiles:
-    multiprocessors = call.builder.device.multiprocessors
-    candidates = (
-        Tiles(width, cluster, splits)
-        for splits in split_counts(call, _STEP, multiprocessors)
-        for width in _WIDTHS
-        if call.parts == 1 or width <= _WIDEST_IN_PARTS
-        for cluster in _CLUSTERS
-        if cluster[0] * cluster[1] <= multiprocessors
-    )
-    usable = (tiles for tiles in candidates if not tiles.shares_a_short_side(call))
-    return min(usable, key=lambda tiles: tiles.cycles(call))
-
-
 def plan(call: Planning) -> None:
     tiles = choose_tiles(call)
-    stage_bytes = call.parts * (_ROWS + tiles.loaded_width(call)) * _STEP * 2
+    clusters = call.builder.device.multiprocessors // tiles.cluster_blocks
+    tiling, (rows, columns, depth) = tiles.tiling, call.matrices.sizes
+    short_a, short_b = tiles.short_sides(call)
+    a_box = short_a or (ROWS if call.a.row_major else STEP) // tiles.cluster[1]
+    b_box = short_b or (STEP if call.b.row_major else tiles.width) // tiles.cluster[0]
+    a, b = _tma_matrix(call.a, a_box), _tma_matrix(call.b, b_box)
+    l2_lines = call.builder.device.l2_bytes // (2 * depth)
+    a["read_once"] = columns <= tiling.columns and rows > l2_lines
+    b["read_once"] = rows <= tiling.rows and columns > l2_lines
+    blocks = min(tiling.works(call.matrices), clusters) * tiles.cluster_blocks
+    loaded_bytes = sum(tiles.loaded_bytes(call))
+    call.launch(_kernel(call, tiles), blocks, tiling, a=a, b=b, loaded_bytes=loaded_bytes)
+
+
+def _kernel(call: Planning, tiles: Tiles) -> Kernel:
+    stage_bytes = call.parts * (ROWS + tiles.loaded_width(call)) * STEP * 2
     writes_halves = tiles.splits == 1 and call.matrices.out.itemsize == 2
     # Each math warp's eight rows in matmul/late_writer.cuh, and the ring's barriers.
     buffer_bytes = 8 * (2 * round_up(tiles.width, 32) + 16) * writes_halves
@@ -131,7 +47,7 @@ def plan(call: Planning) -> None:
         "kClusterN": tiles.cluster[1],
         "kStages": stages,
     }
-    kernel = call.builder.kernel(
+    return call.builder.kernel(
         "matmul/hopper.cu",
         constants,
         _THREADS,
@@ -140,17 +56,6 @@ def plan(call: Planning) -> None:
         cluster=tiles.cluster_blocks,
         starts_early=True,
     )
-    clusters = call.builder.device.multiprocessors // tiles.cluster_blocks
-    tiling, (rows, columns, depth) = tiles.tiling, call.matrices.sizes
-    short_a, short_b = tiles.short_sides(call)
-    a_box = short_a or (_ROWS if call.a.row_major else _STEP) // tiles.cluster[1]
-    b_box = short_b or (_STEP if call.b.row_major else tiles.width) // tiles.cluster[0]
-    a, b = _tma_matrix(call.a, a_box), _tma_matrix(call.b, b_box)
-    l2_lines = call.builder.device.l2_bytes // (2 * depth)
-    a["read_once"] = columns <= tiling.columns and rows > l2_lines
-    b["read_once"] = rows <= tiling.rows and columns > l2_lines
-    blocks = min(tiling.works(call.matrices), clusters) * tiles.cluster_blocks
-    call.launch(kernel, blocks, tiling, a=a, b=b, loaded_bytes=sum(tiles.loaded_bytes(call)))
 
 
 def _planes(stored: View) -> Planes:
@@ -161,5 +66,5 @@ def _tma_matrix(operand: Operand, box_rows: int) -> dict[str, Value]:
     view = operand.stored
     planes = _planes(view)
     part, *batch = (step // planes.stride for step in view.steps[:-2])
-    tensor_map = planes.tensor_map(view, -2, box_rows, _PANEL)
+    tensor_map = planes.tensor_map(view, -2, box_rows, PANEL)
     return {"map": tensor_map, "origin": planes.origin, "batch": batch, "part": part}

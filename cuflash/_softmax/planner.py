@@ -8,7 +8,7 @@ from cuflash._core import staging
 from cuflash._core.arrays import ArraySpec, DType, Shape
 from cuflash._core.formats import BFLOAT16, FLOAT16, FLOAT32, HALVES, Format, gpu_format
 from cuflash._core.layout import merge_axes
-from cuflash._core.plan import Device, PlanBuilder, Value, ceil_div
+from cuflash._core.plan import Constants, Device, Kernel, PlanBuilder, Value, ceil_div
 from cuflash._core.view import VECTOR_BYTES, View
 
 _MINUS_INFINITY_BITS = {FLOAT16: 0xFC00, BFLOAT16: 0xFF80, FLOAT32: -0x800000}
@@ -43,6 +43,14 @@ class _Shares(NamedTuple):
     chunks: int
     rounds: int
     held: bool
+
+    @property
+    def chunked(self) -> bool:
+        return self.chunks > 1 or not self.held
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.threads * self.rounds * self.vectors * VECTOR_BYTES
 
 
 class _Rows(NamedTuple):
@@ -91,31 +99,9 @@ def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
     teams = shares.threads // shares.team
     groups, softmaxes = ceil_div(all_pieces, teams), teams * (run if rows.across else 1)
     blocks = groups * shares.chunks
-    chunked = shares.chunks > 1 or not shares.held
-    of_chunks = builder.scratch(chunked * blocks * softmaxes * _NORMALISER_BYTES)
+    of_chunks = builder.scratch(shares.chunked * blocks * softmaxes * _NORMALISER_BYTES)
     constants, row_pairs = staging.row_pairs(rows.source, rows.target, pieces, groups * teams)
-    constants |= {
-        "Element": element.cuda,
-        "Word": f"u{8 * x.itemsize}",
-        "kMinusInfinityBits": _MINUS_INFINITY_BITS[element],
-        "kAcross": rows.across,
-        "kAligned": rows.aligned,
-        "kContiguous": rows.contiguous,
-        "kTeam": shares.team,
-        "kVectors": shares.vectors,
-        "kChunked": chunked,
-        "kMaxCluster": _MAX_CLUSTER,
-        "kBlocks": _resident_threads(builder.device, rows, shares) // shares.threads,
-    }
-    of_warps = min(shares.team, shares.threads // 32) * softmaxes * _NORMALISER_BYTES
-    kernel = builder.kernel(
-        "softmax/held.cu" if shares.held else "softmax/streamed.cu",
-        constants,
-        shares.threads,
-        shared_bytes=of_warps + _TICKET_BYTES,
-        cluster=shares.chunks if shares.held else 1,
-        starts_early=shares.held,
-    )
+    kernel = _kernel(builder, rows, shares, softmaxes, constants)
     axis: Value = {
         "rows": row_pairs,
         "length": length,
@@ -127,8 +113,7 @@ def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
     if shares.held:
         builder.launch(kernel, blocks, axis=axis, of_chunks=of_chunks)
         return
-    chunk_bytes = shares.threads * shares.rounds * shares.vectors * VECTOR_BYTES
-    slack = int(builder.device.l2_bytes * _SLACK_SHARE_OF_L2) // chunk_bytes
+    slack = int(builder.device.l2_bytes * _SLACK_SHARE_OF_L2) // shares.chunk_bytes
     lag = min(shares.chunks + slack, blocks)
     tickets = builder.zeros(_LINE_BYTES + 4 * groups)
     builder.launch(
@@ -140,6 +125,33 @@ def plan_softmax(builder: PlanBuilder, problem: Problem, views: Mapping[str, Vie
         measured=tickets._replace(offset=tickets.offset + _LINE_BYTES),
         all_chunks=blocks,
         lag=lag,
+    )
+
+
+def _kernel(
+    builder: PlanBuilder, rows: _Rows, shares: _Shares, softmaxes: int, constants: Constants
+) -> Kernel:
+    constants |= {
+        "Element": rows.element.cuda,
+        "Word": f"u{8 * rows.source.itemsize}",
+        "kMinusInfinityBits": _MINUS_INFINITY_BITS[rows.element],
+        "kAcross": rows.across,
+        "kAligned": rows.aligned,
+        "kContiguous": rows.contiguous,
+        "kTeam": shares.team,
+        "kVectors": shares.vectors,
+        "kChunked": shares.chunked,
+        "kMaxCluster": _MAX_CLUSTER,
+        "kBlocks": _resident_threads(builder.device, rows, shares) // shares.threads,
+    }
+    of_warps = min(shares.team, shares.threads // 32) * softmaxes * _NORMALISER_BYTES
+    return builder.kernel(
+        "softmax/held.cu" if shares.held else "softmax/streamed.cu",
+        constants,
+        shares.threads,
+        shared_bytes=of_warps + _TICKET_BYTES,
+        cluster=shares.chunks if shares.held else 1,
+        starts_early=shares.held,
     )
 
 

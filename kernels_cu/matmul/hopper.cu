@@ -17,7 +17,7 @@
 // Words. A work is one tile of the result over one split of the depth, and a ticket is its number
 // (matmul/problem.cuh). A slab is 16 rows in a warp's registers (tile/fragment.cuh).
 //
-// Planner. cuflash/_matmul/hopper.py.
+// Planner. cuflash/_matmul/hopper.py and tiles.py.
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
 #include "matmul/late_writer.cuh"

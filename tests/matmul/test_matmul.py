@@ -17,6 +17,7 @@ from cuflash._cuda.source import read_source
 from cuflash._matmul import api as _matmul
 from cuflash._matmul import hopper as matmul_hopper
 from cuflash._matmul.problem import LADDER
+from cuflash._matmul.tiles import Tiles
 from cuflash.testing._cases import Layout, layouts
 from tests.support import emulator
 from tests.support.backends import EMULATED_MATMUL, EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
@@ -102,7 +103,7 @@ def test_the_ladder_takes_ragged_strided_batches(backend):
 )
 def test_every_hopper_tile(backend, width, cluster, splits, a_layout, b_layout):
     """Several tiles a block, with depths that end both before and after a tile has been written."""
-    tiles = matmul_hopper.Tiles(width, cluster, splits)
+    tiles = Tiles(width, cluster, splits)
     executor._program.cache_clear()  # another row may have planned the same views
     with mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles):
         for columns, depth in ((523, 650), (520, 72)):
@@ -123,7 +124,7 @@ def test_every_hopper_tile(backend, width, cluster, splits, a_layout, b_layout):
 def test_faults_planted_in_the_cluster_protocol_are_found(right, wrong, report):
     assert read_source("matmul/hopper.cu").count(right) == 1
     faulty = functools.partial(emulator.run, read=lambda f: read_source(f).replace(right, wrong))
-    tiles = matmul_hopper.Tiles(64, (2, 1), 1)
+    tiles = Tiles(64, (2, 1), 1)
     with (
         mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles),
         mock.patch.object(emulator, "run", faulty),
