@@ -89,6 +89,9 @@ class Operand(NamedTuple):
     stored: View  # (parts, batch axes..., lines, the contiguous axis)
     row_major: bool
 
+    def transposed(self) -> "Operand":
+        return self._replace(row_major=not self.row_major)
+
 
 class Tiling(NamedTuple):
     """What a cluster of blocks takes at a time."""
@@ -132,17 +135,16 @@ def check_count(tiles: int) -> int:
     return tiles
 
 
-def split_counts(call: "Planning", step: int, most: int) -> list[int]:
-    """Ways to split the depth, up to `most` times, that give every split a few steps."""
-    if call.builder.policy.frugal:
-        return [1]
+def split_count(call: "Planning", step: int, most: int) -> int:
+    """The most splits of the depth, up to `most`, that give each a few steps."""
+    if most < 2 or call.builder.policy.frugal:
+        return 1
     steps = ceil_div(call.matrices.sizes[2], step)
-    counts = range(1, max(min(most, steps // 4), 1) + 1)
-    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})
+    return ceil_div(steps, ceil_div(steps, max(min(most, steps // 4), 1)))
 
 
 class Planning(NamedTuple):
-    """A product that the fast kernels can run. The rows of `matrices.out` are contiguous."""
+    """A product that the fast kernels can run."""
 
     builder: PlanBuilder
     matrices: Matrices
@@ -150,6 +152,20 @@ class Planning(NamedTuple):
     b: Operand
     element: str
     result: str
+    row_major_out: bool = True  # whether the result's rows are contiguous, or its columns
+
+    def transposed(self) -> "Planning":
+        """The same product, as out^T = b^T a^T."""
+        return self._replace(
+            matrices=self.matrices.transposed(),
+            a=self.b.transposed(),
+            b=self.a.transposed(),
+            row_major_out=not self.row_major_out,
+        )
+
+    def as_stored(self, view: View) -> View:
+        """A view like the result, with its contiguous axis last; and back."""
+        return view if self.row_major_out else view.transposed()
 
     @property
     def parts(self) -> int:
@@ -163,11 +179,12 @@ class Planning(NamedTuple):
             "kBatchAxes": len(self.matrices.out.shape) - 2,
             "kRowMajorA": self.a.row_major,
             "kRowMajorB": self.b.row_major,
+            "kRowMajorOut": self.row_major_out,
         }
 
     def launch(self, kernel: Kernel, blocks: int, tiling: Tiling, **operands: Value) -> None:
         """Plans the kernel and, if it splits the depth, the sum over the splits."""
-        builder, out = self.builder, self.matrices.out
+        builder, out = self.builder, self.as_stored(self.matrices.out)
         target, layer = out, 0
         if tiling.splits > 1:
             sums = out._replace(shape=(tiling.splits, *out.shape), itemsize=4)
@@ -176,7 +193,7 @@ class Planning(NamedTuple):
             kernel,
             blocks,
             **operands,
-            out=matrix_values(target, layer),
+            out=matrix_values(self.as_stored(target), layer),
             problem=self.matrices.problem_values(),
             schedule=tiling.schedule(self.matrices, self.parts, builder.device),
         )

@@ -5,11 +5,12 @@ from cuflash._core.layout import MAX_PLANES, Planes
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, round_up
 from cuflash._core.view import View
 from cuflash._matmul.call import Operand, Planning
-from cuflash._matmul.tiles import PANEL, ROWS, STEP, Tiles, choose_tiles
+from cuflash._matmul.tiles import PANEL, STEP, Tiles, choose_tiles
 
-_THREADS = 384
-_MATH_WARPS = 8
-_MAX_STAGES = 8
+_SLAB_ROWS = 16
+_MAX_STAGES = 16
+_RING_BYTES = 320
+_COLUMN_BUFFER_BYTES = 2048  # a warp's share, in matmul/column_writer.cuh
 
 
 def can_load(stored: View) -> bool:
@@ -20,37 +21,49 @@ def can_load(stored: View) -> bool:
 
 def plan(call: Planning) -> None:
     tiles = choose_tiles(call)
-    clusters = call.builder.device.multiprocessors // tiles.cluster_blocks
+    if tiles.swapped:
+        call.builder.reasons.append(
+            "a and b are swapped, so the kernel sees the result transposed."
+        )
+        call = call.transposed()
     tiling, (rows, columns, depth) = tiles.tiling, call.matrices.sizes
     short_a, short_b = tiles.short_sides(call)
-    a_box = short_a or (ROWS if call.a.row_major else STEP) // tiles.cluster[1]
+    a_box = short_a or (tiles.height if call.a.row_major else STEP) // tiles.cluster[1]
     b_box = short_b or (STEP if call.b.row_major else tiles.width) // tiles.cluster[0]
     a, b = _tma_matrix(call.a, a_box), _tma_matrix(call.b, b_box)
     l2_lines = call.builder.device.l2_bytes // (2 * depth)
     a["read_once"] = columns <= tiling.columns and rows > l2_lines
     b["read_once"] = rows <= tiling.rows and columns > l2_lines
+    # A box, and a vector of the result, must start on a multiple of 8 elements.
+    a["last_start"] = max(round_up(rows, 8) - tiles.height, 0)
+    b["last_start"] = max(round_up(columns, 8) - tiles.width, 0)
+    clusters = call.builder.device.multiprocessors // tiles.cluster_blocks
     blocks = min(tiling.works(call.matrices), clusters) * tiles.cluster_blocks
-    loaded_bytes = sum(tiles.loaded_bytes(call))
+    loaded_bytes = sum(tiles.loaded_lines(call)) * call.parts * STEP * 2
     call.launch(_kernel(call, tiles), blocks, tiling, a=a, b=b, loaded_bytes=loaded_bytes)
 
 
 def _kernel(call: Planning, tiles: Tiles) -> Kernel:
-    stage_bytes = call.parts * (ROWS + tiles.loaded_width(call)) * STEP * 2
-    writes_halves = tiles.splits == 1 and call.matrices.out.itemsize == 2
-    # Each math warp's eight rows in matmul/late_writer.cuh, and the ring's barriers.
-    buffer_bytes = 8 * (2 * round_up(tiles.width, 32) + 16) * writes_halves
-    other_bytes = round_up(_MATH_WARPS * buffer_bytes + 256, 1024)
+    out = call.as_stored(call.matrices.out)
+    stage_bytes = call.parts * (tiles.height + round_up(tiles.loaded_width(call), 16)) * STEP * 2
+    writes_halves = tiles.splits == 1 and out.itemsize == 2
+    row_buffer_bytes = 8 * (2 * round_up(tiles.width, 32) + 16)  # in matmul/late_writer.cuh
+    buffer_bytes = writes_halves * (_COLUMN_BUFFER_BYTES if tiles.swapped else row_buffer_bytes)
+    other_bytes = round_up(tiles.height // _SLAB_ROWS * buffer_bytes + _RING_BYTES, 1024)
     stages = min((HOPPER_SHARED_BYTES - other_bytes) // stage_bytes, _MAX_STAGES)
     constants = call.constants(tiles.splits) | {
+        "kTileM": tiles.height,
         "kTileN": tiles.width,
         "kClusterM": tiles.cluster[0],
         "kClusterN": tiles.cluster[1],
         "kStages": stages,
+        "kWritesLate": tiles.writes_late,
+        "kWholeVectors": tiles.swapped and writes_halves and staging.has_vector_rows(out),
     }
     return call.builder.kernel(
         "matmul/hopper.cu",
         constants,
-        _THREADS,
+        threads=128 + 2 * max(tiles.height, 128),
         shared_bytes=stages * stage_bytes + other_bytes,
         wgmma_shapes=((call.element, tiles.width),),
         cluster=tiles.cluster_blocks,

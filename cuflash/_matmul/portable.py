@@ -1,7 +1,7 @@
 """Plans the mma.sync matmul, which runs on every supported GPU."""
 
 from cuflash._core import staging
-from cuflash._matmul.call import Planning, Tiling, first_layer, matrix_values, split_counts
+from cuflash._matmul.call import Planning, Tiling, first_layer, matrix_values, split_count
 
 _TILE = 128
 _MAX_STAGES = 3
@@ -18,7 +18,7 @@ def plan(call: Planning) -> None:
     stages = min(device.shared_bytes // stage_bytes, _MAX_STAGES)
     tiles = Tiling(_TILE, _TILE, step, 1).works(matrices)
     room = _BLOCKS_A_MULTIPROCESSOR * device.multiprocessors // tiles
-    tiling = Tiling(_TILE, _TILE, step, split_counts(call, 2 * step, room)[-1])
+    tiling = Tiling(_TILE, _TILE, step, split_count(call, 2 * step, room))
     constants = call.constants(tiling.splits) | {"kTile": _TILE, "kTileK": step, "kStages": stages}
     kernel = call.builder.kernel(
         "matmul/portable.cu",

@@ -1,11 +1,16 @@
 // Matrix multiplication on Hopper.
 //
-// Algorithm. Persistent clusters take works in the Schedule's order. Each block owns 128 x kTileN
-// of the result and steps through the depth, 64 at a time. A finished tile is written during the
-// next one's steps (matmul/late_writer.cuh), so the tensor cores hardly pause between tiles.
+// Algorithm. Persistent clusters take works in the Schedule's order. Each block owns kTileM x
+// kTileN of the result and steps through the depth, 64 at a time. A finished tile is written during
+// the next one's steps (matmul/late_writer.cuh or column_writer.cuh), so the tensor cores hardly
+// pause between tiles.
+//
+// Edges. TMA fills in a row of zeros several times more slowly than it copies one. So a tile that
+// would reach past the result moves back to end with it, and writes some of its neighbour's
+// elements again, with the same bits.
 //
 // Tiles. A stage holds swizzled tiles of a and b, each in its own order in memory, since wgmma
-// reads either. Each of two math warpgroups keeps the sums of 64 rows in registers. A cluster is
+// reads either. Each math warpgroup keeps the sums of 64 rows in registers. A cluster is
 // kClusterM x kClusterN blocks, of which those that need the same tile each load a share for all.
 //
 // Barriers. One producer thread fills one ring. Since a block also writes into its neighbour's
@@ -20,20 +25,24 @@
 // Planner. cuflash/_matmul/hopper.py and tiles.py.
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
+#include "matmul/column_writer.cuh"
 #include "matmul/late_writer.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
 
-constexpr int kTileN = PLANNED;     // the columns of a block's tile
-constexpr int kStages = PLANNED;    // the tiles of a, and of b, in shared memory
-constexpr int kClusterM = PLANNED;  // a cluster's blocks down the result
-constexpr int kClusterN = PLANNED;  // and across it
+constexpr int kTileM = PLANNED;        // the rows of a block's tile
+constexpr int kTileN = PLANNED;        // and its columns
+constexpr int kStages = PLANNED;       // the tiles of a, and of b, in shared memory
+constexpr int kClusterM = PLANNED;     // a cluster's blocks down the result
+constexpr int kClusterN = PLANNED;     // and across it
+constexpr bool kWritesLate = PLANNED;  // whether the registers have room for that
 
 // The map's axes are (contiguous, strided, plane), with a plane for each example and part.
 struct TmaMatrix {
   TensorMap map;
   int origin, batch[kBatchAxes], part;  // in planes
-  int read_once;  // and too large for L2, where it would only push out the rest
+  int read_once;   // and too large for L2, where it would only push out the rest
+  int last_start;  // the row of a, or column of b, beyond which no tile starts
 };
 
 struct Params {
@@ -44,8 +53,8 @@ struct Params {
   u32 loaded_bytes;  // of a stage; a short operand leaves junk, which reaches no stored result
 };
 
-constexpr int kMathGroups = 2, kMathWarps = kMathGroups * kGroupWarps;
-constexpr int kTileM = kMathGroups * kGroupRows, kTileK = 64;
+constexpr int kMathGroups = kTileM / kGroupRows, kMathWarps = kMathGroups * kGroupWarps;
+constexpr int kTileK = 64;
 constexpr int kCluster = kClusterM * kClusterN;
 static_assert(kClusterM == 1 || kClusterN == 1, "a shared tile goes to the whole cluster");
 
@@ -54,12 +63,13 @@ DEVICE int cluster_rank() { return blockIdx.x % kCluster; }
 // One operand's tiles in a stage: kWidth rows of a, or columns of b, which kSharers blocks need.
 template <int kWidth, bool kDepthContiguous, int kSharers>
 struct Side {
-  using Tile = SharedTile<Element, kDepthContiguous ? kWidth : kTileK,
+  static constexpr int kRows = kDepthContiguous ? kWidth : kTileK;
+  using Tile = SharedTile<Element, (kRows + 15) / 16 * 16,
                           kDepthContiguous ? kTileK : (kWidth + 63) / 64 * 64>;
   Tile parts[kParts];
 
   DEVICE void load(const TmaMatrix& matrix, int plane, int position, int depth, Mbarrier& barrier) {
-    const int share = kSharers > 1 ? cluster_rank() * (Tile::kRows / kSharers) : 0;
+    const int share = kSharers > 1 ? cluster_rank() * (kRows / kSharers) : 0;
     const int x = kDepthContiguous ? depth : position,
               y = (kDepthContiguous ? position : depth) + share;
     UNROLL for (int part = 0; part < kParts; ++part, plane += matrix.part) {
@@ -88,11 +98,19 @@ struct Stage {
   Side<kTileN, !kRowMajorB, kClusterM> b;
 };
 
-using Writer = LateWriter<Result, kTileN>;
+template <bool kByRows>
+struct Writers {
+  using Type = LateWriter<Result, kTileN>;
+};
+template <>
+struct Writers<false> {
+  using Type = ColumnWriter<Result, kTileN>;
+};
+using Writer = Writers<kRowMajorOut>::Type;
 
 struct Shared {
   Stage stages[kStages];
-  Writer::Buffer buffers[kMathWarps];
+  Writer::Buffer buffers[kMathWarps / Writer::kWarps];
   Ring<kStages> ring;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
@@ -105,11 +123,11 @@ DEVICE void for_tickets(const Schedule& schedule, Visit visit) {
     visit(ticket);
 }
 
-DEVICE int first_row(const Work& work) {
-  return (work.row * kClusterM + cluster_rank() % kClusterM) * kTileM;
+DEVICE int first_row(const Params& params, const Work& work) {
+  return min((work.row * kClusterM + cluster_rank() % kClusterM) * kTileM, params.a.last_start);
 }
-DEVICE int first_column(const Work& work) {
-  return (work.column * kClusterN + cluster_rank() % kClusterN) * kTileN;
+DEVICE int first_column(const Params& params, const Work& work) {
+  return min((work.column * kClusterN + cluster_rank() % kClusterN) * kTileN, params.b.last_start);
 }
 
 DEVICE void produce(const Params& params, Shared& shared) {
@@ -123,8 +141,8 @@ DEVICE void produce(const Params& params, Shared& shared) {
       const int depth = (work.split * schedule.steps + step) * kTileK;
       Stage& stage = shared.stages[shared.ring.claim(at)];
       Mbarrier& barrier = shared.ring.publish(at, params.loaded_bytes);
-      stage.a.load(params.a, a_plane, first_row(work), depth, barrier);
-      stage.b.load(params.b, b_plane, first_column(work), depth, barrier);
+      stage.a.load(params.a, a_plane, first_row(params, work), depth, barrier);
+      stage.b.load(params.b, b_plane, first_column(params, work), depth, barrier);
     }
   });
   // The block must outlive its neighbour's last releases.
@@ -140,7 +158,7 @@ class MathGroup {
         shared(shared),
         group(group),
         warp(warp_uniform(threadIdx.x / 32 - kGroupWarps)),
-        writer(shared.buffers[warp]) {}
+        writer(shared.buffers[warp / Writer::kWarps]) {}
 
   DEVICE void run() {
     for_tickets(params.schedule, [&](u32 ticket) {
@@ -149,7 +167,7 @@ class MathGroup {
       else
         multiply_parts(ticket);
     });
-    writer.flush();
+    if constexpr (kWritesLate) writer.flush();
   }
 
  private:
@@ -160,13 +178,14 @@ class MathGroup {
       start_step(true);
       wgmma_wait<1>();
       release();
-      writer.write_some();
+      if constexpr (kWritesLate) writer.write_some();
     }
-    writer.flush();
+    if constexpr (kWritesLate) writer.flush();
     const Slab<Result> target = slab(ticket);
     finish_products<0>(products);
     release();
     writer.take(target, products);
+    if constexpr (!kWritesLate) writer.flush();
   }
 
   // One warpgroup adds while the other multiplies.
@@ -211,8 +230,10 @@ class MathGroup {
 
   DEVICE Slab<Result> slab(u32 ticket) const {
     const Work work = params.schedule.work(ticket);
-    return Slab<Result>::of(params.out, params.problem, work, first_row(work) + warp * kSlabRows,
-                            first_column(work), kTileN);
+    constexpr int kRows = Writer::kWarps * kSlabRows;
+    const int row = first_row(params, work) + warp / Writer::kWarps * kRows;
+    return Slab<Result>::of(params.out, params.problem, work, row, first_column(params, work),
+                            kTileN, kRows);
   }
 
   const Params& params;
@@ -233,6 +254,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   if constexpr (kCluster > 1) cluster_share_mbarriers();
   follow_previous_kernel();
-  specialise<kMathGroups, 40>([&] { produce(params, shared); },
-                              [&](int group) { MathGroup(params, shared, group).run(); });
+  // A block has at least two math warpgroups, of which a tile of 64 rows leaves one idle.
+  const auto compute = [&](int group) {
+    if (kMathGroups > 1 || group == 0) MathGroup(params, shared, group).run();
+  };
+  specialise<kThreads / kGroupThreads - 1, kMathGroups == 3 ? 32 : 40>(
+      [&] { produce(params, shared); }, compute);
 }

@@ -12,6 +12,7 @@ template <class T, int kColumns>
 class LateWriter {
  public:
   static constexpr int kVectors = (kColumns + 31) / 32 * 4;
+  static constexpr int kWarps = 1;  // that share a Slab and a Buffer
 
   struct Buffer {
     uint4 rows[8][kVectors + 1];  // an odd pitch spreads the rows over the banks
@@ -84,6 +85,8 @@ class LateWriter {
 
 template <int kColumns>
 struct LateWriter<float, kColumns> {
+  static constexpr int kWarps = 1;
+
   struct Buffer {};
 
   DEVICE explicit LateWriter(Buffer&) {}

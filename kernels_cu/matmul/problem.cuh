@@ -6,9 +6,10 @@
 using Result = PLANNED;                    // the type that it writes: float for a split's sums
 constexpr int kBatchAxes = PLANNED_OR(1);  // once those that the strides allow are merged
 // The ladder does without these.
-constexpr int kParts = PLANNED_OR(1);           // the Elements that add up to a value (split.cu)
-constexpr bool kRowMajorA = PLANNED_OR(false);  // whether a's rows are contiguous, or its columns
-constexpr bool kRowMajorB = PLANNED_OR(false);  // the same for b
+constexpr int kParts = PLANNED_OR(1);            // the Elements that add up to a value (split.cu)
+constexpr bool kRowMajorA = PLANNED_OR(false);   // whether a's rows are contiguous, or its columns
+constexpr bool kRowMajorB = PLANNED_OR(false);   // the same for b
+constexpr bool kRowMajorOut = PLANNED_OR(true);  // and for the result
 
 // Each example is out = a b, with a of rows x depth and b of depth x columns.
 struct Problem {

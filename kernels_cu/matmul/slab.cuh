@@ -7,13 +7,14 @@
 template <class T>
 struct Slab {
   u8* start;
-  i64 pitch;
+  i64 pitch;  // of its rows or, without kRowMajorOut, its columns
   int rows, columns;
 
   static DEVICE Slab of(const Matrix& out, const Problem& problem, const Work& work, int row,
-                        int column, int width) {
-    return {out.at<u8>(problem, work.example, row, column, work.split), out.row,
-            column < problem.columns ? min(problem.rows - row, kSlabRows) : 0,
+                        int column, int width, int height = kSlabRows) {
+    return {out.at<u8>(problem, work.example, row, column, work.split),
+            kRowMajorOut ? out.row : out.column,
+            column < problem.columns ? min(problem.rows - row, height) : 0,
             min(problem.columns - column, width)};
   }
 

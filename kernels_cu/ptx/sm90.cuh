@@ -143,6 +143,14 @@ DEVICE void store_matrices(void* row, const u32* matrices) {
       : "memory");
 }
 
+// The same, but lane l points at where column l % 8 of matrix l / 8 goes.
+DEVICE void store_transposed_matrices(void* column, const u32* matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(column)),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
 // ---- Integers.
 
 // a * b + c, rounded to the nearest integer, for a and c from 0 to 2^24. It is one FMA, for the

@@ -1,5 +1,6 @@
 """`cuflash.matmul` against float64: in NumPy, in the emulator and on the GPU."""
 
+import contextlib
 import functools
 import itertools
 from unittest import mock
@@ -11,13 +12,14 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import cuflash
+from cuflash._core.plan import Policy
 from cuflash._cuda import executor
 from cuflash._cuda.device import import_cupy
 from cuflash._cuda.source import read_source
 from cuflash._matmul import api as _matmul
 from cuflash._matmul import hopper as matmul_hopper
 from cuflash._matmul.problem import LADDER
-from cuflash._matmul.tiles import Tiles
+from cuflash._matmul.tiles import Tiles, candidates
 from cuflash.testing._cases import Layout, layouts
 from tests.support import emulator
 from tests.support.backends import EMULATED_MATMUL, EMULATED_PORTABLE, NUMPY, Emulated, Gpu, on
@@ -36,6 +38,13 @@ def check(backend, a, b, **options):
     result = backend.matmul(a, b, **options)
     assert_product(result, a, b, options.get("precision", "default"))
     return result
+
+
+@contextlib.contextmanager
+def tiled(tiles):
+    executor._program.cache_clear()  # another test may have planned the same views
+    with mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles):
+        yield
 
 
 sizes = (
@@ -91,24 +100,52 @@ def test_the_ladder_takes_ragged_strided_batches(backend):
 @pytest.mark.quick
 @on(*HOPPER)
 @pytest.mark.parametrize(
-    ("width", "cluster", "splits", "a_layout", "b_layout"),
+    ("tiles", "a_layout", "b_layout"),
     [
-        (256, (2, 1), 1, None, None),
-        (224, (1, 2), 1, TRANSPOSED, None),
-        (192, (1, 1), 1, None, TRANSPOSED),
-        (224, (2, 1), 1, TRANSPOSED, TRANSPOSED),
-        (128, (1, 2), 3, None, TRANSPOSED),
-        (64, (2, 1), 2, TRANSPOSED, None),
+        (Tiles(256, (2, 1), 1), None, None),
+        (Tiles(224, (1, 2), 1), TRANSPOSED, None),
+        (Tiles(144, (1, 1), 1, height=192), None, TRANSPOSED),
+        (Tiles(224, (2, 1), 1), TRANSPOSED, TRANSPOSED),
+        (Tiles(128, (1, 2), 3), None, TRANSPOSED),
+        (Tiles(200, (2, 1), 1, height=192, swapped=True), None, None),
+        (Tiles(112, (1, 2), 1, swapped=True), None, TRANSPOSED),
+        (Tiles(64, (2, 1), 2, height=64, swapped=True), TRANSPOSED, None),
     ],
 )
-def test_every_hopper_tile(backend, width, cluster, splits, a_layout, b_layout):
+def test_every_hopper_tile(backend, tiles, a_layout, b_layout):
     """Several tiles a block, with depths that end both before and after a tile has been written."""
-    tiles = Tiles(width, cluster, splits)
-    executor._program.cache_clear()  # another row may have planned the same views
-    with mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles):
-        for columns, depth in ((523, 650), (520, 72)):
-            a, b = normal((264, depth), layout=a_layout), normal((depth, columns), layout=b_layout)
+    with tiled(tiles):
+        for rows, columns, depth in ((267, 523, 650), (264, 520, 72)):
+            a, b = normal((rows, depth), layout=a_layout), normal((depth, columns), layout=b_layout)
             check(backend, a, b)
+
+
+@on(*HOPPER)
+def test_any_tiles_that_the_planner_weighs(backend):
+    """Small problems seldom choose large tiles, so this draws among all of the candidates."""
+
+    @settings(max_examples=round(backend.effort * settings().max_examples / 2))
+    @given(calls(), st.randoms())
+    def run(call, random):
+        def choose(planning):
+            return random.choice([tiles for _, tiles in candidates(planning)])
+
+        executor._program.cache_clear()
+        with mock.patch.object(matmul_hopper, "choose_tiles", choose):
+            check(backend, **call)
+
+    run()
+
+
+@pytest.mark.gpu(arch=90)
+def test_overlapping_tiles_write_the_same_bits():
+    """The last tiles move back over their neighbours, and either may write last."""
+    a, b = normal((264, 1000)), normal((1000, 520), seed=1)
+    results = []
+    for tiles in (Tiles(256, (2, 1), 1), Tiles(64, (1, 1), 1), Tiles(112, (1, 2), 1, swapped=True)):
+        with tiled(tiles):
+            results.append(Gpu("hopper").matmul(a, b).tobytes())
+    assert len(set(results)) == 1
 
 
 @pytest.mark.emulated
@@ -124,9 +161,8 @@ def test_every_hopper_tile(backend, width, cluster, splits, a_layout, b_layout):
 def test_faults_planted_in_the_cluster_protocol_are_found(right, wrong, report):
     assert read_source("matmul/hopper.cu").count(right) == 1
     faulty = functools.partial(emulator.run, read=lambda f: read_source(f).replace(right, wrong))
-    tiles = Tiles(64, (2, 1), 1)
     with (
-        mock.patch.object(matmul_hopper, "choose_tiles", return_value=tiles),
+        tiled(Tiles(64, (2, 1), 1)),
         mock.patch.object(emulator, "run", faulty),
         pytest.raises(emulator.KernelError, match=report),
     ):
@@ -198,13 +234,30 @@ def test_transposed_and_broadcast_arrays_are_not_copied(device):
         assert [kernel.name for kernel in found.kernels] == [f"matmul_{found.family}"]
 
 
-@pytest.mark.parametrize("shape", [(1792,) * 3, (1793,) * 3, (128, 4096, 14336), (1, 8, 1 << 17)])
+@pytest.mark.parametrize("shape", [(1792,) * 3, (1793,) * 3, (768, 3072, 16384), (1, 8, 1 << 17)])
 def test_the_tiles_fill_an_h100(shape):
     rows, columns, depth = shape
     a, b = np.empty((rows, depth), "float16"), np.empty((depth, columns), "float16")
     steps = plan(a, b, emulator.HOPPER._replace(multiprocessors=132)).steps
     (blocks,) = (step.blocks for step in steps if step.kernel.name == "matmul_hopper")
     assert blocks >= 0.8 * 132
+
+
+@pytest.mark.parametrize("size", range(1536, 4096, 328))
+def test_the_last_wave_is_nearly_full_at_any_size(size):
+    square = np.empty((size, size), "float16")
+    (launch,) = plan(square, square, emulator.HOPPER._replace(multiprocessors=132)).steps
+    constants = dict(launch.kernel.constants)
+    waves = -(-launch.params["schedule"]["works"] * launch.kernel.cluster // 132)
+    assert size**2 >= 0.8 * waves * 132 * constants["kTileM"] * constants["kTileN"]
+
+
+def test_a_frugal_plan_needs_no_scratch():
+    """Exported JAX programs count on it."""
+    a, b = np.empty((3, 1 << 16), "float16"), np.empty((1 << 16, 24), "float16")
+    assert plan(a, b).scratch_bytes
+    (frugal,) = plans_of(lambda: cuflash.matmul(a, b), emulator.HOPPER, Policy(frugal=True))
+    assert not frugal.scratch_bytes
 
 
 square = np.zeros((4, 4), "float32")

@@ -78,6 +78,7 @@ void grow_registers() {
 }
 
 void store_matrices(void* row, const u32* matrices);
+void store_transposed_matrices(void* column, const u32* matrices);
 
 inline int fma_to_integer(int a, float b, int c) {
   const double exact = double(a) * b + c;

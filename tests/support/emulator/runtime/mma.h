@@ -119,3 +119,9 @@ void store_matrices(void* row, const u32* matrices) {
         lanes(8 * matrix + lane / 4).row[lane % 4] = lanes(lane).matrices[matrix];
   });
 }
+
+void store_transposed_matrices(void* column, const u32* matrices) {
+  u32 turned[4];
+  for (int i = 0; i < 4; ++i) turned[i] = transpose_matrix(matrices[i]);
+  store_matrices(column, turned);
+}
