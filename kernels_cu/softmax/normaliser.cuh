@@ -14,6 +14,7 @@ using Word = PLANNED;                        // an unsigned integer as wide as a
 constexpr int kTeam = PLANNED;               // the threads of a block that share a softmax
 constexpr int kVectors = PLANNED;            // how many a thread holds at a time
 constexpr bool kAcross = PLANNED_OR(false);  // whether vectors lie across the axis
+constexpr bool kSkewed = PLANNED_OR(false);  // and start before their piece (share.cuh)
 
 struct Normaliser {
   float maximum, sum;
@@ -56,7 +57,19 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 DEVICE int team_index() { return kAcross ? threadIdx.x % kTeams : threadIdx.x / kTeam; }
 DEVICE int member_index() { return threadIdx.x / kSpacing % kTeam; }
-DEVICE int softmax_index(int own) { return own * kTeams + team_index(); }
+
+// Which of the block's softmaxes a thread's are. Only with kSkewed do a team's threads differ.
+struct Seat {
+  int skew;        // how many softmaxes early they start
+  int begin, end;  // those that lie inside the row, and the block
+
+  DEVICE bool holds(int own) const { return !kSkewed || (begin <= own && own < end); }
+
+  DEVICE int softmax_index(int own) const {
+    const u32 place = team_index() * kOwn + own - skew;
+    return place % kOwn * kTeams + place / kOwn % kTeams;
+  }
+};
 
 // Adds a zero that the compiler cannot see. It would otherwise keep the unpacked values from one
 // use to the next, in twice the registers.
@@ -106,12 +119,16 @@ DEVICE void merge_over_warp(Normaliser& normaliser) {
   }
 }
 
-// Of `count` normalisers, at most kMost, that lie kSoftmaxes apart.
-template <int kMost>
-DEVICE Normaliser merged(const Normaliser* first, int count = kMost) {
-  Normaliser result = first[0];
-  UNROLL for (int i = 1; i < kMost; ++i) {
-    result.merge(i < count ? first[i * kSoftmaxes] : Normaliser::empty());
+// Of kCount normalisers that lie kSoftmaxes apart.
+template <int kCount>
+DEVICE Normaliser merged(const Normaliser* first) {
+  Normaliser each[kCount], result = Normaliser::empty();
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    each[i] = first[i * kSoftmaxes];
+    result.maximum = fmaxf(result.maximum, each[i].maximum);
+  }
+  UNROLL for (const Normaliser& other : each) {
+    result.sum += other.sum * result.weight(other.maximum);
   }
   return result;
 }
@@ -120,12 +137,12 @@ DEVICE Normaliser merged(const Normaliser* first, int count = kMost) {
 DEVICE Normaliser* of_block() { return shared_memory<Shared>().of_warps[0]; }
 
 // Merges each team's normalisers into `totals`, a thread for each. It has a block-wide barrier.
-DEVICE void gather(Normaliser* totals, Normalisers& normalisers) {
+DEVICE void gather(Normaliser* totals, Normalisers& normalisers, const Seat& seat) {
   auto& of_warps = shared_memory<Shared>().of_warps;
   UNROLL for (Normaliser& normaliser : normalisers) merge_over_warp(normaliser);
   if (member_index() % kInWarp == 0) {
     UNROLL for (int i = 0; i < kOwn; ++i) {
-      of_warps[member_index() / kInWarp][softmax_index(i)] = normalisers[i];
+      if (seat.holds(i)) of_warps[member_index() / kInWarp][seat.softmax_index(i)] = normalisers[i];
     }
   }
   __syncthreads();
@@ -135,16 +152,16 @@ DEVICE void gather(Normaliser* totals, Normalisers& normalisers) {
 }
 
 // After a block-wide barrier, each thread takes its own from `of_block`.
-DEVICE void take_totals(Normalisers& normalisers) {
+DEVICE void take_totals(Normalisers& normalisers, const Seat& seat) {
   __syncthreads();
-  UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i] = of_block()[softmax_index(i)];
+  UNROLL for (int i = 0; i < kOwn; ++i) normalisers[i] = of_block()[seat.softmax_index(i)];
 }
 
-DEVICE void merge_over_team(Normalisers& normalisers) {
+DEVICE void merge_over_team(Normalisers& normalisers, const Seat& seat) {
   if constexpr (kTeam == kInWarp) {
     UNROLL for (Normaliser& normaliser : normalisers) merge_over_warp(normaliser);
   } else {
-    gather(of_block(), normalisers);
-    take_totals(normalisers);
+    gather(of_block(), normalisers, seat);
+    take_totals(normalisers, seat);
   }
 }

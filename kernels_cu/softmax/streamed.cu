@@ -41,7 +41,7 @@ DEVICE void measure_chunk(const Params& params, u32 group, u32 chunk) {
     share.load(vectors, round);
     measure(normalisers, vectors, params.zero);
   }
-  gather(of_chunk(params, group, chunk), normalisers);
+  gather(of_chunk(params, group, chunk), normalisers, share.seat);
   __syncthreads();
   if (threadIdx.x == kThreads - 1) count_up(params.measured[group]);  // not the warp that waits
 }
@@ -56,10 +56,10 @@ DEVICE void write_chunk(const Params& params, u32 group, u32 chunk) {
   clear(normalisers);
   NO_UNROLL for (int other = member_index(); other < params.axis.chunks; other += kTeam) {
     UNROLL for (int i = 0; i < kOwn; ++i) {
-      normalisers[i].merge(of_chunk(params, group, other)[softmax_index(i)]);
+      normalisers[i].merge(of_chunk(params, group, other)[share.seat.softmax_index(i)]);
     }
   }
-  merge_over_team(normalisers);
+  merge_over_team(normalisers, share.seat);
   NO_UNROLL for (int round = 0;;) {
     share.store<kLastUse>(vectors, round, normalisers);
     if (++round == params.axis.rounds) break;

@@ -61,7 +61,7 @@ def test_a_batch_of_2_to_the_28_single_tokens():
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 2, 7, 8])
-@pytest.mark.parametrize(("shape", "axis"), [((4, 120000), 1), ((2000, 64), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 120000), 1), ((2000, 64), 0)])
 def test_a_softmax_cluster_fits_a_small_partition(multiprocessors, shape, axis):
     device = named_device("H100")._replace(multiprocessors=multiprocessors)
     views = {name: View.contiguous(Pointer(name), shape, 2) for name in ("x", "out")}

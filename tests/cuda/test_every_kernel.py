@@ -42,8 +42,9 @@ def test_the_calls_reach_every_kernel_file(name):
     assert {kernel.file for kernel in kernels} == wanted
     if name == "H100":
         clustered = {kernel.file for kernel in kernels if kernel.cluster > 1}
-        assert clustered == {"matmul/hopper.cu", "softmax/held.cu"}
-        assert any(("kPageBoxes", True) in kernel.constants for kernel in kernels)
+        assert clustered == {"matmul/hopper.cu", "softmax/stashed.cu"}
+        for constant in (("kPageBoxes", True), ("kRowMajorOut", False), ("kSkewed", True)):
+            assert any(constant in kernel.constants for kernel in kernels)
         for flag, direction in (("kSplitKeys", "forward"), ("kSplitGroup", "backward")):
             split = {kernel.file for kernel in kernels if (flag, True) in kernel.constants}
             assert split >= {

@@ -296,8 +296,10 @@ def _calls():
     yield "merge", merge("bfloat16", 18)
     yield "softmax rows", softmax("float16", (37, 101), 1)
     yield "softmax columns", softmax("float32", (1031, 13), 0)
+    yield "softmax skewed columns", softmax("bfloat16", (601, 131), 0)
+    yield "softmax stashed rows", softmax("bfloat16", (3, 20001), 1)
     yield "softmax long rows", softmax("bfloat16", (3, 50257), 1)
-    yield "softmax streamed", softmax("float32", (2, 140001), 1)
+    yield "softmax streamed", softmax("float32", (2, 230001), 1)
 
 
 CALLS = dict(_calls())
