@@ -6,6 +6,7 @@ CuPy takes FP8 only as a view of bytes, so such an array is made and copied as t
 import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,7 +25,7 @@ def is_cupy(value: object) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """`value` as a NumPy or CuPy array on the same memory."""
-    if isinstance(value, np.ndarray) or is_cupy(value):
+    if is_cupy(value) or isinstance(value, np.ndarray):
         return value
     kind = type(value)
     if hasattr(kind, "__dlpack_device__") and value.__dlpack_device__()[0] in dlpack.GPUS:
@@ -43,7 +44,11 @@ def as_array(name: str, value: Any) -> Array:
 
 def as_array_beside(name: str, value: Any, first_name: str, first: Array) -> Array:
     """Like `as_array`, for an argument that must lie where the call's first one does."""
-    array = value if type(value) is type(first) else as_array(name, value)
+    if type(value) is type(first) and (
+        type(first) is np.ndarray or value.data.device_id == first.data.device_id
+    ):
+        return value
+    array = as_array(name, value)
     if gpu_of(array) != gpu_of(first):
         raise ValueError(
             f"{name} is on {_place(array)}; it must be on {_place(first)}, like {first_name}"
@@ -60,6 +65,12 @@ def new_on_gpu(shape: Shape, dtype: DType, *placing: Any) -> Array:
     if dtype == E4M3.dtype:
         return import_cupy().ndarray(shape, np.uint8, *placing).view(dtype)
     return import_cupy().ndarray(shape, dtype, *placing)
+
+
+def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
+    """`new_on_gpu` with its choice made ahead, for a call that is repeated."""
+    new = new_on_gpu if dtype == E4M3.dtype else import_cupy().ndarray
+    return functools.partial(new, shape, dtype)
 
 
 def upload(array: Array, beside: Array, *, lasting: bool = False) -> Array:

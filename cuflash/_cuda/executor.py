@@ -5,17 +5,17 @@ Every public function on NumPy or CuPy arrays ends in `run`.
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from cuflash._core.arrays import Arrays, ArraySpec, Shape
+from cuflash._core.arrays import Array, Arrays, Shape
 from cuflash._core.operation import Operation
 from cuflash._core.plan import SCRATCH
 from cuflash._core.view import VECTOR_BYTES, Pointer, View
 from cuflash._cuda import driver, lifetime
-from cuflash._cuda.arrays import new_on_gpu
+from cuflash._cuda.arrays import allocator
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.launch import Program
 
@@ -65,10 +65,10 @@ def _on_gpu(
     for name, array in given.items():
         address = addresses[name] = array.data.ptr
         layouts.append((name, array.shape, array.strides, array.itemsize, address % VECTOR_BYTES))
-    program, specs = _program(operation, problem, tuple(layouts), wanted, ordinal)
+    program, allocators = _program(operation, problem, tuple(layouts), wanted, ordinal)
     with driver.beside_captures() if graph else _AS_USUAL:
-        for name, (shape, dtype) in specs:
-            array = arrays[name] = new_on_gpu(shape, dtype)
+        for name, allocate in allocators:
+            array = arrays[name] = allocate()
             addresses[name] = array.data.ptr
         if size := program.plan.scratch_bytes:
             scratch = graph.scratch(size, stream) if graph else cupy.cuda.alloc(size)
@@ -90,7 +90,7 @@ def _program(
     layouts: tuple[_Layout, ...],
     wanted: tuple[str, ...],
     ordinal: int,
-) -> tuple[Program, list[tuple[str, ArraySpec]]]:
+) -> tuple[Program, list[tuple[str, Callable[[], Array]]]]:
     views = {}
     for name, shape, strides, itemsize, misalignment in layouts:
         if any(offset % itemsize for offset in (misalignment, *strides)):
@@ -100,4 +100,4 @@ def _program(
             )
         views[name] = View(Pointer(name), shape, strides, itemsize, aligned=not misalignment)
     plan = operation.plan(problem, views, find_device(ordinal), wanted)
-    return Program(plan, ordinal), [(name, problem.spec(name)) for name in wanted]
+    return Program(plan, ordinal), [(name, allocator(*problem.spec(name))) for name in wanted]
