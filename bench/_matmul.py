@@ -17,6 +17,8 @@ _SHAPES = (
     (16384, 50304, 768, "bfloat16"),
     (16384, 50257, 768, "bfloat16"),
     (128, 4096, 14336, "bfloat16"),
+    (16, 6144, 4096, "bfloat16"),
+    (768, 3072, 16384, "bfloat16"),
     *((n, n, n, "float32") for n in (4096, 4097)),
 )
 _SIZES = [base + more for base in range(1024, 4352, 128) for more in (0, 1, 34, 72)]

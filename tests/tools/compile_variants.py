@@ -213,9 +213,14 @@ def hopper_calls():
             f"attention {dim} placed",
             placed(attention(BFLOAT16, (dim, dim), **FEATURES["dropout"])),
         )
-    for shape in ((4096,) * 3, (1792,) * 3, (1793,) * 3, (128, 4096, 14336)):
+    squares = [(size,) * 3 for size in (4096, 1792, 1793, 2176)]  # the last has the largest tile
+    for shape in (*squares, (128, 4096, 14336), (16, 6144, 4096), (768, 3072, 16384)):
         yield f"matmul bfloat16 {shape}", matmul(BFLOAT16, *shape)
     yield "matmul float32", matmul(np.float32, 2048, 2048, 2048)
+    stashed = {(400, 50257): 1, (8, 128256): 1, (4096, 4096): 0, (4096, 4095): 0}
+    for shape, axis in stashed.items():
+        for dtype in (BFLOAT16, np.float32):
+            yield f"softmax {np.dtype(dtype).name} {shape} {axis}", softmax(dtype, shape, axis)
 
 
 def portable_calls():
@@ -287,6 +292,7 @@ def portable_calls():
             ((4, 1 << 20), 1),
             ((8192, 1001), 0),
             ((8, 512, 1001), 1),
+            ((8, 200, 1001), 1),
         ):
             yield f"softmax {name} {shape} {axis}", softmax(dtype, shape, axis)
     for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):
