@@ -84,7 +84,10 @@ class Translation:
         except jax.errors.ConcretizationTypeError:
             self._origin.__float__()
         except jax.errors.TracerArrayConversionError as error:
-            raise TypeError("it mixes JAX with NumPy; use jax.numpy throughout") from error
+            raise TypeError(
+                "it mixes JAX with NumPy; use jax.numpy throughout, and give an array that it "
+                "closes over to jnp.asarray first"
+            ) from error
         if [x.shape for x in program.out_avals] != [()]:
             raise TypeError("it must return one number")
         inputs = (x if isinstance(x, Symbol) else self._arguments[n] for n, x in named.items())

@@ -198,6 +198,9 @@ def every_function(s, b, h, i, j):
     total = sum(f(x) for f in smooth) / 4 + sum(f(2 + x) for f in (np.log, np.log2, np.log10))
     total += np.log1p(np.sqrt(1 + s**2)) + np.logaddexp(s, y) + np.logaddexp(0, x) + y**x
     total -= np.hypot(x, y) + np.minimum(x, y + 1) + np.maximum(-2, x) + (x + 7.5) % 3 + 9 % (7 + x)
+    holed = np.where(j % 3 == 0, np.nan, y - 2.1)
+    total += np.fmin(x, holed) - np.fmax(holed, x) + np.float_power(j + 1, x / 4)
+    total -= np.logaddexp2(x, 1) * np.heaviside(j - i, 0.25)
     steps = sum(f(y) for f in (np.floor, np.ceil, np.rint, np.trunc, np.sign)) + (x - 4.5) // 3
     steps += (3 * y).round() - np.round(i, 0) % 2
     return np.where((i - j) % 5 == 1, -np.inf, total - steps / 3 + abs(x - 2))
