@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--redraw", action="store_true", help="measure nothing: read the JSON in --out again"
     )
     add_out_option(parser)
-    parser.epilog = "suites:\n" + "\n".join(f"  {n:11}{s.summary}" for n, s in SUITES.items())
+    parser.epilog = "suites:\n" + "\n".join(f"  {n:13}{s.summary}" for n, s in SUITES.items())
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
