@@ -52,6 +52,7 @@ class Policy(NamedTuple):
     """How to choose among the plans that a GPU can run."""
 
     frugal: bool = False  # whether to do without scratch that only buys speed
+    upkeep: bool = True  # whether to take the little that attention's upkeep.cuh needs
     tile_table: str | None = None  # the text of one to use in place of tile_table.json
 
 

@@ -87,8 +87,8 @@ class CustomCall(NamedTuple):
 
     def fitting_plan(self, device: Device) -> Plan:
         """One within `scratch_bytes`, which another cuflash or GPU may have chosen."""
-        for frugal in (False, True):
-            plan = self.plan(device, Policy(frugal))
+        for policy in (DEFAULT_POLICY, Policy(upkeep=False), Policy(frugal=True)):
+            plan = self.plan(device, policy)
             if plan.scratch_bytes <= self.scratch_bytes:
                 return plan
         raise stale(f"it has {self.scratch_bytes} bytes of scratch and needs {plan.scratch_bytes}")

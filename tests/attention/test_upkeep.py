@@ -7,7 +7,7 @@ import pytest
 
 import cuflash
 from cuflash._attention.pipelines import hopper_backward
-from cuflash._core.plan import Launch
+from cuflash._core.plan import DEFAULT_POLICY, Launch, Policy
 from cuflash._cuda import executor
 from cuflash.testing._cases import Case, cases, poisoned
 from cuflash.testing._variants import variants
@@ -53,6 +53,24 @@ def test_the_last_kernel_is_left_only_the_last_planes():
     with executors.planning(ONE_BLOCK.device, without_it, new=poisoned):
         dq = cuflash.attention_vjp(x, x, x)[1](x).dq
     assert np.isfinite(dq[2:].astype(np.float32)).all()
+
+
+def scratch_and_passes(policy=DEFAULT_POLICY, **options):
+    x = np.empty((4, 512, 8, 128), np.float16)
+    plan = executors.plans_of(
+        lambda: cuflash.attention_vjp(x, x, x, **options)[1](x), emulator.HOPPER, policy
+    )[-1]
+    return plan.scratch_bytes, sum("hopper_backward" in kernel.file for kernel in plan.kernels)
+
+
+def test_a_stored_program_can_do_without_its_scratch_and_keep_one_pass():
+    (usual, passes), (less, still) = scratch_and_passes(), scratch_and_passes(Policy(upkeep=False))
+    assert (less < usual, passes, still) == (True, 1, 1)
+
+
+def test_there_is_none_where_a_shared_bias_orders_the_works():
+    bias = np.empty((8, 512, 512), np.float16)
+    assert scratch_and_passes(bias=bias) == scratch_and_passes(Policy(upkeep=False), bias=bias)
 
 
 @pytest.mark.gpu(arch=90)

@@ -28,8 +28,10 @@ class BackwardPass(Pass):
         return self.fuses_dq and self.columns % GROUP_ROWS != 0
 
     def has_upkeep(self, call: Planning) -> bool:
-        works = call.schedule(self.rows, key_rows=True).works
-        return self.fuses_dq and works > _UPKEEP_WAVES * call.device.multiprocessors
+        schedule = call.schedule(self.rows, key_rows=True)
+        is_long = schedule.works > _UPKEEP_WAVES * call.device.multiprocessors
+        in_order = not schedule.heads_outside  # whether works come as their sums lie
+        return self.fuses_dq and is_long and in_order and call.policy.upkeep
 
     def shared_bytes(self, call: Planning) -> int:
         return self._usual_bytes(call) + self.score_bytes(call)

@@ -46,7 +46,7 @@ class ForwardTiles(NamedTuple):
 def _stored_dims(call: Planning) -> tuple[int, int]:
     """The widths of the tiles of Q and K, and of V.
 
-    TMA asks L2 for each row of each panel. Where those straddle sectors, as with heads of 72 or 80,
+    TMA asks L2 for each row of each panel. Where those straddle sectors, as with heads of 72 to 88,
     two panels of 64 take far fewer requests than three of 32.
     """
     head_dim, value_dim = call.problem.head_dim, call.problem.value_dim

@@ -22,7 +22,7 @@ from cuflash._core.plan import Constants, Kernel, Value, ceil_div, check_count
 from cuflash._core.view import Pointer
 
 _THREADS = 128
-_PROGRESS_BYTES = 12
+_PROGRESS_BYTES = 12  # of `struct Progress`
 _OPERANDS = ("score_rows", "value_rows", "score_columns", "value_columns")  # see pass.cuh
 
 

@@ -8,8 +8,7 @@
 //   warp      for each                 does
 //   porter    work of its block        clears shares of the sums until the work's plane is clear,
 //                                      and counts the work once its last addition is issued
-//   rounders  slab of a fixed stride   waits until all works of its plane are counted, and rounds
-//   it
+//   rounders  slab of a fixed stride   rounds it, once all works of its plane are counted
 //
 // No wait can be endless, even if some blocks are not running. A porter waits only for shares that
 // others have drawn, and those clear them at once. Nothing waits for a rounder: it gives up when
@@ -25,7 +24,7 @@ struct Errand {
   static constexpr u32 kClosing = ~0u;
 
   u32 plane;
-  int adds;  // whether it has any steps
+  int adds;  // nonzero if it has any steps
 };
 
 struct Upkeep {

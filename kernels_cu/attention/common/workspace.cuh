@@ -18,6 +18,7 @@ struct Progress {
   int cleared, summed;  // shares and works of the plane, in its first slab
   int rounded;
 };
+static_assert(sizeof(Progress) == 12, "see planning/backward.py");
 
 // Transposes the 8 x 8 floats of which each lane has two, as in a fragment.
 DEVICE void transpose_square(float& left, float& right) {

@@ -132,7 +132,7 @@ class Producer {
     }
     shared.steps[shared.work_ring.claim(at.work)] = -1;
     shared.work_ring.publish(at.work, 0);
-    send_errand({Errand::kClosing, true});
+    send_errand({Errand::kClosing, true});  // the flush then makes the last addition
   }
 
  private:
