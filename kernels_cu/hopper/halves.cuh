@@ -32,11 +32,15 @@ class Handover {
     ring.publish_warp(at);
   }
 
-  DEVICE void take(Cursor<1>& at, T& item) {
+  DEVICE void take(Cursor<1>& at, T& item) { read(at, item), release(at); }
+
+  // The same in two steps. The leader can give no more until the second.
+  DEVICE void read(Cursor<1> at, T& item) {
     ring.acquire(at);
     UNROLL for (int i = 0; i < kVectors; ++i) reinterpret_cast<uint4*>(&item)[i] = own(i);
-    ring.release(at);
   }
+
+  DEVICE void release(Cursor<1>& at) { ring.release(at); }
 
  private:
   static_assert(alignof(T) == sizeof(uint4));

@@ -18,9 +18,10 @@
 //   left and right K    after their part of Q K^T    as V's
 //   left V              after the leader's P V       not used
 //   right V             after the follower's P V     not used
-//   handover            once the follower has read P and the softmax's state
+//   handover            once the follower has read P and the softmax's state, and had its turn
 //
-// Named barrier 1 follows the load of Q, and 2 is the follower's turn.
+// Named barrier 1 follows the load of Q, and 2 is the follower's turn. The handover holds the
+// leader back from arriving there twice, which would open the barrier without the follower.
 //
 // Planner. cuflash/_attention/pipelines/wide_forward.py.
 #include "attention/common/results.cuh"
@@ -169,10 +170,11 @@ class MathGroup {
         tiles.advance();
       } else {
         tiles.advance();
-        shared.handover.take(handover_at, weights);
+        shared.handover.read(handover_at, weights);
         weights.softmax.since(maxima, problem).apply(o);
         if (tiles.remain()) barrier_wait(kTurnBarrier, 2 * kGroupThreads);
         start_values();
+        shared.handover.release(handover_at);
       }
       finish_values();
       if (ends_run<kTileK>(work, ++done)) total.take(o, weights.softmax, problem), clear(o);
