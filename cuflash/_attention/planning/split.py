@@ -21,6 +21,7 @@ _FULL_ENOUGH = 0.8  # the share of the multiprocessors' time that equal pieces m
 _BALANCE_THREADS = 1024
 _COMBINE_THREADS = 128
 _COMBINE_COLUMNS = 32
+_COMBINE_WARPS_TOGETHER = 8  # on a multiprocessor, with registers to spare
 
 
 class _Units(NamedTuple):
@@ -120,15 +121,21 @@ def combine(call: Planning, split: Split) -> None:
     if not split.cut:
         return
     slabs = ceil_div(split.units.rows, SLAB_ROWS)
+    blocks = strips = split.cut * split.units.heads * slabs * call.value_dim // _COMBINE_COLUMNS
     threads = WARP_THREADS if by_segments(call.problem) else _COMBINE_THREADS  # one goes in order
+    # A wide head has many strips of few parts, and each wave of blocks waits on a chain of loads.
+    room = _COMBINE_WARPS_TOGETHER * call.device.multiprocessors
+    if call.problem.is_wide and not call.problem.options.deterministic and 2 * strips > room:
+        blocks, threads = min(strips, room), WARP_THREADS
     shared_bytes = threads * part_bytes(call, _COMBINE_COLUMNS)
     kernel = call.kernel("passes/combine", threads, shared_bytes, (), **split.units.constants)
     call.builder.launch(
         replace(kernel, starts_early=True),
-        split.cut * split.units.heads * slabs * call.value_dim // _COMBINE_COLUMNS,
+        blocks,
         problem=call.problem_values(),
         split=split.values,
         slabs=slabs,
+        strips=strips,
         results=split.results,
     )
 

@@ -34,7 +34,10 @@ struct Split {
 
   DEVICE int owner(int slot) const { return pieces ? owners[slot] : slot / most; }
 
-  DEVICE int to_combine(int index) const { return pieces ? cut[index] : index; }
+  // It reads past L1, so that it may come before follow_previous_kernel.
+  DEVICE int to_combine(int index) const {
+    return pieces ? static_cast<const volatile int*>(cut)[index] : index;
+  }
 
   // The unit's first rows. With kPacksHeads, `head` is a key head.
   DEVICE Work work(const Problem& problem, int unit, int head) const {
