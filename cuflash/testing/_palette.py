@@ -40,6 +40,7 @@ _KINDS = ("tiles", "paged", "tiles", "decode", "tiles", "split", "tiles", "axes"
 
 _MOST_DECODED_QUERIES = 16
 _FEWEST_PREFILLED_QUERIES = 64
+_PAIRED_ROWS = 128  # for which two blocks share a latent cache's pages
 _LONGEST_PLAIN_SUM = 16384
 _FEWEST_DECODED_KEYS = 513
 _FEWEST_SPLIT_KEYS = 2048
@@ -147,6 +148,7 @@ def _plain(draw: st.DrawFn, variant: KernelVariant, longest: int) -> Case:
     elif variant.kind == "prefill":
         case = draw(cases(*dims, longest))
         queries = max(case.queries, _FEWEST_PREFILLED_QUERIES)
+        queries = _PAIRED_ROWS if "latent" in variant.features else queries
         case = replace(case, queries=queries, given=("out",) if "out" in case.given else ())
     else:
         case = draw(_decoding(variant, longest))

@@ -5,6 +5,7 @@
 // In a kernel that its plan marks `starts_early`, every thread calls this before it touches global
 // memory. It waits until the stream's earlier work is done, then lets the next kernel start early.
 // A kernel that needs nothing of the one before it may leave that to one block, as decode.cu does.
+// And what a kernel before that one wrote may be read sooner, as in combine.cu.
 DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

@@ -1,6 +1,7 @@
 """Head dims over 256, and values that are the keys' first channels."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -65,6 +66,24 @@ def test_wide_heads_match_the_reference(backend, case):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_options_on_hopper(backend, name):
     check_drawn(backend, VARIANTS[name].cases(130), name, share=0.15)
+
+
+@pytest.mark.slow
+@on(HOPPER, EMULATED_HOPPER)
+@pytest.mark.parametrize(
+    "case",
+    [
+        replace(PAGED, group=64),
+        replace(PAGED, group=128, options=PAGED.options | {"window": (130, 0)}),
+        replace(PAGED, group=64, operands=PAGED.operands | {"q_lengths": np.int32([1, 0])}),
+    ],
+    ids=["two queries", "window", "padded"],
+)
+def test_pairs_of_blocks_share_their_pages(backend, case):
+    call = partial(cuflash.attention, **case.arrays(), **case.options)
+    (plan,) = executors.plans_of(call, named_device("H100"))
+    assert max(kernel.cluster for kernel in plan.kernels) == 2
+    backend.check(case)
 
 
 @pytest.mark.slow
@@ -148,7 +167,7 @@ def test_a_view_of_the_keys_is_read_with_them(gpu, dims, dtype):
     q, k = (np.empty((2, length, 1, dims[0]), dtype) for length in (1, 4096))
 
     def plan(*v, **options):
-        call = lambda: cuflash.attention(q, k, *v, **options)  # noqa: E731
+        call = partial(cuflash.attention, q, k, *v, **options)
         return executors.plans_of(call, named_device(gpu))[0]
 
     def shares(plan):

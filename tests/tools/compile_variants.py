@@ -181,7 +181,8 @@ def hopper_calls():
         dense = np.empty((*shape, TOKENS, TOKENS), BFLOAT16)
         yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
     yield "attention 512", attention(BFLOAT16, (512, 512))
-    yield "latent", latent(128)
+    yield "latent", latent(16)
+    yield "latent paired", latent(128)
     for dim, page_size in ((64, None), (128, 16), (256, 16), (512, None)):
         yield f"fp8 prefill {dim}", fp8(forward(BFLOAT16, dim, TOKENS, HEADS, page_size))
     for dims in ((64, 64), (128, 128), (192, 128), (256, 256)):

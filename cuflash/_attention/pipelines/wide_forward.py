@@ -48,13 +48,34 @@ def _packs_heads(call: Planning) -> bool:
     return is_short or problem.queries <= _MOST_QUERIES
 
 
+def _is_paired(call: Planning, tiles: Tiles) -> bool:
+    """Whether two blocks share a latent cache's pages. Every sequence must have rows for both."""
+    problem = call.problem
+    rows = problem.group * (1 if problem.packed else problem.queries)
+    is_latent = call.values_in_keys and all(hopper.halves(call.value_dim))
+    has_boxes = hopper.box_rows(call, tiles.columns) > 0
+    fits = call.device.multiprocessors > 1 and not call.features.needs_registers
+    return is_latent and has_boxes and fits and rows % (2 * GROUP_ROWS) == 0
+
+
+def _reads_once(call: Planning) -> bool:
+    """Whether one tile holds the rows of each sequence, given that none is empty."""
+    problem = call.problem
+    longest = problem.queries - max(problem.sequences - 1, 0)
+    return problem.group * longest <= GROUP_ROWS
+
+
 def plan(call: Planning, tiles: Tiles) -> None:
     problem, packs_heads = call.problem, _packs_heads(call)
     once = ", and reads the values from the keys' tiles" * call.values_in_keys
     call.builder.reasons.append(f"The wide kernel gives each warpgroup half of the output{once}.")
-    values = call.map_tiles(GROUP_ROWS, tiles.columns, key_rows=False, packs_heads=packs_heads)
+    cluster = 2 if _is_paired(call, tiles) else 1
+    if cluster > 1:
+        call.builder.reasons.append("Pairs of blocks share their loads of the pages.")
+    rows, has_boxes = cluster * GROUP_ROWS, hopper.box_rows(call, tiles.columns) > 0
+    values = call.map_tiles(rows, tiles.columns, key_rows=False, packs_heads=packs_heads)
     if packs_heads:
-        pieces = split.for_decoding(call, GROUP_ROWS, 1, _WAVES)
+        pieces = split.for_decoding(call, rows, 1, _WAVES, cluster)
         blocks, works = pieces.slots * problem.kv_heads, {"split": pieces.values}
     else:
         pieces, schedule = split.for_prefill(call, 1), call.schedule(GROUP_ROWS, key_rows=False)
@@ -67,10 +88,12 @@ def plan(call: Planning, tiles: Tiles) -> None:
         tiles.shared_bytes(call),
         wgmma_widths=(tiles.columns, *filter(None, halves)),
         kPaged=problem.pool is not None,
-        kPageBoxes=hopper.box_rows(call, tiles.columns) > 0,
+        kPageBoxes=has_boxes,
+        kReadOnce=has_boxes and _reads_once(call),
+        kCluster=cluster,
         kPacksHeads=packs_heads,
         kValuesInKeys=call.values_in_keys,
-        kTileQ=GROUP_ROWS,
+        kTileQ=rows,
         kTileK=tiles.columns,
         kStages=tiles.stages,
         kLeftKeyColumns=left,
@@ -83,8 +106,8 @@ def plan(call: Planning, tiles: Tiles) -> None:
         for span in ((0, cut), (cut, width - cut))
     ]
     call.builder.launch(
-        replace(kernel, starts_early=True),
-        blocks,
+        replace(kernel, starts_early=True, cluster=cluster),
+        blocks * cluster,
         q=call.tensor("q"),
         **{"pools" if gathers(call) else "parts": parts},
         pages=page_table(call),

@@ -65,15 +65,22 @@ def for_prefill(call: Planning, pieces: int) -> Split:
 
 
 def for_decoding(
-    call: Planning, tile_rows: int, blocks_together: int, waves: float | None = None
+    call: Planning,
+    tile_rows: int,
+    blocks_together: int,
+    waves: float | None = None,
+    cluster: int = 1,
 ) -> Split:
-    """Cuts the keys of each tile of rows so that the batch fills the GPU, in `waves` if uneven."""
+    """Cuts the keys of each tile of rows so that the batch fills the GPU, in `waves` if uneven.
+
+    A `cluster` of blocks shares each piece.
+    """
     problem = call.problem
     rows = problem.group * problem.queries  # of a key head
     constants: Constants = {"kPacksHeads": True, "kTileQ": tile_rows}
     units = _Units(call.slots(rows, tile_rows), problem.kv_heads, min(rows, tile_rows), constants)
     keys = _keys_in_sight(problem, problem.queries)
-    multiprocessors = call.device.multiprocessors
+    multiprocessors = call.device.multiprocessors // cluster
     if by_segments(problem):
         return _by_segments(call, units._replace(constants=constants | {"kBySegments": True}), keys)
     if problem.options.deterministic:

@@ -3,7 +3,10 @@
 // Algorithm. That of portable_forward.cu, with O shared between a leader and a follower
 // (hopper/halves.cuh). A block takes one work of 64 rows. They are queries of one head or, with
 // kPacksHeads, of a whole group, and the block then takes a piece of the keys as in decode.cu.
-// The follower is a step late, so that the tensor cores have work under the softmax:
+//
+// Where a latent cache has 128 rows of queries, the tensor cores bind. A work then has that many,
+// and two blocks (kPaired) take half each and share the loads of its pages. Their followers are a
+// step late, so that the tensor cores have work under the softmax:
 //
 //   leader     Q K^T (n + 1)    softmax (n + 1)    P V (n + 1)
 //   follower                    P V (n)
@@ -12,7 +15,8 @@
 // or, with kValuesInKeys, two of K. So that loads still run ahead, each is cut into a left and a
 // right part, which are freed at different times. V's are the leader's columns and the follower's.
 //
-// Barriers. Each part has a ring, and a warp of the producer that fills it. All walk alike.
+// Barriers. Each part has a ring, and a warp of the producer that fills it. All walk alike. In a
+// pair, a stage is free only when both blocks have released it.
 //
 //   ring                released                     with kValuesInKeys
 //   left and right K    after their part of Q K^T    as V's
@@ -46,10 +50,12 @@ struct Params {
   Results results;
 };
 
-static_assert(kTileQ == kGroupRows && kThreads == 3 * kGroupThreads);
+constexpr bool kPaired = kCluster == 2;
+static_assert(kTileQ == kCluster * kGroupRows && kThreads == 3 * kGroupThreads);
 constexpr int kQueriesBarrier = 1, kTurnBarrier = 2;
 constexpr int kLeftValueColumns = Half<true, kValueDim>::kWidth;
 static_assert(!kValuesInKeys || kLeftKeyColumns == kLeftValueColumns);
+static_assert(!kPaired || (kPageBoxes && kValuesInKeys && kLeftKeyColumns > 0 && kStages > 1));
 
 // The columns of each part, and the first of them.
 DEVICE constexpr int width_of(int part) {
@@ -69,7 +75,7 @@ struct alignas(16) Weights {
 };
 
 struct Shared {
-  SharedTile<Element, kTileQ, kHeadDim> q;
+  SharedTile<Element, kGroupRows, kHeadDim> q;
   u8 parts[kStages * kTileK * (kHeadDim + !kValuesInKeys * kValueDim) * sizeof(Element)];
   Handover<Weights> handover;
   Ring<kStages> rings[4];
@@ -85,6 +91,15 @@ struct Shared {
   }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
+
+// Of the warp's slab, within the work.
+DEVICE int row_offset() { return cluster_rank() * kGroupRows + slab_offset(); }
+
+// In a cluster, the high bits of a shared address hold the rank, for which wgmma has no room.
+template <class AnyOperand>
+DEVICE AnyOperand local(AnyOperand operand) {
+  return {kPaired ? operand.start % (1 << 14) : operand.start};
+}
 
 // The live tiles of one of a work's pieces, upwards. Unlike a Walk, it allows for packed heads.
 class Tiles {
@@ -134,9 +149,13 @@ DEVICE void produce(const Params& params, Shared& shared) {
       auto source = pages_of<kTileQ, kTileK>(params.pools[kPart], params.pages, problem, work);
       for (; tiles.remain(); tiles.advance()) {
         source.look_up(tiles.column());
+        // The follower's turn leaves too little time for a load from DRAM.
+        if constexpr (kPaired) source.template prefetch<PartTile<kPart>>();
         const int stage = ring.claim(at);
         ring.publish_warp(at, source.load(shared.tile<kPart>(stage), columns, ring.full[stage]));
       }
+      // The block must outlive its neighbour's last releases.
+      for (int stage = 0; kPaired && stage < kStages; ++stage, at.advance()) ring.claim(at);
     } else if (elect_one()) {
       const TmaRows rows(params.parts[kPart], problem, work.example, u32(work.head) / problem.group,
                          work.column_start, work.band.columns);
@@ -151,6 +170,7 @@ DEVICE void produce(const Params& params, Shared& shared) {
 template <bool kLeads>
 class MathGroup {
   using Own = Half<kLeads, kValueDim>;
+  using Total = OutputTotal<Own::kValues>;
   static constexpr int kValuePart = (kValuesInKeys ? 0 : 2) + !kLeads;
 
  public:
@@ -160,24 +180,14 @@ class MathGroup {
   DEVICE void run() {
     load_queries();
     Tiles tiles(problem, shared);
-    OutputTotal<Own::kValues> total;
-    // Those with which the follower's o is in step.
-    Real maxima[2] = {minus_infinity(), minus_infinity()};
+    Total total;
     clear(o);
-    NO_UNROLL for (u32 done = 0; tiles.remain(); at.advance()) {
-      if constexpr (kLeads) {
-        lead({work.head, tiles.column(), tiles.masked()}, done > 0);
-        tiles.advance();
-      } else {
-        tiles.advance();
-        shared.handover.read(handover_at, weights);
-        weights.softmax.since(maxima, problem).apply(o);
-        if (tiles.remain()) barrier_wait(kTurnBarrier, 2 * kGroupThreads);
-        start_values();
-        shared.handover.release(handover_at);
-      }
-      finish_values();
-      if (ends_run<kTileK>(work, ++done)) total.take(o, weights.softmax, problem), clear(o);
+    if constexpr (!kLeads) {
+      follow(tiles, total);
+    } else if constexpr (kPaired) {
+      lead_early(tiles, total);
+    } else {
+      lead(tiles, total);
     }
     if constexpr (Own::kWidth > 0) {
       total.follow(weights.softmax, problem);
@@ -190,7 +200,7 @@ class MathGroup {
   // Both warpgroups copy Q, a row to each quad.
   DEVICE void load_queries() {
     const int row = (threadIdx.x - kGroupThreads) / 4;
-    const HeadAndRow own = unpack_row(problem, work.row + row);
+    const HeadAndRow own = unpack_row(problem, work.row + cluster_rank() * kGroupRows + row);
     const Element* line =
         params.q.at<Element>(problem, work.example, work.head + own.head, work.row_start + own.row);
     UNROLL for (int first = 0; first < kHeadDim; first += 32) {
@@ -204,34 +214,87 @@ class MathGroup {
     barrier_wait(kQueriesBarrier, 2 * kGroupThreads);
   }
 
-  DEVICE void lead(const Visit& visit, bool follower_waits) {
+  DEVICE void lead(Tiles& tiles, Total& total) {
+    NO_UNROLL for (u32 done = 1; tiles.remain(); ++done, at.advance()) {
+      float s[kTileK / 2];
+      start_scores<0>(s, at);
+      start_scores<1>(s, at);
+      if constexpr (!kValuesInKeys) finish_products<1>(), release<0>();
+      finish_products<0>(s);
+      if constexpr (!kValuesInKeys) release<1>();
+      const Rescale rescale = weigh(s, tiles);
+      shared.handover.give(handover_at, weights);
+      if constexpr (Own::kWidth > 0) rescale.apply(o);
+      tiles.advance();
+      start_values();
+      finish_values();
+      count_visit(done, total);
+    }
+  }
+
+  // The same, with the next Q K^T queued behind P V.
+  DEVICE void lead_early(Tiles& tiles, Total& total) {
+    if (!tiles.remain()) return;
     float s[kTileK / 2];
-    start_scores<0>(s);
-    start_scores<1>(s);
-    if constexpr (!kValuesInKeys) finish_products<1>(), release<0>();
+    start_scores<0>(s, at);
+    start_scores<1>(s, at);
     finish_products<0>(s);
-    if (follower_waits) barrier_arrive(kTurnBarrier, 2 * kGroupThreads);
-    if constexpr (!kValuesInKeys) release<1>();
-    const Rescale rescale = weights.softmax.update(s, problem, Slab{work, visit, slab_offset()});
-    pack_fragment<Element>(weights.p, s);
-    if constexpr (Own::kWidth > 0) rescale.apply(o);
+    NO_UNROLL for (u32 done = 1;; ++done) {
+      weigh(s, tiles).apply(o);
+      tiles.advance();
+      if (!tiles.remain()) break;
+      start_values();
+      shared.handover.give(handover_at, weights);
+      Cursor<kStages> next = at;
+      next.advance();
+      start_scores<0>(s, next);
+      finish_products<1>(o, weights.p), release<kValuePart>();
+      start_scores<1>(s, at = next);
+      barrier_arrive(kTurnBarrier, 2 * kGroupThreads);
+      finish_products<0>(s);
+      count_visit(done, total);
+    }
     start_values();
     shared.handover.give(handover_at, weights);
+    finish_values();
+  }
+
+  DEVICE void follow(Tiles& tiles, Total& total) {
+    Real maxima[2] = {minus_infinity(), minus_infinity()};  // with which o is in step
+    NO_UNROLL for (u32 done = 1; tiles.remain(); ++done, at.advance()) {
+      tiles.advance();
+      shared.handover.read(handover_at, weights);
+      weights.softmax.since(maxima, problem).apply(o);
+      if (kPaired && tiles.remain()) barrier_wait(kTurnBarrier, 2 * kGroupThreads);
+      start_values();
+      shared.handover.release(handover_at);
+      finish_values();
+      count_visit(done, total);
+    }
   }
 
   template <int kPart>
-  DEVICE void start_scores(float (&s)[kTileK / 2]) {
+  DEVICE void start_scores(float (&s)[kTileK / 2], Cursor<kStages> cursor) {
     if constexpr (width_of(kPart) > 0) {
-      const auto& keys = shared.tile<kPart>(shared.rings[kPart].acquire(at));
-      start_product(s, shared.q.part<start_of(kPart), width_of(kPart)>().rows(), keys.rows(),
-                    start_of(kPart) > 0);
+      const auto& keys = shared.tile<kPart>(shared.rings[kPart].acquire(cursor));
+      auto queries = local(shared.q.part<start_of(kPart), width_of(kPart)>().rows());
+      // Or lead_early's two calls would share their descriptors, and spill them.
+      if constexpr (kPaired) queries.start = warp_uniform(queries.start);
+      start_product(s, queries, local(keys.rows()), start_of(kPart) > 0);
     }
+  }
+
+  DEVICE Rescale weigh(float (&s)[kTileK / 2], const Tiles& tiles) {
+    const Visit visit = {work.head, tiles.column(), tiles.masked()};
+    const Rescale rescale = weights.softmax.update(s, problem, Slab{work, visit, row_offset()});
+    pack_fragment<Element>(weights.p, s);
+    return rescale;
   }
 
   DEVICE void start_values() {
     if constexpr (Own::kWidth > 0) {
       const auto& values = shared.tile<kValuePart>(shared.rings[kValuePart].acquire(at));
-      start_accumulating(o, weights.p, values.columns());
+      start_accumulating(o, weights.p, local(values.columns()));
     }
   }
 
@@ -241,17 +304,27 @@ class MathGroup {
 
   template <int kPart>
   DEVICE void release() {
-    Cursor<kStages> own = at;  // which all four rings share
-    if constexpr (width_of(kPart) > 0) shared.rings[kPart].release(own);
+    Ring<kStages>& ring = shared.rings[kPart];
+    if constexpr (kPaired) {
+      __syncwarp();
+      if (lane_index() < kCluster) mbarrier_arrive_at(ring.empty[at.stage()], lane_index());
+    } else if constexpr (width_of(kPart) > 0) {
+      Cursor<kStages> own = at;  // which all four rings share
+      ring.release(own);
+    }
+  }
+
+  DEVICE void count_visit(u32 done, Total& total) {
+    if (ends_run<kTileK>(work, done)) total.take(o, weights.softmax, problem), clear(o);
   }
 
   DEVICE void store() {
     const Results& results = params.results;
     if (!kPacksHeads || shared.slot < 0)
-      return results.store<Element>(o, weights.softmax, problem, work, slab_offset(), Own::kFirst);
+      return results.store<Element>(o, weights.softmax, problem, work, row_offset(), Own::kFirst);
     if constexpr (!kLeads)
-      results.partials.store_states(weights.softmax, problem, work, slab_offset(), shared.slot);
-    results.partials.store_values(o, problem, work, slab_offset(), shared.slot, Own::kFirst);
+      results.partials.store_states(weights.softmax, problem, work, row_offset(), shared.slot);
+    results.partials.store_values(o, problem, work, row_offset(), shared.slot, Own::kFirst);
   }
 
   const Params& params;
@@ -269,19 +342,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = shared_memory<Shared>();
   const Problem& problem = params.problem;
   if (threadIdx.x == 0) {
-    UNROLL for (Ring<kStages>& ring : shared.rings) ring.init(1, kGroupWarps);
+    UNROLL for (Ring<kStages>& ring : shared.rings) ring.init(1, kCluster * kGroupWarps);
     shared.handover.init();
     fence_async_proxy();
   }
+  if constexpr (kPaired) __syncthreads(), cluster_share_mbarriers();
   follow_previous_kernel();
   Work work;
   int slot = 0;
   Pieces pieces = {0, 1};
   if constexpr (kPacksHeads) {
-    const u32 key_heads = problem.heads / problem.group;
-    const int unit = params.split.owner(slot = blockIdx.x / key_heads);
+    const u32 key_heads = problem.heads / problem.group, cluster = blockIdx.x / kCluster;
+    const int unit = params.split.owner(slot = cluster / key_heads);
     if (unit < 0) return;
-    work = params.split.work(problem, unit, blockIdx.x % key_heads);
+    work = params.split.work(problem, unit, cluster % key_heads);
     pieces = params.split.of(problem, unit, work);
   } else {
     work = params.schedule.work<false, kTileQ>(problem, blockIdx.x);

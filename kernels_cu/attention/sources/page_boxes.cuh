@@ -3,10 +3,17 @@
 //
 // A box cannot give zeros for the stale rows of a page, so a tile with any key that the sequence
 // does not see is gathered instead.
+//
+// Blocks that walk the same pages together each copy some of a box's panels for all.
 #pragma once
 #include "attention/sources/page_gather.cuh"
+#include "ptx/cluster.cuh"
 
 constexpr bool kPageBoxes = PLANNED_OR(false);  // whether TMA can copy the pages
+constexpr int kCluster = PLANNED_OR(1);         // the blocks that share each tile
+constexpr bool kReadOnce = PLANNED_OR(false);   // whether no other block will want it from L2
+
+DEVICE int cluster_rank() { return blockIdx.x % kCluster; }
 
 // Like PageGather.
 template <int kQueries, int kKeys>
@@ -27,6 +34,13 @@ class PageBoxes {
     if (is_whole() && top() < kKeys) id = pages.id(line, first + top());
   }
 
+  // Brings the rows that were looked up into L2.
+  template <class Tile>
+  DEVICE void prefetch() const {
+    if (is_whole())
+      for_own_panels<Tile>([&](auto... corner) { tma_prefetch(pool.boxes.map, corner...); });
+  }
+
   template <class Tile>
   DEVICE u32 load(Tile& tile, int columns, Mbarrier& barrier) const {
     if (!is_whole()) {
@@ -34,16 +48,30 @@ class PageBoxes {
       rows.look_up(first);
       return rows.load(tile, columns, barrier);
     }
-    if (top() < kKeys) {
-      UNROLL for (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
-        tma_load(tile.bytes + Tile::offset(top(), column), pool.boxes.map, barrier, column,
-                 pages.row_of(first + top()), plane + pages.clamped(id) * pool.page_planes);
+    for_own_panels<Tile>([&](int column, auto... rest) {
+      u8* target = tile.bytes + Tile::offset(top(), column);
+      if constexpr (kCluster > 1) {
+        tma_multicast(target, pool.boxes.map, barrier, (1 << kCluster) - 1, column, rest...);
+      } else if constexpr (kReadOnce) {
+        tma_load_once(target, pool.boxes.map, barrier, column, rest...);
+      } else {
+        tma_load(target, pool.boxes.map, barrier, column, rest...);
       }
-    }
+    });
     return sizeof(tile);
   }
 
  private:
+  // Calls `use` with the corner of each panel of this lane's box that this block copies.
+  template <class Tile, class Use>
+  DEVICE void for_own_panels(Use use) const {
+    if (top() >= kKeys) return;
+    UNROLL for (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+      if (column / Tile::kPanelColumns % kCluster == cluster_rank())
+        use(column, pages.row_of(first + top()), plane + pages.clamped(id) * pool.page_planes);
+    }
+  }
+
   DEVICE bool is_whole() const { return seen.begin <= first && first + kKeys <= seen.end; }
   DEVICE int top() const { return lane_index() * pool.box_rows; }  // of this lane's box
 

@@ -52,6 +52,9 @@ class PageGather {
         kPaged && sees(i) ? pages.id(line, key + 32 * i) : 0;
   }
 
+  template <class Tile>
+  DEVICE void prefetch() const {}  // only boxes can
+
   // Copies the rows that were looked up. Returns the bytes that the barrier must still expect.
   template <class Tile>
   DEVICE u32 load(Tile& tile, int columns, Mbarrier&) const {
