@@ -186,6 +186,8 @@ class _Reader:
 
     def __init__(self, arguments: Mapping[str, Any], take: Take) -> None:
         self._take, self._paged = take, arguments.get("page_table") is not None
+        given = "qk" if arguments["v"] is None else "qkv"
+        self.arrays = {name: take(name, arguments[name]) for name in given}
         if (arguments["v"] is None) == (arguments.get("value_dim") is None):
             raise TypeError(
                 f"v and value_dim are both {'None' if arguments['v'] is None else 'given'}; pass "
@@ -197,8 +199,6 @@ class _Reader:
                 "k_scale and value_dim are given, and v_scale is None; the values are k's stored "
                 "numbers times v_scale, so pass k_scale as that too, or 1 to leave them unscaled"
             )
-        given = "qk" if arguments["v"] is None else "qkv"
-        self.arrays = {name: take(name, arguments[name]) for name in given}
         self.known: Arrays = {}  # the index data that was given on the host
         self.options: dict[str, Any] = {}  # a cache key, and so without the mods' twins
         self.twins: dict[str, Any] = {}
