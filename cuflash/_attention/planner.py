@@ -58,7 +58,8 @@ def _with_shared_values(problem: Problem, views: Mapping[str, View]) -> dict[str
     if not problem.options.value_dim:
         return dict(views)
     k, columns = views["k"], problem.value_dim
-    if "residual" not in views:  # without which nothing keeps the output's padding
+    # V's padding may be more of k, unless a residual keeps it or it would reach an 8-bit scale.
+    if "residual" not in views and not problem.arithmetic.eight_bits:
         columns = staging.padded_columns(columns, k.itemsize)
     return {**views, "v": k.columns(0, columns)}
 

@@ -97,6 +97,14 @@ def test_only_a_sequences_own_keys_reach_its_scales(backend, junk):
 
 
 @on(*BACKENDS)
+def test_the_keys_other_channels_do_not_reach_the_values_scale(backend):
+    arrays = replace(ROWS, queries=40, keys=150, group=1).arrays()
+    del arrays["v"]
+    arrays["q"][..., 20:24], arrays["k"][..., 20:24] = 0, 2.0**20
+    assert error(backend, arrays, value_dim=20) < 0.05
+
+
+@on(*BACKENDS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_what_is_not_finite_shows_in_the_rows_that_see_its_tile(backend, bad):
     def spoiled(name, row):
