@@ -291,7 +291,9 @@ def explain(
 
 
 def any_values(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments that give a call some values, for one whose result does not depend on them."""
+    """Arguments that give a call of `attention_weights` some values, which it does not read."""
+    if isinstance(precision := arguments.get("precision"), str) and precision == "8bit":
+        raise ValueError("precision is '8bit', which attention_weights lacks; choose another")
     if tuple(getattr(arguments["k"], "shape", ()))[-1:] <= (MAX_HEAD_DIM,):
         return {"v": arguments["k"], "value_dim": None}
     return {"v": None, "value_dim": MAX_HEAD_DIM, "v_scale": arguments.get("k_scale")}

@@ -40,8 +40,6 @@ def attention_weights(q: Array, k: Array, **options: Any) -> Array:
 
 def as_attention(q: Array, k: Array, options: Mapping[str, Any]) -> dict[str, Any]:
     """All the arguments of an attention call with the same weights. Nothing reads its v."""
-    if isinstance(precision := options.get("precision"), str) and precision == "8bit":
-        raise ValueError("precision is '8bit', which attention_weights lacks; choose another")
     arguments = {"q": q, "k": k, **with_defaults(options, "attention_weights takes q, k")}
     return arguments | any_values(arguments)
 

@@ -1,6 +1,7 @@
 """precision="8bit"."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -187,7 +188,8 @@ def test_refusals(function, changes, kind, message):
 
 
 def test_weights_and_matmul_refuse_it():
-    for function in (cuflash.attention_weights, cuflash.matmul):
+    on_hopper = partial(cuflash.explain, device="H100")
+    for function in (cuflash.attention_weights, cuflash.explain, on_hopper, cuflash.matmul):
         with pytest.raises(ValueError, match="precision is '8bit'"):
             function(X, X, **EIGHT)
 
