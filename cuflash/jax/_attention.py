@@ -113,10 +113,18 @@ def check(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays]:
     """The problem that `attention`'s arguments describe, and its arrays by name."""
     softcap, cap = split_scale(arguments.get("softcap"), "softcap")
     given = {"seed": _as_words(arguments.get("seed")), "softcap": softcap if cap is None else 1.0}
+    given |= {name: _as_stored_scale(arguments.get(name)) for name in ("k_scale", "v_scale")}
     problem, inputs, host_seed = check_call({**arguments, **given}, take_array)
     if cap is not None:
         inputs["softcap"] = cap_operand(cap, problem.dtype)
     return problem, inputs if host_seed is None else inputs | {"seed": seed_words(host_seed)}
+
+
+def _as_stored_scale(scale: Any) -> Any:
+    """A number may have any type, once JAX has traced it. Anything else is left to the checks."""
+    is_scalar = isinstance(scale, jax.Array) and scale.ndim == 0
+    is_number = is_scalar and jnp.isdtype(scale.dtype, ("integral", "real floating"))
+    return scale.astype(jnp.float32) if is_number else scale
 
 
 def _as_words(seed: Any) -> Any:

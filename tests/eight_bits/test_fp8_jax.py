@@ -26,6 +26,14 @@ def test_a_scale_may_be_a_traced_number_or_mapped():
         assert_attention_close({"out": out}, **ARRAYS | {"k_scale": scale})
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_traced_number_may_have_any_type(x64):
+    numbers = {"k_scale": 0.0625, "v_scale": 2}
+    with jax.enable_x64(x64):
+        out = jax.jit(attend)(ARRAYS | numbers)
+    assert_attention_close({"out": out}, **ARRAYS | numbers)
+
+
 @pytest.mark.parametrize("devices", [2, 4])  # as many as there are key heads, and more
 def test_scales_follow_their_heads_across_devices(devices):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "x")
