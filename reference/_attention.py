@@ -74,10 +74,16 @@ def attention_vjp(
     """`cuflash.attention_vjp` in float64. It takes `attention`'s arguments, but no `page_table`."""
     if options.pop("page_table", None) is not None:
         raise ValueError("page_table is given, and a paged call has no gradients")
-    if np.asarray(k).dtype == FP8:
-        raise ValueError(f"k has dtype {FP8}, and an FP8 call has no gradients")
+    refuse_fp8(k, options)
     dense = Dense(q, k, v, **options)
     return dense.returned(return_lse, return_max), dense.backward
+
+
+def refuse_fp8(k: ArrayLike, options: Mapping[str, Any]) -> None:
+    """`Dense` applies the scales first, so its derivatives would be those of the scaled arrays."""
+    has_scales = any(options.get(name) is not None for name in ("k_scale", "v_scale"))
+    if has_scales or np.asarray(k).dtype == FP8:
+        raise ValueError(f"k is {FP8} or a scale is given, and an FP8 call has no gradients")
 
 
 def _scaled(by_head: Floats, scale: ArrayLike | None) -> Floats:
@@ -100,6 +106,8 @@ class Dense:
     ) -> None:
         if (v is None) == (value_dim is None):
             raise TypeError("either v or value_dim must be given, and not both")
+        if value_dim is not None and not 1 <= value_dim <= np.shape(k)[-1]:
+            raise ValueError(f"value_dim is {value_dim}; it must be from 1 to k's head dim")
         self.value_dim, v = value_dim, np.asarray(k)[..., :value_dim] if v is None else v
         variant = self.variant = Variant(**options)
         q, k, v = self.by_head(q), self.by_head(k), self.by_head(v)

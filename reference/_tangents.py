@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cuflash.reference._attention import Dense, Gradients, summed_to, transpose
+from cuflash.reference._attention import Dense, Gradients, refuse_fp8, summed_to, transpose
 from cuflash.reference._variant import Floats, as_columns
 
 Direction: TypeAlias = Mapping[str, ArrayLike | None]
@@ -30,6 +30,7 @@ def attention_jvp(
     **options: Any,
 ) -> tuple[Any, Any]:
     """`cuflash.attention_jvp` in float64. It takes the options of this module's `attention_vjp`."""
+    refuse_fp8(k, options)
     dense = Dense(q, k, v, **options)
     if v is None and tv is not None:
         raise ValueError("tv is given and v is None")

@@ -141,6 +141,12 @@ def test_the_reference_adds_dv_to_dk():
     assert np.array_equal(found.dk, apart.dk + np.pad(apart.dv, [(0, 0), (0, 0), (0, 5)]))
 
 
+@pytest.mark.parametrize("value_dim", [-1, 0, 9])
+def test_the_reference_refuses_channels_that_k_lacks(value_dim):
+    with pytest.raises(ValueError, match=f"value_dim is {value_dim}"):
+        cuflash.reference.attention(normal((5, 2, 8)), normal((7, 1, 8)), value_dim=value_dim)
+
+
 @pytest.mark.parametrize("module", [cuflash, cuflash.reference])
 def test_tk_holds_both_tangents(module):
     q, k, tk = (normal((5, 2, 8), "float64", seed=seed) for seed in range(3))

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -197,3 +198,11 @@ def test_there_are_no_derivatives():
     ):
         with pytest.raises(ValueError, match="an FP8 call has no gradients"):
             differentiate(**small())
+
+
+@pytest.mark.parametrize("changes", [{}, {"k": HALVES, "v": HALVES, "k_scale": 2}])
+def test_nor_has_the_reference_any_that_would_leave_out_a_scale(changes):
+    jvp = partial(cuflash.reference.attention_jvp, tq=None, tk=HALVES, tv=None)
+    for differentiate in (cuflash.reference.attention_vjp, jvp):
+        with pytest.raises(ValueError, match="an FP8 call has no gradients"):
+            differentiate(**small(**changes))
