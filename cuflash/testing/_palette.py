@@ -111,7 +111,8 @@ def kernel_variant(
     may_round = eight_bits and variant.dtype != "float32" and kind in ("tiles", "axes", "long")
     if may_round and dice.random() < 1 / 5:
         untrained = tuple(name for name in features if name != "trained")
-        return variant._replace(precision="8bit", features=untrained)
+        latent = ("latent",) * (dice.random() < 1 / 6)
+        return variant._replace(precision="8bit", features=(*untrained, *latent))
     if is_wide := dice.random() < 1 / 8:
         head_dim, value_dim = dice.choice(_WIDE_DIMS)
         variant = variant._replace(head_dim=head_dim, value_dim=value_dim)
