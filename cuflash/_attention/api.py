@@ -349,7 +349,8 @@ def _noting_shared_values(problem: Problem, arrays: Arrays) -> Problem:
 
     A narrow k that is all of v stays an ordinary call.
     """
-    if problem.value_dim >= problem.head_dim + problem.is_wide:
+    widest = problem.head_dim if problem.is_wide else problem.head_dim - 1
+    if problem.value_dim > widest:
         return problem
     k, v = arrays["k"], arrays["v"]
     if k.strides != v.strides or address_of(k) != address_of(v):
