@@ -15,6 +15,7 @@ from cuflash.bench import (
     _decoding,
     _eight_bits,
     _fp8_cache,
+    _fp8_matmul,
     _latent,
     _matmul,
     _plot,
@@ -176,6 +177,9 @@ SUITES = {
         _caches.cases,
         _bars("GB/s", "cuflash", "copy"),
         _softmax.rows,
+    ),
+    "fp8-matmul": Suite(
+        "TFLOP/s of matmul on FP8, and on bfloat16", _fp8_matmul.cases, {}, _fp8_matmul.rows
     ),
     "weights": Suite(
         "GB/s of the weights that attention_weights writes, beside a fill",

@@ -15,7 +15,16 @@ from cuflash._core.operation import Operation
 from cuflash._cuda import executor
 from cuflash._cuda.arrays import as_array, as_array_beside, check_writable
 from cuflash._matmul.planner import plan_matmul
-from cuflash._matmul.problem import KernelName, Options, Problem, check_options, describe
+from cuflash._matmul.problem import (
+    SCALES,
+    KernelName,
+    Options,
+    Problem,
+    check_options,
+    describe,
+    is_number,
+    with_scales,
+)
 
 _TILE = 512
 _DEFAULTS = Options()
@@ -24,6 +33,8 @@ _DEFAULTS = Options()
 def matmul(
     a: Array,
     b: Array,
+    a_scale: float | Array | None = None,
+    b_scale: float | Array | None = None,
     *,
     out: Array | None = None,
     out_dtype: DTypeLike | None = None,
@@ -38,10 +49,14 @@ def matmul(
     Args:
         a: (..., M, K), or a vector (K,).
         b: (..., K, N), or a vector (K,), of a's dtype. The batch axes broadcast.
+        a_scale, b_scale: Only for FP8 (`float8_e4m3fn`), where the product is that of
+            `a * a_scale` and `b * b_scale`. Each is a number, or a float32 array that broadcasts
+            to (..., M, 1) and to (..., 1, N).
         out: Where to write the result. It must not overlap an input.
-        out_dtype: The result's dtype; by default that of `out`, or else of the inputs.
-        precision: "fast" multiplies float32 to 16 significant bits in place of 24. "high" is
-            the same as the default, whose 16-bit results have only their own rounding.
+        out_dtype: The result's dtype; by default that of `out`, or else of the inputs, or
+            bfloat16 for FP8.
+        precision: "fast" multiplies float32 to 16 significant bits in place of 24. "high" widens
+            FP8 to 16 bits, whose sums are finer. For other dtypes it is the same as the default.
         kernel: "hopper" or "portable" forces one of the fast kernels. "uncoalesced", "coalesced",
             "shared", "registers" and "tensor_core" are a ladder of simple ones, for study.
 
@@ -61,6 +76,10 @@ def matmul(
     given = None if out is None else ArraySpec(out.shape, out.dtype)
     problem = _describe(a.shape, a.dtype, b.shape, b.dtype, options, given)
     arrays = {"a": a, "b": b}
+    if a_scale is not None or b_scale is not None:
+        scales = {n: x for n, x in zip(SCALES, (a_scale, b_scale), strict=True) if x is not None}
+        held = {n: as_array_beside(n, x, "a", a) for n, x in scales.items() if not is_number(x)}
+        problem, arrays = with_scales(problem, scales | held), arrays | held
     if out is not None:
         check_writable(out, arrays)
         arrays["out"] = out
@@ -76,18 +95,21 @@ def _describe(
 
 @np.errstate(all="ignore")  # like the kernels: infinities and NaN show in the result instead
 def _on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
-    """Reads a and b, and writes out. Only one tile of each is ever held in the type of the sums."""
+    """Reads a, b and any scales, and writes out. It widens only one tile of each at a time."""
     a, b, out = (np.asarray(arrays[name]) for name in ("a", "b", "out"))
     if problem.b_is_vector:
         b, out = b[..., None], out[..., None]
     if problem.a_is_vector:
         a, out = a[None], out[..., None, :]
     wide: Any = np.float64 if np.float64 in (problem.dtype, problem.out_dtype) else np.float32
+    scales = [np.broadcast_to(arrays[name], out.shape) for name in SCALES if name in arrays]
     for rows, columns in itertools.product(_tiles(problem.rows), _tiles(problem.columns)):
-        sums = np.zeros(out[..., rows, columns].shape, wide)
+        sums = np.zeros(out[..., rows, columns].shape, np.float64 if problem.is_fp8 else wide)
         for depth in _tiles(problem.depth):
             sums += a[..., rows, depth].astype(wide) @ b[..., depth, columns].astype(wide)
-        out[..., rows, columns] = sums
+        for scale in scales:
+            sums *= scale[..., rows, columns]
+        out[..., rows, columns] = sums * problem.factor if problem.is_fp8 else sums
 
 
 def _tiles(size: int) -> list[slice]:

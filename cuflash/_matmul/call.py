@@ -11,6 +11,7 @@ from cuflash._core.view import View
 MAX_SIZE = 2**31 - 2**16  # of an axis, or a count of tiles: a ragged end must still fit an int
 
 _BAND_SHARE_OF_L2 = 0.125
+_DEEPEST_SCALED_SPLIT = 2**19  # beyond it, even rounded float32 additions could drift by 1e-3
 
 
 def is_row_major(view: View) -> bool:
@@ -27,6 +28,13 @@ class Matrices(NamedTuple):
     a: View
     b: View
     out: View
+    # With FP8, the scales that are arrays, broadcast to out's shape
+    row_scales: View | None = None
+    column_scales: View | None = None
+
+    @property
+    def views(self) -> dict[str, View]:
+        return {name: view for name, view in self._asdict().items() if view}
 
     @property
     def examples(self) -> int:
@@ -39,37 +47,42 @@ class Matrices(NamedTuple):
 
     def merged(self) -> "Matrices":
         """With as few batch axes as can be."""
-        sizes, axes = merge_axes(self.out.shape[:-2], self)
-        a, b, out = (
-            view._replace(
+        sizes, axes = merge_axes(self.out.shape[:-2], self.views.values())
+        merged = {
+            name: view._replace(
                 shape=(*sizes, *view.shape[-2:]),
                 strides=(*([view.strides[axis] for axis in axes] or [0]), *view.strides[-2:]),
             )
-            for view in self
-        )
-        return Matrices(a, b, out)
+            for name, view in self.views.items()
+        }
+        return Matrices(**merged)
 
     def folded(self) -> "Matrices":
         """With the last batch axis as more rows, if b only repeats along it and strides allow."""
         examples, rows = self.out.shape[-3:-1]
-        evenly = all(v.strides[-3] == rows * v.strides[-2] for v in (self.a, self.out))
-        if examples == 1 or self.b.strides[-3] or examples * rows > MAX_SIZE:
+        shared = {n: v for n, v in self.views.items() if n in ("b", "column_scales")}
+        stacked = {n: v for n, v in self.views.items() if n not in shared}
+        evenly = all(v.strides[-3] == rows * v.strides[-2] for v in stacked.values())
+        repeats = not any(v.strides[-3] for v in shared.values())
+        if examples == 1 or not repeats or examples * rows > MAX_SIZE:
             return self
         if rows > 1 and not evenly:
             return self
-        a, out = (
-            v._replace(
+        stacked = {
+            name: v._replace(
                 shape=(*v.shape[:-3], 1, examples * rows, v.shape[-1]),
                 strides=(*v.strides[:-2], v.strides[-3] // rows, v.strides[-1]),
             )
-            for v in (self.a, self.out)
-        )
-        b = self.b._replace(shape=(*self.b.shape[:-3], 1, *self.b.shape[-2:]))
-        return Matrices(a, b, out)
+            for name, v in stacked.items()
+        }
+        shared = {n: v._replace(shape=(*v.shape[:-3], 1, *v.shape[-2:])) for n, v in shared.items()}
+        return Matrices(**stacked, **shared)
 
     def transposed(self) -> "Matrices":
         """The same product, as out^T = b^T a^T."""
-        return Matrices(*map(View.transposed, (self.b, self.a, self.out)))
+        b, a, out = map(View.transposed, (self.b, self.a, self.out))
+        scales = (view and view.transposed() for view in (self.column_scales, self.row_scales))
+        return Matrices(b, a, out, *scales)
 
     def problem_values(self) -> Value:
         rows, columns, depth = self.sizes
@@ -84,7 +97,7 @@ def matrix_values(view: View, layer: int = 0) -> Value:
 
 
 class Operand(NamedTuple):
-    """a or b in 16 bits, as the fast kernels load it."""
+    """a or b in 8 or 16 bits, as the fast kernels load it."""
 
     stored: View  # (parts, batch axes..., lines, the contiguous axis)
     row_major: bool
@@ -109,21 +122,21 @@ class Tiling(NamedTuple):
     def steps(self, matrices: Matrices) -> int:
         return ceil_div(matrices.sizes[2], self.step * self.splits)
 
-    def band(self, matrices: Matrices, parts: int, device: Device) -> int:
+    def band(self, matrices: Matrices, value_bytes: int, device: Device) -> int:
         """As many tiles as keep their rows of a in L2, and at least make a wave of tiles square."""
         row_tiles = ceil_div(matrices.out.shape[-2], self.rows)
-        strip_bytes = self.rows * self.steps(matrices) * self.step * 2 * parts
+        strip_bytes = self.rows * self.steps(matrices) * self.step * value_bytes
         height = max(int(device.l2_bytes * _BAND_SHARE_OF_L2) // strip_bytes, 2048 // self.rows)
         return ceil_div(row_tiles, ceil_div(row_tiles, height))
 
-    def schedule(self, matrices: Matrices, parts: int, device: Device) -> Value:
+    def schedule(self, matrices: Matrices, value_bytes: int, device: Device) -> Value:
         """The values of `struct Schedule`."""
         rows, columns, _ = matrices.sizes
         return {
             "works": check_count(self.works(matrices)),
             "row_tiles": ceil_div(rows, self.rows),
             "column_tiles": ceil_div(columns, self.columns),
-            "band": self.band(matrices, parts, device),
+            "band": self.band(matrices, value_bytes, device),
             "splits": self.splits,
             "steps": self.steps(matrices),
         }
@@ -137,10 +150,11 @@ def check_count(tiles: int) -> int:
 
 def split_count(call: "Planning", step: int, most: int) -> int:
     """The most splits of the depth, up to `most`, that give each a few steps."""
+    fewest = ceil_div(call.matrices.sizes[2], _DEEPEST_SCALED_SPLIT) if call.is_scaled else 1
     if most < 2 or call.builder.policy.frugal:
-        return 1
+        return fewest
     steps = ceil_div(call.matrices.sizes[2], step)
-    return ceil_div(steps, ceil_div(steps, max(min(most, steps // 4), 1)))
+    return ceil_div(steps, ceil_div(steps, max(min(most, steps // 4), fewest)))
 
 
 class Planning(NamedTuple):
@@ -153,6 +167,7 @@ class Planning(NamedTuple):
     element: str
     result: str
     row_major_out: bool = True  # whether the result's rows are contiguous, or its columns
+    factor: float | None = None  # with FP8, the product of those scales that are numbers
 
     def transposed(self) -> "Planning":
         """The same product, as out^T = b^T a^T."""
@@ -171,6 +186,15 @@ class Planning(NamedTuple):
     def parts(self) -> int:
         return self.a.stored.shape[0]
 
+    @property
+    def value_bytes(self) -> int:
+        """Of all the parts of one value of an operand."""
+        return self.parts * self.a.stored.itemsize
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.factor is not None
+
     def constants(self, splits: int) -> Constants:
         return {
             "Element": self.element,
@@ -180,6 +204,7 @@ class Planning(NamedTuple):
             "kRowMajorA": self.a.row_major,
             "kRowMajorB": self.b.row_major,
             "kRowMajorOut": self.row_major_out,
+            "kScaled": self.is_scaled,
         }
 
     def launch(self, kernel: Kernel, blocks: int, tiling: Tiling, **operands: Value) -> None:
@@ -189,13 +214,16 @@ class Planning(NamedTuple):
         if tiling.splits > 1:
             sums = out._replace(shape=(tiling.splits, *out.shape), itemsize=4)
             target, layer = first_layer(staging.scratch_like(builder, sums))
+        sides = {"rows": self.matrices.row_scales, "columns": self.matrices.column_scales}
+        scales = {side: matrix_values(view) for side, view in sides.items() if view}
         builder.launch(
             kernel,
             blocks,
             **operands,
             out=matrix_values(self.as_stored(target), layer),
             problem=self.matrices.problem_values(),
-            schedule=tiling.schedule(self.matrices, self.parts, builder.device),
+            schedule=tiling.schedule(self.matrices, self.value_bytes, builder.device),
+            scales={**scales, "number": self.factor},
         )
         builder.reasons.append(
             f"The result is cut into tiles of {tiling.rows} x {tiling.columns}, "

@@ -1,11 +1,13 @@
 """Plans the Hopper matmul."""
 
+from typing import NamedTuple
+
 from cuflash._core import staging
 from cuflash._core.layout import MAX_PLANES, Planes
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, round_up
 from cuflash._core.view import View
 from cuflash._matmul.call import Operand, Planning
-from cuflash._matmul.tiles import PANEL, STEP, Tiles, choose_tiles
+from cuflash._matmul.tiles import STEP_BYTES, Tiles, choose_tiles
 
 _SLAB_ROWS = 16
 _MAX_STAGES = 16
@@ -28,10 +30,10 @@ def plan(call: Planning) -> None:
         call = call.transposed()
     tiling, (rows, columns, depth) = tiles.tiling, call.matrices.sizes
     short_a, short_b = tiles.short_sides(call)
-    a_box = short_a or (tiles.height if call.a.row_major else STEP) // tiles.cluster[1]
-    b_box = short_b or (STEP if call.b.row_major else tiles.width) // tiles.cluster[0]
+    a_box = short_a or (tiles.height if call.a.row_major else tiles.step) // tiles.cluster[1]
+    b_box = short_b or (tiles.step if call.b.row_major else tiles.width) // tiles.cluster[0]
     a, b = _tma_matrix(call.a, a_box), _tma_matrix(call.b, b_box)
-    l2_lines = call.builder.device.l2_bytes // (2 * depth)
+    l2_lines = call.builder.device.l2_bytes // (call.a.stored.itemsize * depth)
     a["read_once"] = columns <= tiling.columns and rows > l2_lines
     b["read_once"] = rows <= tiling.rows and columns > l2_lines
     # A box, and a vector of the result, must start on a multiple of 8 elements.
@@ -39,15 +41,35 @@ def plan(call: Planning) -> None:
     b["last_start"] = max(round_up(columns, 8) - tiles.width, 0)
     clusters = call.builder.device.multiprocessors // tiles.cluster_blocks
     blocks = min(tiling.works(call.matrices), clusters) * tiles.cluster_blocks
-    loaded_bytes = sum(tiles.loaded_lines(call)) * call.parts * STEP * 2
+    loaded_bytes = sum(tiles.loaded_lines(call)) * call.parts * STEP_BYTES
     call.launch(_kernel(call, tiles), blocks, tiling, a=a, b=b, loaded_bytes=loaded_bytes)
 
 
+class Summing(NamedTuple):
+    """How the kernel sums FP8. The fields are its constants."""
+
+    pieces: int = 1
+    runs: int = 1
+    takes_turns: bool = False
+    holds_a: bool = False
+    waiting_rows: int = 0
+    overlaps: bool = False
+    prepares_apart: bool = False
+
+
+def choose_summing(tiles: Tiles) -> Summing:
+    if tiles.width == 256:
+        return Summing(4, holds_a=True, waiting_rows=_SLAB_ROWS, overlaps=True)
+    return Summing(tiles.pieces, waiting_rows=_SLAB_ROWS)
+
+
 def _kernel(call: Planning, tiles: Tiles) -> Kernel:
+    summing = choose_summing(tiles) if call.is_scaled else Summing()
     out = call.as_stored(call.matrices.out)
-    stage_bytes = call.parts * (tiles.height + round_up(tiles.loaded_width(call), 16)) * STEP * 2
+    stage_bytes = call.parts * (tiles.height + round_up(tiles.loaded_width(call), 16)) * STEP_BYTES
     writes_halves = tiles.splits == 1 and out.itemsize == 2
-    row_buffer_bytes = 8 * (2 * round_up(tiles.width, 32) + 16)  # in matmul/late_writer.cuh
+    row_bytes = 2 * round_up(tiles.width, 32) + 16  # in matmul/late_writer.cuh
+    row_buffer_bytes = (summing.waiting_rows or 8) * row_bytes
     buffer_bytes = writes_halves * (_COLUMN_BUFFER_BYTES if tiles.swapped else row_buffer_bytes)
     other_bytes = round_up(tiles.height // _SLAB_ROWS * buffer_bytes + _RING_BYTES, 1024)
     stages = min((HOPPER_SHARED_BYTES - other_bytes) // stage_bytes, _MAX_STAGES)
@@ -60,12 +82,23 @@ def _kernel(call: Planning, tiles: Tiles) -> Kernel:
         "kWritesLate": tiles.writes_late,
         "kWholeVectors": tiles.swapped and writes_halves and staging.has_vector_rows(out),
     }
+    if call.is_scaled:
+        names = (
+            "kPieces",
+            "kRuns",
+            "kTakesTurns",
+            "kHoldsA",
+            "kWaitingRows",
+            "kOverlaps",
+            "kPreparesApart",
+        )
+        constants |= zip(names, summing, strict=True)
     return call.builder.kernel(
         "matmul/hopper.cu",
         constants,
         threads=128 + 2 * max(tiles.height, 128),
         shared_bytes=stages * stage_bytes + other_bytes,
-        wgmma_shapes=((call.element, tiles.width),),
+        wgmma_shapes=((call.element, tiles.width // summing.pieces),),
         cluster=tiles.cluster_blocks,
         starts_early=True,
     )
@@ -79,5 +112,5 @@ def _tma_matrix(operand: Operand, box_rows: int) -> dict[str, Value]:
     view = operand.stored
     planes = _planes(view)
     part, *batch = (step // planes.stride for step in view.steps[:-2])
-    tensor_map = planes.tensor_map(view, -2, box_rows, PANEL)
+    tensor_map = planes.tensor_map(view, -2, box_rows, STEP_BYTES // view.itemsize)
     return {"map": tensor_map, "origin": planes.origin, "batch": batch, "part": part}

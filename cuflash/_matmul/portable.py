@@ -12,8 +12,9 @@ can_load = staging.has_vector_rows
 
 def plan(call: Planning) -> None:
     device, matrices = call.builder.device, call.matrices
-    # In parts, a stage is larger and the sums take twice the registers.
-    step, threads = (64, 128) if call.parts == 1 else (32, 256)
+    # In parts, a stage is larger. There and with scales, the sums take twice the registers.
+    step = 64 if call.parts == 1 else 32
+    threads = 128 if call.parts == 1 and not call.is_scaled else 256
     stage_bytes = call.parts * 2 * _TILE * step * 2
     stages = min(device.shared_bytes // stage_bytes, _MAX_STAGES)
     tiles = Tiling(_TILE, _TILE, step, 1).works(matrices)

@@ -1,12 +1,23 @@
 """What a matmul call asks for, checked once and apart from any array library."""
 
+import numbers
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from cuflash._core.arrays import ArraySpec, DType, Shape
-from cuflash._core.checks import check_choice
-from cuflash._core.formats import FORMAT_NAMES, FORMATS, Arithmetic, Precision, format_of
+from cuflash._core.checks import check_choice, check_real
+from cuflash._core.formats import (
+    BFLOAT16,
+    E4M3,
+    FLOAT32,
+    FORMAT_NAMES,
+    FORMATS,
+    Arithmetic,
+    Precision,
+    format_of,
+)
 
 Rung: TypeAlias = Literal["uncoalesced", "coalesced", "shared", "registers", "tensor_core"]
 KernelName: TypeAlias = Literal["auto", "hopper", "portable"] | Rung
@@ -15,6 +26,9 @@ LADDER: tuple[Rung, ...] = get_args(Rung)
 """The teaching kernels, slowest first. Each adds one idea to the one before."""
 
 _KERNELS = ("auto", "hopper", "portable", *LADDER)
+_LARGEST = float(np.finfo(np.float32).max)
+
+SCALES = ("a_scale", "b_scale")
 
 
 class Options(NamedTuple):
@@ -37,6 +51,11 @@ class Problem(NamedTuple):
     dtype: DType
     out_dtype: DType
     options: Options
+    factor: float = 1.0  # the product of those scales that are numbers
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == E4M3.dtype
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -62,7 +81,7 @@ def check_options(*, out_dtype: Any, precision: Any, kernel: Any) -> Options:
 def describe(a: ArraySpec, b: ArraySpec, options: Options, out: ArraySpec | None = None) -> Problem:
     """Checks that the arrays fit together, by the rules of `numpy.matmul`."""
     for name, array in (("a", a), ("b", b), ("out", out)):
-        if array is not None:
+        if array is not None and (name == "out" or array.dtype != E4M3.dtype):
             format_of(name, array.dtype)
     if b.dtype != a.dtype:
         raise TypeError(f"b has dtype {b.dtype}; it must match a's {a.dtype}")
@@ -77,7 +96,8 @@ def describe(a: ArraySpec, b: ArraySpec, options: Options, out: ArraySpec | None
         batch_shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ValueError(f"{shapes}; their batch axes must broadcast together") from None
-    out_dtype = np.dtype(options.out_dtype or (out or a).dtype)
+    usual = BFLOAT16 if a.dtype == E4M3.dtype else a
+    out_dtype = np.dtype(options.out_dtype or (out or usual).dtype)
     vectors = len(a.shape) == 1, len(b.shape) == 1
     problem = Problem(batch_shape, rows, columns, depth, *vectors, a.dtype, out_dtype, options)
     if out is not None and out.shape != problem.spec("out").shape:
@@ -85,3 +105,30 @@ def describe(a: ArraySpec, b: ArraySpec, options: Options, out: ArraySpec | None
     if out is not None and out.dtype != out_dtype:
         raise TypeError(f"out has dtype {out.dtype}; it must match out_dtype, {out_dtype}")
     return problem
+
+
+def is_number(scale: Any) -> bool:
+    is_scalar = isinstance(scale, np.ndarray) and scale.ndim == 0
+    return is_scalar or isinstance(scale, numbers.Number | np.generic)
+
+
+def with_scales(problem: Problem, scales: Mapping[str, Any]) -> Problem:
+    """Checks the scales that are given: numbers, or anything with a shape and a dtype."""
+    factor, finite = 1.0, "finite in float32"
+    for name, scale in scales.items():
+        if not problem.is_fp8:
+            raise TypeError(
+                f"{name} is given, and a has dtype {problem.dtype}; scales need {E4M3.dtype}"
+            )
+        if is_number(scale):
+            factor *= check_real(name, scale, -_LARGEST, _LARGEST, finite)
+            continue
+        if scale.dtype != FLOAT32.dtype:
+            raise TypeError(f"{name} has dtype {scale.dtype}; it must be float32, or a number")
+        core = (problem.rows, 1) if name == "a_scale" else (1, problem.columns)
+        full, shape = (*problem.batch_shape, *core), scale.shape
+        sizes = zip(shape[::-1], full[::-1], strict=False)
+        if len(shape) > len(full) or any(size not in (1, whole) for size, whole in sizes):
+            raise ValueError(f"{name} has shape {shape}; it must broadcast to {full}")
+    check_real("a_scale times b_scale", factor, -_LARGEST, _LARGEST, finite)
+    return problem._replace(factor=factor)

@@ -9,13 +9,14 @@ from cuflash._core import staging
 from cuflash._core.plan import ceil_div, round_up
 from cuflash._matmul.call import Operand, Planning, Tiling, split_count
 
-STEP = 64
+STEP_BYTES = 128  # of the depth
 PANEL = 64
 
 # For each height, the widths that the registers allow. Each is a kernel to compile.
 _WIDTHS = {128: range(256, 0, -16), 192: (200, *range(192, 0, -16)), 64: range(256, 0, -16)}
 _LARGEST_IN_PARTS = 128  # there, the sums take as many registers again as the products
 _LARGEST_LATE = 128 * 256  # beyond it, no registers are left for a tile that waits to be written
+_FP8_REGISTERS = {64: 192, 128: 192, 192: 112}  # by height: those that a tile's values may take
 _CLUSTERS = ((1, 2), (2, 1), (1, 1))
 
 # Fitted to an H100, in nanoseconds. Only the differences between tiles matter.
@@ -39,6 +40,7 @@ class Tiles(NamedTuple):
     splits: int
     height: int = 128
     swapped: bool = False
+    step: int = STEP_BYTES // 2  # of the depth, in elements
 
     @property
     def cluster_blocks(self) -> int:
@@ -47,12 +49,23 @@ class Tiles(NamedTuple):
     @property
     def tiling(self) -> Tiling:
         return Tiling(
-            self.height * self.cluster[0], self.width * self.cluster[1], STEP, self.splits
+            self.height * self.cluster[0], self.width * self.cluster[1], self.step, self.splits
         )
 
     @property
     def writes_late(self) -> bool:
         return self.height * self.width <= _LARGEST_LATE
+
+    @property
+    def pieces(self) -> int:
+        """In how many FP8 multiplies the columns, so that products fit beside the sums."""
+        return 1 if self.width <= _FP8_REGISTERS[128] else 2
+
+    @property
+    def fits_fp8(self) -> bool:
+        """Whether there are registers for sums, products and, if swapped, a tile to be written."""
+        halves = 1 + 1 / self.pieces + self.swapped / 2
+        return halves * self.width / 2 <= _FP8_REGISTERS[self.height]
 
     def loaded_width(self, call: Planning) -> int:
         return round_up(self.width, PANEL) if call.b.row_major else self.width
@@ -78,7 +91,7 @@ class Tiles(NamedTuple):
         matrices, device, tiling = call.matrices, call.builder.device, self.tiling
         (rows, columns, _), (a_lines, b_lines) = matrices.sizes, self.loaded_lines(call)
         row_tiles, column_tiles = ceil_div(rows, tiling.rows), ceil_div(columns, tiling.columns)
-        steps, band = tiling.steps(matrices), tiling.band(matrices, call.parts, device)
+        steps, band = tiling.steps(matrices), tiling.band(matrices, call.value_bytes, device)
         room, area = device.multiprocessors // self.cluster_blocks, self.height * self.width
         a_bytes, b_bytes = a_lines * _line_bytes(call.a), b_lines * _line_bytes(call.b)
         missing = call.parts * (max(a_lines - rows, 0) + max(b_lines - columns, 0))
@@ -109,7 +122,7 @@ class Tiles(NamedTuple):
     def _reading_time(self, call: Planning) -> float:
         """Of a and b from memory, once each, less what a repeated call may find in L2."""
         rows, columns, depth = call.matrices.sizes
-        line_bytes = call.matrices.examples * depth * 2 * call.parts
+        line_bytes = call.matrices.examples * depth * call.value_bytes
         missed = min((rows + columns) * line_bytes / call.builder.device.l2_bytes, 1)
         narrow_rows = rows * (self.height <= PANEL and not call.a.row_major)
         narrow_columns = columns * (self.width <= PANEL and call.b.row_major)
@@ -126,7 +139,7 @@ def _slowest(*times: float, sharpness: int = 5) -> float:
 def _line_bytes(operand: Operand) -> float:
     """What one step of a row of a, or of a column of b, costs."""
     stored = operand.stored
-    return stored.shape[0] * STEP * 2 * (_STRADDLING if stored.strides[-2] % 64 else 1)
+    return stored.shape[0] * STEP_BYTES * (_STRADDLING if stored.strides[-2] % 64 else 1)
 
 
 def candidates(call: Planning) -> Iterator[tuple[float, Tiles]]:
@@ -144,9 +157,10 @@ def candidates(call: Planning) -> Iterator[tuple[float, Tiles]]:
 
 def _candidates(call: Planning, swapped: bool) -> Iterator[tuple[float, Tiles]]:
     rows, columns, _ = call.matrices.sizes
-    for height, width in _sides(call):
+    step = STEP_BYTES // call.a.stored.itemsize
+    for height, width in _sides(call, swapped):
         for cluster in _CLUSTERS:
-            tiles = Tiles(width, cluster, 1, height, swapped)
+            tiles = Tiles(width, cluster, 1, height, swapped, step)
             room = call.builder.device.multiprocessors // tiles.cluster_blocks
             works, (short_a, short_b) = tiles.tiling.works(call.matrices), tiles.short_sides(call)
             repeats = (cluster[0] > 1 and rows <= height) or (cluster[1] > 1 and columns <= width)
@@ -158,12 +172,14 @@ def _candidates(call: Planning, swapped: bool) -> Iterator[tuple[float, Tiles]]:
                 or (works > room and not tiles.writes_late)
             ):
                 continue
-            for splits in {1, *(split_count(call, STEP, room // (works * n)) for n in (1, 2))}:
+            for splits in {
+                split_count(call, step, n) for n in (1, room // works, room // works // 2)
+            }:
                 split = tiles._replace(splits=splits)
                 yield split.time(call), split
 
 
-def _sides(call: Planning) -> Iterator[tuple[int, int]]:
+def _sides(call: Planning, swapped: bool) -> Iterator[tuple[int, int]]:
     """Heights and widths, without those for which a smaller one makes as few tiles."""
     rows, columns, _ = call.matrices.sizes
     for height, widths in _WIDTHS.items():
@@ -172,11 +188,18 @@ def _sides(call: Planning) -> Iterator[tuple[int, int]]:
         usable = (
             width
             for width in widths
-            if (call.parts == 1 or max(height, width) <= _LARGEST_IN_PARTS)
+            if _fits(call, Tiles(width, (1, 1), 1, height, swapped))
             and not (call.b.row_major and width % 32)
         )
         for _, equals in itertools.groupby(usable, lambda width: ceil_div(columns, width)):
             yield height, min(equals)
+
+
+def _fits(call: Planning, tiles: Tiles) -> bool:
+    if call.value_bytes == 1:
+        return tiles.fits_fp8
+    sums_apart = call.parts > 1 or call.is_scaled
+    return not sums_apart or max(tiles.height, tiles.width) <= _LARGEST_IN_PARTS
 
 
 def choose_tiles(call: Planning) -> Tiles:

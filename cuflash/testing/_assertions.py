@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from cuflash._core.arrays import Array
-from cuflash._core.formats import AttentionPrecision, Precision
+from cuflash._core.formats import E4M3, AttentionPrecision, Precision
 from cuflash._cuda.arrays import to_host
 from cuflash.testing._calls import flattened
 from cuflash.testing._eight_bit_tolerance import expect_at_any_precision
+from cuflash.testing._fp8_product_tolerance import expect_fp8_product
 from cuflash.testing._tolerance import assert_close, expect_product
 
 
@@ -63,16 +64,31 @@ def assert_attention_close(
     assert_close(results, expected)
 
 
-def assert_matmul_close(result: Array, a: Array, b: Array, *, precision: str = "default") -> None:
+def assert_matmul_close(
+    result: Array,
+    a: Array,
+    b: Array,
+    a_scale: float | Array | None = None,
+    b_scale: float | Array | None = None,
+    *,
+    precision: str = "default",
+) -> None:
     """Holds every element to `numpy.matmul` in float64, allowing float32 sums and one rounding.
 
-    With precision="fast", float32 inputs may also be rounded to TF32.
+    With precision="fast", float32 inputs may also be rounded to TF32. FP8 inputs take scales, and
+    unless precision is "high", may be summed 128 terms at a time as Hopper's tensor cores do.
 
     Raises:
         AssertionError: Naming the worst element. NaN is always wrong.
     """
     _check_precision(precision, get_args(Precision))
-    expected = expect_product(to_host(a), to_host(b), result.dtype, precision)
+    a, b, a_scale, b_scale = _on_host((a, b, a_scale, b_scale))
+    if a.dtype == E4M3.dtype:
+        expected = expect_fp8_product(a, b, a_scale, b_scale, result.dtype, precision)
+    elif a_scale is None and b_scale is None:
+        expected = expect_product(a, b, result.dtype, precision)
+    else:
+        raise TypeError(f"a scale is given, and a has dtype {a.dtype}; scales need {E4M3.dtype}")
     assert_close({"result": result}, {"result": expected})
 
 

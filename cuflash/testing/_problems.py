@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from cuflash._core.arrays import Shape
 from cuflash._core.checks import is_integer
+from cuflash._core.formats import E4M3, to_e4m3
 from cuflash.testing._cases import HEADS, Case, tile_edges
 from cuflash.testing._values import ATTENTION_VALUES, MATMUL_VALUES, kinds
 from cuflash.testing._variants import Scope, variants
@@ -106,9 +107,10 @@ def _check_options(options: Collection[str], always: Collection[str]) -> None:
         raise ValueError("options must have both of dropout and seed, or neither")
 
 
-def _check_dtypes(dtypes: Sequence[str]) -> None:
-    if not dtypes or any(dtype not in (*DTYPES, "float64") for dtype in dtypes):
-        raise ValueError(f"dtypes is {dtypes!r}; it must list some of {(*DTYPES, 'float64')}")
+def _check_dtypes(dtypes: Sequence[str], *more: str) -> None:
+    known = (*DTYPES, "float64", *more)
+    if not dtypes or any(dtype not in known for dtype in dtypes):
+        raise ValueError(f"dtypes is {dtypes!r}; it must list some of {known}")
 
 
 def _positive(sizes: Collection[int]) -> bool:
@@ -229,14 +231,23 @@ class _Product:
         a = random.normal(size=(self.rows, self.depth))
         b = random.normal(size=(self.depth, self.columns))
         MATMUL_VALUES[self.values](a, b, self.dtype)
-        return {"a": a.astype(self.dtype), "b": b.astype(self.dtype)}
+        if self.dtype != E4M3.dtype.name:
+            return {"a": a.astype(self.dtype), "b": b.astype(self.dtype)}
+        arguments = {"a": to_e4m3(a), "b": to_e4m3(b)}
+        for name, shape in (("a_scale", (self.rows, 1)), ("b_scale", (1, self.columns))):
+            scale = (random.normal(size=shape) * 2.0 ** random.integers(-8, 8, shape)).astype("f4")
+            arguments[name] = (scale, scale, scale[:1, :1], float(scale[0, 0]))[random.integers(4)]
+        return arguments
 
 
 def matmul_problems(
     *, dtypes: Sequence[str] = DTYPES, max_length: int = _LONGEST
 ) -> st.SearchStrategy[Problem]:
-    """Products of a (M, K) and b (K, N) with hard values. No size is over `max_length`."""
-    _check_dtypes(dtypes)
+    """Products of a (M, K) and b (K, N) with hard values. No size is over `max_length`.
+
+    If `dtypes` lists "float8_e4m3fn", such a product comes with `a_scale` and `b_scale`.
+    """
+    _check_dtypes(dtypes, E4M3.dtype.name)
     if max_length < 1:
         raise ValueError(f"max_length is {max_length}; it must be at least 1")
     sizes, values = _sizes(max_length), kinds(MATMUL_VALUES)

@@ -1,9 +1,9 @@
 // Matrix multiplication on Hopper.
 //
 // Algorithm. Persistent clusters take works in the Schedule's order. Each block owns kTileM x
-// kTileN of the result and steps through the depth, 64 at a time. A finished tile is written during
-// the next one's steps (matmul/late_writer.cuh or column_writer.cuh), so the tensor cores hardly
-// pause between tiles.
+// kTileN of the result and steps through the depth, 128 bytes at a time. A finished tile is written
+// during the next one's steps (matmul/late_writer.cuh or column_writer.cuh), so the tensor cores
+// hardly pause between tiles.
 //
 // Edges. TMA fills in a row of zeros several times more slowly than it copies one. So a tile that
 // would reach past the result moves back to end with it, and writes some of its neighbour's
@@ -19,6 +19,10 @@
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
 //
+// FP8 is summed likewise, for there the tensor cores keep only 13 bits. Sums and products of a wide
+// tile would not both fit the registers, so its columns are multiplied in kPieces. One warpgroup
+// adds a piece while another multiplies. Both operands' tiles must be contiguous along the depth.
+//
 // Words. A work is one tile of the result over one split of the depth, and a ticket is its number
 // (matmul/problem.cuh). A slab is 16 rows in a warp's registers (tile/fragment.cuh).
 //
@@ -27,6 +31,7 @@
 #include "hopper/roles.cuh"
 #include "matmul/column_writer.cuh"
 #include "matmul/late_writer.cuh"
+#include "matmul/scales.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
 
@@ -36,6 +41,14 @@ constexpr int kStages = PLANNED;       // the tiles of a, and of b, in shared me
 constexpr int kClusterM = PLANNED;     // a cluster's blocks down the result
 constexpr int kClusterN = PLANNED;     // and across it
 constexpr bool kWritesLate = PLANNED;  // whether the registers have room for that
+// With kScaled:
+constexpr int kPieces = PLANNED_OR(1);           // of a tile's columns, multiplied one by one
+constexpr int kRuns = PLANNED_OR(1);             // of a step's depth, each summed from zero
+constexpr bool kTakesTurns = PLANNED_OR(false);  // whether barriers keep the warpgroups apart
+constexpr bool kHoldsA = PLANNED_OR(false);      // whether the pieces take a from registers
+constexpr bool kOverlaps = PLANNED_OR(false);    // whether a piece starts before the last is added
+constexpr bool kPreparesApart = PLANNED_OR(false);  // whether warpgroups get scales in turn
+constexpr int kWaitingRows = PLANNED_OR(0);  // of a finished slab, that wait in shared memory
 
 // The map's axes are (contiguous, strided, plane), with a plane for each example and part.
 struct TmaMatrix {
@@ -51,12 +64,15 @@ struct Params {
   Problem problem;
   Schedule schedule;
   u32 loaded_bytes;  // of a stage; a short operand leaves junk, which reaches no stored result
+  Scales scales;
 };
 
 constexpr int kMathGroups = kTileM / kGroupRows, kMathWarps = kMathGroups * kGroupWarps;
-constexpr int kTileK = 64;
+constexpr int kTileK = 128 / sizeof(Element), kInstructionK = 32 / sizeof(Element);
+constexpr int kPieceN = kTileN / kPieces, kRunK = kTileK / kRuns;
 constexpr int kCluster = kClusterM * kClusterN;
 static_assert(kClusterM == 1 || kClusterN == 1, "a shared tile goes to the whole cluster");
+static_assert(kRowMajorOut || !kTakesTurns, "Turns and ColumnWriter use the same barriers");
 
 DEVICE int cluster_rank() { return blockIdx.x % kCluster; }
 
@@ -87,8 +103,11 @@ struct Side {
 
   // In a cluster, the high bits of a shared address hold the rank, for which wgmma has no room.
   DEVICE Operand<Tile, !kDepthContiguous> operand(int part, int first) const {
-    const u32 start =
-        kDepthContiguous ? parts[part].rows(first).start : parts[part].columns(first).start;
+    u32 start;
+    if constexpr (kDepthContiguous)
+      start = parts[part].rows(first).start;
+    else
+      start = parts[part].columns(first).start;
     return {start % (1 << 14)};
   }
 };
@@ -100,7 +119,7 @@ struct Stage {
 
 template <bool kByRows>
 struct Writers {
-  using Type = LateWriter<Result, kTileN>;
+  using Type = LateWriter<Result, kTileN, kWaitingRows>;
 };
 template <>
 struct Writers<false> {
@@ -158,21 +177,25 @@ class MathGroup {
         shared(shared),
         group(group),
         warp(warp_uniform(threadIdx.x / 32 - kGroupWarps)),
-        writer(shared.buffers[warp / Writer::kWarps]) {}
+        writer(shared.buffers[warp / Writer::kWarps]),
+        turns(group) {}
 
   DEVICE void run() {
     for_tickets(params.schedule, [&](u32 ticket) {
-      if constexpr (kParts == 1)
-        multiply(ticket);
+      if constexpr (kScaled)
+        multiply_scaled(ticket);
+      else if constexpr (kParts == 1)
+        multiply(ticket, products);
       else
-        multiply_parts(ticket);
+        multiply_parts(ticket, products);
     });
     if constexpr (kWritesLate) writer.flush();
   }
 
  private:
   // A step's products start before the previous step's have finished.
-  DEVICE void multiply(u32 ticket) {
+  template <int kValues>
+  DEVICE void multiply(u32 ticket, float (&products)[kValues]) {
     start_step(false);
     NO_UNROLL for (int step = 1; step < params.schedule.steps; ++step) {
       start_step(true);
@@ -189,17 +212,89 @@ class MathGroup {
   }
 
   // One warpgroup adds while the other multiplies.
-  DEVICE void multiply_parts(u32 ticket) {
+  template <int kValues>
+  DEVICE void multiply_parts(u32 ticket, float (&products)[kValues]) {
     float sums[kTileN / 2] = {};
     NO_UNROLL for (int step = 0; step < params.schedule.steps; ++step) {
       start_step(false);
       writer.write_some();
       finish_products<0>(products);
       release();
-      UNROLL for (int i = 0; i < kTileN / 2; ++i) sums[i] += products[i];
+      UNROLL for (int i = 0; i < kValues; ++i) sums[i] += products[i];
     }
     writer.flush();
     writer.take(slab(ticket), sums);
+  }
+
+  DEVICE void multiply_scaled(u32 ticket) {
+    const int steps = params.schedule.steps;
+    SlabScales<kTileN> scales = {};
+    Slab<Result> target = {};
+    const auto prepare = [&] {
+      const Work work = params.schedule.work(ticket);
+      scales.load(params.scales, params.problem, work.example,
+                  first_row(params, work) + warp * kSlabRows, first_column(params, work));
+      target = slab(ticket);
+    };
+    if constexpr (!kPreparesApart) prepare();
+    float sums[kTileN / 2] = {};
+    NO_UNROLL for (int step = 0; step < steps; ++step) {
+      if (kPreparesApart && step == steps * (1 + group) / 4) prepare();
+      add_step(sums);
+    }
+    writer.flush();
+    scales.apply(sums);
+    writer.take(target, sums);
+  }
+
+  DEVICE void add_step(float (&sums)[kTileN / 2]) {
+    constexpr int kCount = kPieces * kRuns;
+    Stage& stage = shared.stages[shared.ring.acquire(started)];
+    started.advance();
+    if constexpr (kHoldsA) hold_a(stage);
+    if constexpr (kOverlaps) start_piece(stage, 0);
+    UNROLL for (int n = 0; n < kCount; ++n) {
+      auto& piece = kOverlaps && n % 2 ? more_products : products;
+      if (n + kOverlaps < kCount) start_piece(stage, n + kOverlaps);
+      if (n == 0) writer.write_some();
+      if (n + 1 < kCount) {
+        finish_products<kOverlaps>(piece);
+      } else {
+        finish_products<0>(piece);
+        release();
+      }
+      UNROLL for (int i = 0; i < kPieceN / 2; ++i) {
+        pin(sums[n / kRuns * kPieceN / 2 + i] += piece[i]);
+      }
+    }
+    if constexpr (kHoldsA) UNROLL for (auto& square : held_a) pin(square);
+  }
+
+  DEVICE void hold_a(Stage& stage) {
+    const int row = warp * kSlabRows + lane_index() % 16, column = lane_index() / 16 * 16;
+    UNROLL for (int k = 0; k < kTileK; k += kInstructionK) {
+      load_matrices<false>(held_a[k / kInstructionK], stage.a.parts[0].vector(row, column + k));
+    }
+  }
+
+  DEVICE void start_piece(const Stage& stage, int n) {
+    const int column = n / kRuns * kPieceN, depth = n % kRuns * kRunK;
+    auto& piece = kOverlaps && n % 2 ? more_products : products;
+    using Instruction = Wgmma<Element, kPieceN>;
+    const auto a = stage.a.operand(0, group * kGroupRows);
+    const auto b = stage.b.operand(0, column);
+    if (!kOverlaps || n == 0) turns.take();
+    wgmma_fence();
+    UNROLL for (int k = depth; k < depth + kRunK; k += kInstructionK) {
+      if constexpr (kHoldsA)
+        Instruction::from_registers<false>(piece, held_a[k / kInstructionK], b.descriptor(k),
+                                           k > depth);
+      else
+        Instruction::from_shared<!kRowMajorA, kRowMajorB>(piece, a.descriptor(k), b.descriptor(k),
+                                                          k > depth);
+    }
+    wgmma_commit();
+    if (!kOverlaps || n == kPieces * kRuns - 2) turns.pass();
   }
 
   DEVICE void start_step(bool accumulate) {
@@ -209,9 +304,9 @@ class MathGroup {
     for_part_products([&](int a_part, int b_part) {
       const auto a = stage.a.operand(a_part, group * kGroupRows);
       const auto b = stage.b.operand(b_part, 0);
-      UNROLL for (int k = 0; k < kTileK; k += 16, accumulate = true) {
-        Wgmma<Element, kTileN>::from_shared<!kRowMajorA, kRowMajorB>(products, a.descriptor(k),
-                                                                     b.descriptor(k), accumulate);
+      UNROLL for (int k = 0; k < kTileK; k += kInstructionK, accumulate = true) {
+        Wgmma<Element, kPieceN>::from_shared<!kRowMajorA, kRowMajorB>(products, a.descriptor(k),
+                                                                      b.descriptor(k), accumulate);
       }
     });
     wgmma_commit();
@@ -240,8 +335,10 @@ class MathGroup {
   Shared& shared;
   const int group, warp;
   Writer writer;
+  const Turns<kMathGroups, kTakesTurns> turns;
   Cursor<kStages> started, finished;
-  float products[kTileN / 2];
+  float products[kPieceN / 2], more_products[kPieceN / 2];
+  u32 held_a[kTileK / kInstructionK][4];
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -258,6 +355,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const auto compute = [&](int group) {
     if (kMathGroups > 1 || group == 0) MathGroup(params, shared, group).run();
   };
-  specialise<kThreads / kGroupThreads - 1, kMathGroups == 3 ? 32 : 40>(
-      [&] { produce(params, shared); }, compute);
+  specialise < kThreads / kGroupThreads - 1,
+      kScaled&& kMathGroups<3                  ? 24
+                            : kMathGroups == 3 ? 32
+                                               : 40>([&] { produce(params, shared); }, compute);
 }

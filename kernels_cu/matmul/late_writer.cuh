@@ -4,18 +4,22 @@
 // memory, from where each row leaves as aligned 16-byte vectors, whatever its address; only the
 // elements before the first vector and after the last go singly. A float32 slab is too large to
 // keep, and is written at once.
+//
+// A kernel that has no registers to spare lets kWaitingRows wait in shared memory instead.
 #pragma once
 #include "matmul/slab.cuh"
 #include "ptx/sm90.cuh"
 
-template <class T, int kColumns>
+template <class T, int kColumns, int kWaitingRows>
 class LateWriter {
  public:
   static constexpr int kVectors = (kColumns + 31) / 32 * 4;
   static constexpr int kWarps = 1;  // that share a Slab and a Buffer
 
+  static constexpr int kBufferRows = kWaitingRows ? kWaitingRows : 8;
+
   struct Buffer {
-    uint4 rows[8][kVectors + 1];  // an odd pitch spreads the rows over the banks
+    uint4 rows[kBufferRows][kVectors + 1];  // an odd pitch spreads the rows over the banks
   };
 
   DEVICE explicit LateWriter(Buffer& buffer) : buffer(buffer) {}
@@ -27,12 +31,17 @@ class LateWriter {
     }
     slab = target;
     next = 0;
+    if constexpr (kWaitingRows > 0) {
+      stage(pairs[0]);
+      while (next < min(kSlabRows - kWaitingRows, slab.rows)) write_some();
+      stage(pairs[1], kWaitingRows - 8);
+    }
   }
 
   DEVICE void write_some() {
     if (next >= slab.rows) return;
-    if (next == 0) stage(pairs[0]);
-    if (next == 8) stage(pairs[1]);
+    if (!kWaitingRows && next == 0) stage(pairs[0]);
+    if (!kWaitingRows && next == 8) stage(pairs[1]);
     if ((u64(slab.start) | slab.pitch | slab.columns * sizeof(T)) % kVectorBytes == 0) {
       write_rows<true>();
     } else {
@@ -48,10 +57,10 @@ class LateWriter {
  private:
   static constexpr int kRowsAtOnce = 2;
 
-  DEVICE void stage(const u32 (&half)[kVectors]) {
+  DEVICE void stage(const u32 (&half)[kVectors], int first = 0) {
     __syncwarp();
     UNROLL for (int i = 0; i < kVectors; i += 4) {
-      store_matrices(&buffer.rows[lane_index() % 8][i + lane_index() / 8], half + i);
+      store_matrices(&buffer.rows[first + lane_index() % 8][i + lane_index() / 8], half + i);
     }
     __syncwarp();
   }
@@ -60,7 +69,7 @@ class LateWriter {
   DEVICE void write_rows() const {
     const int lane = lane_index();
     UNROLL for (int i = 0; i < kRowsAtOnce; ++i) {
-      const uint4* source = buffer.rows[next % 8 + i];
+      const uint4* source = buffer.rows[next % kBufferRows + i];
       u8* target = slab.start + (next + i) * slab.pitch;
       const int bytes = next + i < slab.rows ? slab.columns * sizeof(T) : 0;
       const int head = kAligned ? 0 : min(-misalignment(target) & (kVectorBytes - 1), bytes);
@@ -83,8 +92,8 @@ class LateWriter {
   u32 pairs[2][kVectors] = {};
 };
 
-template <int kColumns>
-struct LateWriter<float, kColumns> {
+template <int kColumns, int kWaitingRows>
+struct LateWriter<float, kColumns, kWaitingRows> {
   static constexpr int kWarps = 1;
 
   struct Buffer {};

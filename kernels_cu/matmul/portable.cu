@@ -10,12 +10,14 @@
 // before, into which the loads of a later step then go.
 //
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
-// products start from zero, and ordinary rounded additions gather them.
+// products start from zero, and ordinary rounded additions gather them. So it is for FP8, which
+// comes widened to float16.
 //
 // Words. A work is one tile of the result over one split of the depth (matmul/problem.cuh). A slab
 // is 16 rows in a warp's registers (tile/fragment.cuh).
 //
 // Planner. cuflash/_matmul/portable.py.
+#include "matmul/scales.cuh"
 #include "matmul/slab.cuh"
 #include "portable/product.cuh"
 #include "ptx/grid.cuh"
@@ -28,6 +30,7 @@ struct Params {
   Matrix a, b, out;
   Problem problem;
   Schedule schedule;
+  Scales scales;
 };
 
 constexpr int kWarpRows = kTile / (kWarps / 2), kWarpColumns = kTile / 2;
@@ -86,7 +89,7 @@ DEVICE void add_product(Sums& sums, const A& a, const B& b) {
 }
 
 DEVICE void add_stage(Sums& sums, const Stage& stage, int row, int column) {
-  if constexpr (kParts == 1) {
+  if constexpr (kParts == 1 && !kScaled) {
     add_product(sums, stage.a.operand(0, row), stage.b.operand(0, column));
   } else {
     Sums products = {};
@@ -127,7 +130,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
     const int first = work.row * kTile + row + slab * kSlabRows;
-    Slab<Result>::of(params.out, problem, work, first, work.column * kTile + column, kWarpColumns)
-        .store(sums[slab]);
+    const int left = work.column * kTile + column;
+    if constexpr (kScaled) {
+      SlabScales<kWarpColumns> scales;
+      scales.load(params.scales, problem, work.example, first, left);
+      scales.apply(sums[slab]);
+    }
+    Slab<Result>::of(params.out, problem, work, first, left, kWarpColumns).store(sums[slab]);
   }
 }

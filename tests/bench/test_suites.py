@@ -21,6 +21,7 @@ from cuflash.bench import (
     _decoding,
     _eight_bits,
     _fp8_cache,
+    _fp8_matmul,
     _latent,
     _matmul,
     _measure,
@@ -66,6 +67,10 @@ SMALL_SUITES = {  # the cases, and the keys of a row
     ),
     "fp8-cache": (
         functools.partial(_fp8_cache.cases, shapes=[replace(SMALL, queries=2)]),
+        "case|FP8|16-bit|ratio|error",
+    ),
+    "fp8-matmul": (
+        functools.partial(_fp8_matmul.cases, shapes=[(9, 17, 33)]),
         "case|FP8|16-bit|ratio|error",
     ),
     "weights": (
@@ -121,7 +126,7 @@ def test_a_suite_passes_its_checks_and_keeps_its_keys(rows_of, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["decode", "fp8-cache", "weights", *GPU_SUITES])
+@pytest.mark.parametrize("name", ["decode", "fp8-cache", "fp8-matmul", "weights", *GPU_SUITES])
 def test_a_suite_runs_on_a_gpu(rows_of, monkeypatch, name):
     monkeypatch.setattr(_ablation, "_profile", list)
     cases, keys = (SMALL_SUITES | GPU_SUITES)[name]

@@ -36,7 +36,9 @@ def test_the_calls_reach_every_kernel_file(name):
         kernel for plan in plans(calls_for(device).values(), device) for kernel in plan.kernels
     ]
     from_sm90 = {
-        x for x in FILES if any(word in x for word in ("hopper", "squares", "wide_", "eight_bit"))
+        x
+        for x in FILES
+        if any(word in x for word in ("hopper", "squares", "wide_", "eight_bit", "turn"))
     }
     wanted = FILES if name == "H100" else FILES - from_sm90
     assert {kernel.file for kernel in kernels} == wanted

@@ -1,10 +1,10 @@
-"""FP8 caches and `quantize` under JAX's transformations."""
+"""FP8 caches, `quantize` and FP8 `matmul` under JAX's transformations."""
 
 import numpy as np
 import pytest
 
 import cuflash
-from cuflash.testing import assert_attention_close
+from cuflash.testing import assert_attention_close, assert_matmul_close
 from cuflash.testing._cases import Case
 
 jax = pytest.importorskip("jax")
@@ -70,3 +70,34 @@ def test_quantize(axis):
     np.testing.assert_allclose(x8.astype("f4") * scale, x.astype("f4"), 2**-4 * 1.001, 2**-16)
     with pytest.raises(ValueError, match="quantize has no gradients"):
         jax.grad(lambda x: cfj.quantize(x, axis)[1].sum())(x)
+
+
+def product():
+    random = np.random.default_rng(0)
+    a, a_scale = cuflash.quantize(random.standard_normal((3, 20, 40), np.float32), -1)
+    b, b_scale = cuflash.quantize(random.standard_normal((40, 24), np.float32), 0)
+    return a, b, a_scale, b_scale
+
+
+def test_matmul_takes_scales_that_are_arrays_numbers_traced_or_mapped():
+    a, b, a_scale, b_scale = product()
+    for function in (jax.jit(cfj.matmul), jax.vmap(cfj.matmul, (0, None, 0, None))):
+        out = function(a, b, a_scale, b_scale)
+        assert out.dtype == "bfloat16"
+        assert_matmul_close(out, a, b, a_scale, b_scale)
+    for function in (cfj.matmul, jax.jit(cfj.matmul)):
+        assert_matmul_close(function(a, b[:, 0], a_scale, 3), a, b[:, 0], a_scale, 3)
+    assert_matmul_close(cfj.matmul(a[0, 0], b), a[0, 0], b)
+    outs = jax.vmap(lambda scale: cfj.matmul(a, b, scale))(np.float32([1, 0.1]))
+    assert_matmul_close(outs[1], a, b, np.float32(0.1))
+
+
+def test_an_fp8_matmul_refuses_gradients_and_wrong_scales():
+    a, b, a_scale, b_scale = product()
+    for argument in range(4):
+        with pytest.raises(ValueError, match="an FP8 matmul has no gradients"):
+            jax.grad(lambda *x: cfj.matmul(*x).sum(), argument)(a, b, a_scale, b_scale)
+    with pytest.raises(ValueError, match=r"a_scale has shape \(1, 24\)"):
+        cfj.matmul(a, b, b_scale)
+    with pytest.raises(TypeError, match="a_scale is given, and a has dtype float32"):
+        cfj.matmul(a_scale, b_scale, 2)

@@ -90,6 +90,7 @@ class Backend:
         if out is not None:
             out[..., None].view(np.uint8)[...] = POISON
         arrays = {"a": a, "b": b} | ({} if out is None else {"out": out})
+        arrays |= {n: options.pop(n) for n, x in [*options.items()] if isinstance(x, np.ndarray)}
         product = functools.partial(cuflash.matmul, kernel=self.family, **options)
         return self._watched(lambda own: {"out": product(**own)}, arrays)["out"]
 

@@ -12,6 +12,7 @@ import numpy as np
 import cuflash
 from cuflash import testing
 from cuflash._core.datasheets import named_device
+from cuflash._core.formats import E4M3
 from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash.testing import _mods as mods
@@ -92,6 +93,19 @@ def matmul(kernel, dtype, rows, columns, depth, gives_out=False):
         inputs,
         lambda arrays: {"out": cuflash.matmul(**arrays, kernel=kernel)},
         lambda arrays, found: testing.assert_matmul_close(found["out"], arrays["a"], arrays["b"]),
+    )
+
+
+def fp8_matmul(kernel, rows, columns, depth):
+    def inputs(seed):
+        normal = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
+        a, b = (normal(shape).astype(E4M3.dtype) for shape in ((rows, depth), (depth, columns)))
+        return {"a": a, "b": b, "a_scale": normal((rows, 1)), "b_scale": normal((1, columns))}
+
+    return Call(
+        inputs,
+        lambda arrays: {"out": cuflash.matmul(**arrays, kernel=kernel)},
+        lambda arrays, found: testing.assert_matmul_close(found["out"], **arrays),
     )
 
 
@@ -278,6 +292,7 @@ def _calls():
         yield f"{family} matmul ragged", matmul(family, "bfloat16", 131, 203, 77, gives_out=True)
         yield f"{family} matmul deep", matmul(family, "float16", 37, 45, 4104)
         yield f"{family} matmul float32", matmul(family, "float32", 131, 70, 77)
+        yield f"{family} matmul fp8", fp8_matmul(family, 131, 203, 277)
     for name in ("lengths", "packed"):
         case = _ATTENTION[name]
         case = replace(case, given=(), options={**case.options, "precision": "8bit"})

@@ -25,6 +25,7 @@ from cuflash.testing._tangents import derivatives
 from tests.support import executors
 from tests.support.executors import plans_of
 
+FP8 = ml_dtypes.float8_e4m3fn
 BFLOAT16 = ml_dtypes.bfloat16
 DEVICES = {
     named_device(name).arch: named_device(name)
@@ -121,7 +122,7 @@ def latent(heads, **options):
 def fp8(call):
     """A call that `forward` gives, on an FP8 cache with a scale for each head."""
     q, k, _ = call.args
-    cache, scales = np.empty(k.shape, ml_dtypes.float8_e4m3fn), _PER_HEAD[:1]
+    cache, scales = np.empty(k.shape, FP8), _PER_HEAD[:1]
     return partial(
         call.func, q, cache, cache.copy(), k_scale=scales, v_scale=scales, **call.keywords
     )
@@ -218,6 +219,9 @@ def hopper_calls():
     for shape in (*squares, (128, 4096, 14336), (16, 6144, 4096), (768, 3072, 16384)):
         yield f"matmul bfloat16 {shape}", matmul(BFLOAT16, *shape)
     yield "matmul float32", matmul(np.float32, 2048, 2048, 2048)
+    for shape in ((4096,) * 3, (3000,) * 3, (128, 7168, 16384), (16, 6144, 4096)):
+        yield f"matmul fp8 {shape}", matmul(FP8, *shape)
+    yield "matmul fp8 high", matmul(FP8, 4096, 4096, 4096, precision="high")
     stashed = {(400, 50257): 1, (8, 128256): 1, (4096, 4096): 0, (4096, 4095): 0}
     for shape, axis in stashed.items():
         for dtype in (BFLOAT16, np.float32):
@@ -296,6 +300,7 @@ def portable_calls():
             ((8, 200, 1001), 1),
         ):
             yield f"softmax {name} {shape} {axis}", softmax(dtype, shape, axis)
+    yield "matmul fp8", matmul(FP8, 1025, 1025, 1025, kernel="portable")
     for rung in ("uncoalesced", "coalesced", "shared", "registers", "tensor_core"):
         yield f"matmul {rung}", matmul(BFLOAT16, 1024, 1024, 1024, kernel=rung)
     scores |= FEATURES["softcap"] | FEATURES["bias"] | FEATURES["lengths and segments"]
