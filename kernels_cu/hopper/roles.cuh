@@ -2,37 +2,35 @@
 #pragma once
 #include "hopper/tile.cuh"
 
-// Runs `produce(warp)` on each of the producer's warps and `compute(group)` on each math warpgroup,
-// having moved nearly all the block's registers to the second.
-template <int kMathGroups, int kProducerRegisters, class Produce, class Compute>
-DEVICE void specialise_by_warps(Produce produce, Compute compute) {
+// Runs `produce()` on one thread and `compute(group)` on each math warpgroup, having moved nearly
+// all the block's registers to the second. The producer's other warps, 1 to 3, run `assist(warp)`.
+template <int kMathGroups, int kProducerRegisters, bool kAllAssist = false, class Produce,
+          class Compute, class Assist>
+DEVICE void specialise(Produce produce, Compute compute, Assist assist) {
   static_assert(kThreads == (1 + kMathGroups) * kGroupThreads && kMathGroups >= 2);
   // The registers of one thread from each group, at launch.
   constexpr int kPool = 512 / (1 + kMathGroups) / 8 * 8 * (1 + kMathGroups);
   const int group = warp_uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
     shrink_registers<kProducerRegisters>();
-    produce(warp_uniform(threadIdx.x / 32));
+    const int warp = warp_uniform(threadIdx.x / 32);
+    if (warp || kAllAssist) assist(warp);
+    if (warp == 0 && elect_one()) produce();
   } else {
     grow_registers<(kPool - kProducerRegisters) / kMathGroups>();
     compute(group - 1);
   }
 }
 
-// The same with `produce()` on one thread. The producer's other warps, 1 to 3, run `assist(warp)`.
-template <int kMathGroups, int kProducerRegisters, class Produce, class Compute, class Assist>
-DEVICE void specialise(Produce produce, Compute compute, Assist assist) {
-  specialise_by_warps<kMathGroups, kProducerRegisters>(
-      [&](int warp) __attribute__((always_inline)) {
-        if (warp) assist(warp);
-        if (warp == 0 && elect_one()) produce();
-      },
-      compute);
-}
-
 template <int kMathGroups, int kProducerRegisters, class Produce, class Compute>
 DEVICE void specialise(Produce produce, Compute compute) {
   specialise<kMathGroups, kProducerRegisters>(produce, compute, [](int) {});
+}
+
+// The same with `produce(warp)` on each of the producer's warps.
+template <int kMathGroups, int kProducerRegisters, class Produce, class Compute>
+DEVICE void specialise_by_warps(Produce produce, Compute compute) {
+  specialise<kMathGroups, kProducerRegisters, true>([] {}, compute, produce);
 }
 
 // Makes math warpgroups take turns at the tensor cores, so that each one's arithmetic runs under
