@@ -59,15 +59,16 @@ class WidePass(Pass):
 def configs(call: Planning) -> list[list[WidePass]] | Refusal:
     if not call.problem.is_wide:
         return "the wide backward pass is for wide heads"
-    return [[_widest(call, gradient) for gradient in "vkq"]]
+    passes = [_widest(call, gradient) for gradient in "vkq"]
+    return [[*filter(None, passes)]] if all(passes) else "no tile of the wide backward pass fits"
 
 
-def _widest(call: Planning, gradient: str) -> WidePass:
+def _widest(call: Planning, gradient: str) -> WidePass | None:
     """With the deepest rings that fit. Only plain P leaves registers for 64 columns."""
     is_light = gradient == "v" and not (call.features.needs_registers or call.arithmetic.refines)
     depths = ((2, 2), (2, 1), (1, 1))
     each = (WidePass(gradient, GROUP_ROWS, 64 if is_light else 32, *x) for x in depths)
-    return next(one for one in each if one.shared_bytes(call) <= HOPPER_SHARED_BYTES)
+    return next((one for one in each if one.shared_bytes(call) <= HOPPER_SHARED_BYTES), None)
 
 
 plan = plan_passes
