@@ -446,7 +446,11 @@ class MathGroup {
   }
 
   DEVICE const Work& work() const { return shared.works[at.work.stage()]; }
-  DEVICE int slab_offset() const { return (threadIdx.x / 32 - kGroupWarps) * kSlabRows; }
+
+  DEVICE int slab_offset() const {
+    const u32 thread = kScoreTiles ? opaque(threadIdx.x) : threadIdx.x;  // or dbias would spill
+    return (thread / 32 - kGroupWarps) * kSlabRows;
+  }
 
   const Params& params;
   Shared& shared;
