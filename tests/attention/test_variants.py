@@ -134,9 +134,18 @@ def test_drawn_mixed_steps_match_the_reference(backend):
     check_drawn(backend, variant.cases(backend.longest), "packed pages", share=1 / 2)
 
 
+@on(NUMPY, PORTABLE_99K, EMULATED[1])
+def test_drawn_latent_fp8_caches_match_the_reference(backend):
+    variant = KernelVariant("decode", "bfloat16", 64, 32, features=("latent", "fp8"))
+    check_drawn(backend, variant.cases(backend.longest), "latent fp8", share=1 / 2)
+
+
 def drawn_above(backend):
-    """The very cases that two of the tests above give a backend."""
-    tests = [partial(test_drawn_paged_caches_match_the_reference, backend)]
+    """The very cases that three of the tests above give a backend."""
+    tests = [
+        partial(test_drawn_paged_caches_match_the_reference, backend),
+        partial(test_drawn_latent_fp8_caches_match_the_reference, backend),
+    ]
     tests += [partial(test_matches_the_reference, *row.values) for row in rows(backend)]
     for test in tests:
         with mock.patch.object(backend, "check") as check:
@@ -148,6 +157,8 @@ def without(option, given):
     """The arguments as a kernel would see them if it ignored one."""
     if option == "seed":
         return given | {"seed": 0}
+    if option == "value_dim":
+        return given | {option: None, "v": given["k"][..., -given[option] :]}
     if option == "page_table":
         table = np.asarray(given[option])
         pools = {name: np.nan_to_num(given[name].astype(float)) for name in "kv"}  # NaN would tell
