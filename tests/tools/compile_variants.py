@@ -170,7 +170,7 @@ def append(dtype, dim):
 
 
 def hopper_calls():
-    for dims in [*HEAD_DIMS, (80, 80), (112, 112)]:
+    for dims in [*HEAD_DIMS, (80, 80), (80, 32), (208, 144)]:
         yield f"attention bfloat16 {dims}", attention(BFLOAT16, dims)
     for dim in (64, 128):
         yield f"attention float16 {dim}", attention(np.float16, (dim, dim))

@@ -50,6 +50,10 @@ class BackwardPass(Pass):
         stats = stats_stages * self.queries // SLAB_ROWS * slab_stats_bytes()
         return round_up(2 * values + stats + BOOKKEEPING_BYTES, 1024)
 
+    def _dq_width(self, call: Planning) -> int:
+        """`FusedDq::kWidth`, which is compiled in every pass."""
+        return call.head_dim if self.queries == 2 * GROUP_ROWS else min(call.head_dim, 64)
+
     def launch(
         self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
     ) -> None:
@@ -59,7 +63,7 @@ class BackwardPass(Pass):
             "pipelines/hopper_backward",
             hopper.threads(self.rows),
             self.shared_bytes(call),
-            (self.columns, head_used, value_used, min(call.head_dim, 64)),
+            (self.columns, head_used, value_used, self._dq_width(call)),
             **constants,
             kHeadUsed=head_used,
             kValueUsed=value_used,
