@@ -45,7 +45,7 @@ def as_array(name: str, value: Any) -> Array:
 def as_array_beside(name: str, value: Any, first_name: str, first: Array) -> Array:
     """Like `as_array`, for an argument that must lie where the call's first one does."""
     if type(value) is type(first) and (
-        type(first) is np.ndarray or value.data.device_id == first.data.device_id
+        isinstance(first, np.ndarray) or value.data.device_id == first.data.device_id
     ):
         return value
     array = as_array(name, value)

@@ -180,3 +180,11 @@ except UnavailableError as error:
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert printed.startswith("8.0\nthe CUDA kernels need CuPy: install")
+
+
+def test_a_subclass_of_numpys_array_is_one(tmp_path):
+    x = np.random.default_rng(0).normal(size=(4, 4, 4)).astype(np.float32)
+    np.save(tmp_path / "x.npy", x)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    assert np.array_equal(cuflash.attention(mapped, mapped, mapped), cuflash.attention(x, x, x))
+    assert np.array_equal(cuflash.matmul(mapped, mapped), cuflash.matmul(x, x))
