@@ -89,11 +89,16 @@ def _compiled(options: Options, arrays: Arrays) -> jax.Array:
     return run(MATMUL.name, options, arrays, ("out",))["out"]
 
 
-def _jvp(signature: Signature, operands: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
-    if moved and any(x.dtype == E4M3.dtype for x in operands.values()):
+def _refuse_fp8(operands: dict[str, Any]) -> None:
+    if any(getattr(x, "aval", x).dtype == E4M3.dtype for x in operands.values()):
         raise ValueError(
             "an FP8 matmul has no gradients; pass its arguments through jax.lax.stop_gradient"
         )
+
+
+def _jvp(signature: Signature, operands: Arrays, moved: Arrays) -> tuple[Arrays, Arrays]:
+    if moved:
+        _refuse_fp8(operands)
     terms = [signature(operands | {name: tangent})["out"] for name, tangent in moved.items()]
     return signature(operands), {"out": functools.reduce(operator.add, terms)} if terms else {}
 
@@ -101,6 +106,7 @@ def _jvp(signature: Signature, operands: Arrays, moved: Arrays) -> tuple[Arrays,
 def _transpose(
     signature: Signature, operands: dict[str, Any], linear: list[str], cotangents: Arrays
 ) -> Arrays:
+    _refuse_fp8(operands)
     (name,), (a, b) = linear, operands.values()
     flip_a, flip_b = (x.endswith("^T") for x in operands)
     of = operands[name].aval

@@ -1,5 +1,7 @@
 """FP8 caches, `quantize` and FP8 `matmul` under JAX's transformations."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -97,6 +99,9 @@ def test_an_fp8_matmul_refuses_gradients_and_wrong_scales():
     for argument in range(4):
         with pytest.raises(ValueError, match="an FP8 matmul has no gradients"):
             jax.grad(lambda *x: cfj.matmul(*x).sum(), argument)(a, b, a_scale, b_scale)
+    for function, x in ((lambda x: cfj.matmul(x, b), a), (partial(cfj.matmul, a, b), a_scale)):
+        with pytest.raises(ValueError, match="an FP8 matmul has no gradients"):
+            jax.linear_transpose(function, x)(np.ones((3, 20, 24), "bfloat16"))
     with pytest.raises(ValueError, match=r"a_scale has shape \(1, 24\)"):
         cfj.matmul(a, b, b_scale)
     with pytest.raises(TypeError, match="a_scale is given, and a has dtype float32"):
