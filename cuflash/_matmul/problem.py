@@ -26,7 +26,7 @@ LADDER: tuple[Rung, ...] = get_args(Rung)
 """The teaching kernels, slowest first. Each adds one idea to the one before."""
 
 _KERNELS = ("auto", "hopper", "portable", *LADDER)
-_LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 SCALES = ("a_scale", "b_scale")
 
@@ -114,14 +114,17 @@ def is_number(scale: Any) -> bool:
 
 def with_scales(problem: Problem, scales: Mapping[str, Any]) -> Problem:
     """Checks the scales that are given: numbers, or anything with a shape and a dtype."""
-    factor, finite = 1.0, "finite in float32"
+    factor, needed = 1.0, "finite, and 0 or normal, in float32"
     for name, scale in scales.items():
         if not problem.is_fp8:
             raise TypeError(
                 f"{name} is given, and a has dtype {problem.dtype}; scales need {E4M3.dtype}"
             )
         if is_number(scale):
-            factor *= check_real(name, scale, -_LARGEST, _LARGEST, finite)
+            number = check_real(name, scale, -_LARGEST, _LARGEST, needed)
+            if 0 < abs(number) < _SMALLEST:
+                raise ValueError(f"{name} is {number!r}; it must be {needed}")
+            factor *= number
             continue
         if scale.dtype != FLOAT32.dtype:
             raise TypeError(f"{name} has dtype {scale.dtype}; it must be float32, or a number")
@@ -130,5 +133,4 @@ def with_scales(problem: Problem, scales: Mapping[str, Any]) -> Problem:
         sizes = zip(shape[::-1], full[::-1], strict=False)
         if len(shape) > len(full) or any(size not in (1, whole) for size, whole in sizes):
             raise ValueError(f"{name} has shape {shape}; it must broadcast to {full}")
-    check_real("a_scale times b_scale", factor, -_LARGEST, _LARGEST, finite)
     return problem._replace(factor=factor)

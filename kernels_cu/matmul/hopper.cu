@@ -243,7 +243,7 @@ class MathGroup {
       add_step(sums);
     }
     writer.flush();
-    scales.apply(sums);
+    scales.apply(sums, params.scales.number);
     writer.take(target, sums);
   }
 

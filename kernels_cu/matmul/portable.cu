@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (kScaled) {
       SlabScales<kWarpColumns> scales;
       scales.load(params.scales, problem, work.example, first, left);
-      scales.apply(sums[slab]);
+      scales.apply(sums[slab], params.scales.number);
     }
     Slab<Result>::of(params.out, problem, work, first, left, kWarpColumns).store(sums[slab]);
   }

@@ -147,10 +147,30 @@ def test_every_value_is_multiplied_exactly_and_nan_spreads(backend):
 
 
 @on(*EVERY)
-def test_a_huge_scale_and_a_tiny_one_cancel(backend):
-    ones = np.full((16, 16), 448, FP8)
-    scales = {"a_scale": np.float32([[2.0**120]]), "b_scale": np.float32([[2.0**-120]])}
-    assert (backend.matmul(ones, ones, **scales, out_dtype="float32") == 16 * 448**2).all()
+def test_extreme_scales_give_every_result_that_float32_can_hold(backend):
+    """Each pairing of huge and tiny scales, on sums from the smallest to a large one."""
+    powers = np.float32(2.0 ** np.array([-126, -100, -66, -60, -30, 0, 30, 60, 66, 100, 126]))
+    scales = np.concatenate([powers, -1.5 * powers, [0, np.inf, np.nan]], dtype=np.float32)
+    rows, columns = scales[:, None], scales[None]
+    numbers = [(2.0**-66, 2.0**-70), (2.0**66, 2.0**70), (rows, 2.0**-70), (2.0**70, columns)]
+    for value, depth in ((2.0**-9, 1), (256, 256)):
+        a = np.full((len(scales), depth), value, FP8)
+        for a_scale, b_scale in ((rows, columns), *numbers):
+            result = backend.matmul(a, a.T, a_scale=a_scale, b_scale=b_scale, out_dtype="float32")
+            with np.errstate(all="ignore"):
+                exact = cuflash.reference.matmul(a, a.T, a_scale, b_scale).astype(np.float32)
+            np.testing.assert_allclose(result, exact, rtol=0, atol=2.0**-126)
+
+
+@on(*EVERY)
+def test_small_terms_after_a_large_one_are_kept_at_high_precision(backend):
+    """By default, Hopper loses them."""
+    a, b = np.full((16, 1024), 3.5, FP8), np.full((16, 1024), 2, FP8)
+    a[:, ::128] = b[:, ::128] = 256
+    exact = cuflash.reference.matmul(a, b.T)
+    assert np.array_equal(backend.matmul(a, b.T, out_dtype="float32", precision="high"), exact)
+    check(backend, a, b.T, out_dtype="float32")
+    assert abs(backend.matmul(a, b.T, out_dtype="float32") / exact - 1).max() < 0.014
 
 
 @pytest.mark.gpu
@@ -207,7 +227,7 @@ WIDE = {name: CALL[name].astype("float16") for name in "ab"}
         ({"a_scale": [1.0]}, TypeError, "a_scale is of type list"),
         ({"a_scale": True}, TypeError, "a_scale is True"),
         ({"b_scale": np.nan}, ValueError, "b_scale is nan; it must be finite"),
-        ({"a_scale": 1e30, "b_scale": 1e30}, ValueError, "a_scale times b_scale"),
+        ({"a_scale": 1e-60}, ValueError, "a_scale is 1e-60; it must be finite, and 0 or normal"),
         ({"out_dtype": FP8}, TypeError, "out_dtype is"),
         ({"out": np.empty((4, 6), FP8)}, TypeError, "out has dtype float8_e4m3fn"),
     ],
