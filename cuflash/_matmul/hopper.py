@@ -1,7 +1,5 @@
 """Plans the Hopper matmul."""
 
-from typing import NamedTuple
-
 from cuflash._core import staging
 from cuflash._core.layout import MAX_PLANES, Planes
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, round_up
@@ -45,31 +43,15 @@ def plan(call: Planning) -> None:
     call.launch(_kernel(call, tiles), blocks, tiling, a=a, b=b, loaded_bytes=loaded_bytes)
 
 
-class Summing(NamedTuple):
-    """How the kernel sums FP8. The fields are its constants."""
-
-    pieces: int = 1
-    runs: int = 1
-    takes_turns: bool = False
-    holds_a: bool = False
-    waiting_rows: int = 0
-    overlaps: bool = False
-    prepares_apart: bool = False
-
-
-def choose_summing(tiles: Tiles) -> Summing:
-    if tiles.width == 256:
-        return Summing(4, holds_a=True, waiting_rows=_SLAB_ROWS, overlaps=True)
-    return Summing(tiles.pieces, waiting_rows=_SLAB_ROWS)
-
-
 def _kernel(call: Planning, tiles: Tiles) -> Kernel:
-    summing = choose_summing(tiles) if call.is_scaled else Summing()
+    pieces = tiles.pieces if call.is_scaled else 1
+    # A wide tile writes half of its rows at once, which leaves room for a fourth stage.
+    waiting_rows = _SLAB_ROWS // pieces if call.is_scaled else 0
     out = call.as_stored(call.matrices.out)
     stage_bytes = call.parts * (tiles.height + round_up(tiles.loaded_width(call), 16)) * STEP_BYTES
     writes_halves = tiles.splits == 1 and out.itemsize == 2
     row_bytes = 2 * round_up(tiles.width, 32) + 16  # in matmul/late_writer.cuh
-    row_buffer_bytes = (summing.waiting_rows or 8) * row_bytes
+    row_buffer_bytes = (waiting_rows or 8) * row_bytes
     buffer_bytes = writes_halves * (_COLUMN_BUFFER_BYTES if tiles.swapped else row_buffer_bytes)
     other_bytes = round_up(tiles.height // _SLAB_ROWS * buffer_bytes + _RING_BYTES, 1024)
     stages = min((HOPPER_SHARED_BYTES - other_bytes) // stage_bytes, _MAX_STAGES)
@@ -81,24 +63,15 @@ def _kernel(call: Planning, tiles: Tiles) -> Kernel:
         "kStages": stages,
         "kWritesLate": tiles.writes_late,
         "kWholeVectors": tiles.swapped and writes_halves and staging.has_vector_rows(out),
+        "kPieces": pieces,
+        "kWaitingRows": waiting_rows,
     }
-    if call.is_scaled:
-        names = (
-            "kPieces",
-            "kRuns",
-            "kTakesTurns",
-            "kHoldsA",
-            "kWaitingRows",
-            "kOverlaps",
-            "kPreparesApart",
-        )
-        constants |= zip(names, summing, strict=True)
     return call.builder.kernel(
         "matmul/hopper.cu",
         constants,
         threads=128 + 2 * max(tiles.height, 128),
         shared_bytes=stages * stage_bytes + other_bytes,
-        wgmma_shapes=((call.element, tiles.width // summing.pieces),),
+        wgmma_shapes=((call.element, tiles.width // pieces),),
         cluster=tiles.cluster_blocks,
         starts_early=True,
     )

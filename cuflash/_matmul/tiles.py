@@ -16,11 +16,12 @@ PANEL = 64
 _WIDTHS = {128: range(256, 0, -16), 192: (200, *range(192, 0, -16)), 64: range(256, 0, -16)}
 _LARGEST_IN_PARTS = 128  # there, the sums take as many registers again as the products
 _LARGEST_LATE = 128 * 256  # beyond it, no registers are left for a tile that waits to be written
-_FP8_REGISTERS = {64: 192, 128: 192, 192: 112}  # by height: those that a tile's values may take
+_FP8_REGISTERS = {64: 208, 128: 208, 192: 128}  # by height: those that a tile's values may take
 _CLUSTERS = ((1, 2), (2, 1), (1, 1))
 
 # Fitted to an H100, in nanoseconds. Only the differences between tiles matter.
 _STEP_TIME, _STEP_TIME_AN_ELEMENT = 71, 0.01275  # of a tile, on an otherwise idle GPU
+_FP8_PIECE_TIME, _FP8_TIME_AN_ELEMENT = 50, 0.0122  # a piece waits for its products and adds them
 _FULL_LOAD_SLOWDOWN = 0.25  # for the power that all multiprocessors take together
 _TILE_TIME_AN_ELEMENT = 0.053
 _ROW_TIME = 2  # more to write a tile by rows than by columns, if no next tile hides it
@@ -58,7 +59,7 @@ class Tiles(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        """In how many FP8 multiplies the columns, so that products fit beside the sums."""
+        """Into how many an FP8 tile's columns are cut, so that products fit beside the sums."""
         return 1 if self.width <= _FP8_REGISTERS[128] else 2
 
     @property
@@ -96,7 +97,7 @@ class Tiles(NamedTuple):
         a_bytes, b_bytes = a_lines * _line_bytes(call.a), b_lines * _line_bytes(call.b)
         missing = call.parts * (max(a_lines - rows, 0) + max(b_lines - columns, 0))
         receiving = (a_bytes + b_bytes) / _BLOCK_BYTES + missing * _MISSING_LINE_TIME
-        multiplying = math.comb(call.parts + 1, 2) * (_STEP_TIME + _STEP_TIME_AN_ELEMENT * area)
+        multiplying = self._multiplying_time(call)
 
         def wave(clusters: int) -> float:
             # Clusters that read the same tile at the same time cost L2 less than their number.
@@ -118,6 +119,13 @@ class Tiles(NamedTuple):
             sum_bytes = self.splits * matrices.examples * rows * columns * 4
             time += _REDUCTION_TIME + sum_bytes / _REDUCTION_BYTES
         return time
+
+    def _multiplying_time(self, call: Planning) -> float:
+        """Of one step."""
+        area = self.height * self.width
+        if call.value_bytes == 1:
+            return _STEP_TIME + _FP8_PIECE_TIME * self.pieces + _FP8_TIME_AN_ELEMENT * area
+        return math.comb(call.parts + 1, 2) * (_STEP_TIME + _STEP_TIME_AN_ELEMENT * area)
 
     def _reading_time(self, call: Planning) -> float:
         """Of a and b from memory, once each, less what a repeated call may find in L2."""

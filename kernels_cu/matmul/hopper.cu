@@ -42,12 +42,7 @@ constexpr int kClusterM = PLANNED;     // a cluster's blocks down the result
 constexpr int kClusterN = PLANNED;     // and across it
 constexpr bool kWritesLate = PLANNED;  // whether the registers have room for that
 // With kScaled:
-constexpr int kPieces = PLANNED_OR(1);           // of a tile's columns, multiplied one by one
-constexpr int kRuns = PLANNED_OR(1);             // of a step's depth, each summed from zero
-constexpr bool kTakesTurns = PLANNED_OR(false);  // whether barriers keep the warpgroups apart
-constexpr bool kHoldsA = PLANNED_OR(false);      // whether the pieces take a from registers
-constexpr bool kOverlaps = PLANNED_OR(false);    // whether a piece starts before the last is added
-constexpr bool kPreparesApart = PLANNED_OR(false);  // whether warpgroups get scales in turn
+constexpr int kPieces = PLANNED_OR(1);       // of a tile's columns, multiplied one by one
 constexpr int kWaitingRows = PLANNED_OR(0);  // of a finished slab, that wait in shared memory
 
 // The map's axes are (contiguous, strided, plane), with a plane for each example and part.
@@ -69,10 +64,9 @@ struct Params {
 
 constexpr int kMathGroups = kTileM / kGroupRows, kMathWarps = kMathGroups * kGroupWarps;
 constexpr int kTileK = 128 / sizeof(Element), kInstructionK = 32 / sizeof(Element);
-constexpr int kPieceN = kTileN / kPieces, kRunK = kTileK / kRuns;
+constexpr int kPieceN = kTileN / kPieces;
 constexpr int kCluster = kClusterM * kClusterN;
 static_assert(kClusterM == 1 || kClusterN == 1, "a shared tile goes to the whole cluster");
-static_assert(kRowMajorOut || !kTakesTurns, "Turns and ColumnWriter use the same barriers");
 
 DEVICE int cluster_rank() { return blockIdx.x % kCluster; }
 
@@ -177,8 +171,7 @@ class MathGroup {
         shared(shared),
         group(group),
         warp(warp_uniform(threadIdx.x / 32 - kGroupWarps)),
-        writer(shared.buffers[warp / Writer::kWarps]),
-        turns(group) {}
+        writer(shared.buffers[warp / Writer::kWarps]) {}
 
   DEVICE void run() {
     for_tickets(params.schedule, [&](u32 ticket) {
@@ -193,6 +186,7 @@ class MathGroup {
   }
 
  private:
+  // This and the next are templates so that a kernel with several pieces does not compile them.
   // A step's products start before the previous step's have finished.
   template <int kValues>
   DEVICE void multiply(u32 ticket, float (&products)[kValues]) {
@@ -226,84 +220,42 @@ class MathGroup {
     writer.take(slab(ticket), sums);
   }
 
+  // The same, a piece at a time. The scales arrive meanwhile.
   DEVICE void multiply_scaled(u32 ticket) {
-    const int steps = params.schedule.steps;
-    SlabScales<kTileN> scales = {};
-    Slab<Result> target = {};
-    const auto prepare = [&] {
-      const Work work = params.schedule.work(ticket);
-      scales.load(params.scales, params.problem, work.example,
-                  first_row(params, work) + warp * kSlabRows, first_column(params, work));
-      target = slab(ticket);
-    };
-    if constexpr (!kPreparesApart) prepare();
+    const Work work = params.schedule.work(ticket);
+    const SlabScales<kTileN> scales(params.scales, params.problem, work.example,
+                                    first_row(params, work) + warp * kSlabRows,
+                                    first_column(params, work));
+    const Slab<Result> target = slab(ticket);
     float sums[kTileN / 2] = {};
-    NO_UNROLL for (int step = 0; step < steps; ++step) {
-      if (kPreparesApart && step == steps * (1 + group) / 4) prepare();
-      add_step(sums);
+    NO_UNROLL for (int step = 0; step < params.schedule.steps; ++step) {
+      const Stage& stage = next_stage();
+      UNROLL for (int column = 0; column < kTileN; column += kPieceN) {
+        start_products(stage, column, false);
+        if (column == 0) writer.write_some();
+        finish_products<0>(products);
+        if (column + kPieceN == kTileN) release();
+        UNROLL for (int i = 0; i < kPieceN / 2; ++i) pin(sums[column / 2 + i] += products[i]);
+      }
     }
     writer.flush();
     scales.apply(sums, params.scales.number);
     writer.take(target, sums);
   }
 
-  DEVICE void add_step(float (&sums)[kTileN / 2]) {
-    constexpr int kCount = kPieces * kRuns;
-    Stage& stage = shared.stages[shared.ring.acquire(started)];
-    started.advance();
-    if constexpr (kHoldsA) hold_a(stage);
-    if constexpr (kOverlaps) start_piece(stage, 0);
-    UNROLL for (int n = 0; n < kCount; ++n) {
-      auto& piece = kOverlaps && n % 2 ? more_products : products;
-      if (n + kOverlaps < kCount) start_piece(stage, n + kOverlaps);
-      if (n == 0) writer.write_some();
-      if (n + 1 < kCount) {
-        finish_products<kOverlaps>(piece);
-      } else {
-        finish_products<0>(piece);
-        release();
-      }
-      UNROLL for (int i = 0; i < kPieceN / 2; ++i) {
-        pin(sums[n / kRuns * kPieceN / 2 + i] += piece[i]);
-      }
-    }
-    if constexpr (kHoldsA) UNROLL for (auto& square : held_a) pin(square);
-  }
-
-  DEVICE void hold_a(Stage& stage) {
-    const int row = warp * kSlabRows + lane_index() % 16, column = lane_index() / 16 * 16;
-    UNROLL for (int k = 0; k < kTileK; k += kInstructionK) {
-      load_matrices<false>(held_a[k / kInstructionK], stage.a.parts[0].vector(row, column + k));
-    }
-  }
-
-  DEVICE void start_piece(const Stage& stage, int n) {
-    const int column = n / kRuns * kPieceN, depth = n % kRuns * kRunK;
-    auto& piece = kOverlaps && n % 2 ? more_products : products;
-    using Instruction = Wgmma<Element, kPieceN>;
-    const auto a = stage.a.operand(0, group * kGroupRows);
-    const auto b = stage.b.operand(0, column);
-    if (!kOverlaps || n == 0) turns.take();
-    wgmma_fence();
-    UNROLL for (int k = depth; k < depth + kRunK; k += kInstructionK) {
-      if constexpr (kHoldsA)
-        Instruction::from_registers<false>(piece, held_a[k / kInstructionK], b.descriptor(k),
-                                           k > depth);
-      else
-        Instruction::from_shared<!kRowMajorA, kRowMajorB>(piece, a.descriptor(k), b.descriptor(k),
-                                                          k > depth);
-    }
-    wgmma_commit();
-    if (!kOverlaps || n == kPieces * kRuns - 2) turns.pass();
-  }
-
-  DEVICE void start_step(bool accumulate) {
+  DEVICE const Stage& next_stage() {
     const Stage& stage = shared.stages[shared.ring.acquire(started)];
     started.advance();
+    return stage;
+  }
+
+  DEVICE void start_step(bool accumulate) { start_products(next_stage(), 0, accumulate); }
+
+  DEVICE void start_products(const Stage& stage, int column, bool accumulate) {
     wgmma_fence();
     for_part_products([&](int a_part, int b_part) {
       const auto a = stage.a.operand(a_part, group * kGroupRows);
-      const auto b = stage.b.operand(b_part, 0);
+      const auto b = stage.b.operand(b_part, column);
       UNROLL for (int k = 0; k < kTileK; k += kInstructionK, accumulate = true) {
         Wgmma<Element, kPieceN>::from_shared<!kRowMajorA, kRowMajorB>(products, a.descriptor(k),
                                                                       b.descriptor(k), accumulate);
@@ -335,10 +287,8 @@ class MathGroup {
   Shared& shared;
   const int group, warp;
   Writer writer;
-  const Turns<kMathGroups, kTakesTurns> turns;
   Cursor<kStages> started, finished;
-  float products[kPieceN / 2], more_products[kPieceN / 2];
-  u32 held_a[kTileK / kInstructionK][4];
+  float products[kPieceN / 2];
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -355,8 +305,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const auto compute = [&](int group) {
     if (kMathGroups > 1 || group == 0) MathGroup(params, shared, group).run();
   };
-  specialise < kThreads / kGroupThreads - 1,
-      kScaled&& kMathGroups<3                  ? 24
-                            : kMathGroups == 3 ? 32
-                                               : 40>([&] { produce(params, shared); }, compute);
+  constexpr int kProducerRegisters = kMathGroups == 3 ? 32 : kScaled ? 24 : 40;
+  specialise<kThreads / kGroupThreads - 1, kProducerRegisters>([&] { produce(params, shared); },
+                                                               compute);
 }

@@ -132,8 +132,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const int first = work.row * kTile + row + slab * kSlabRows;
     const int left = work.column * kTile + column;
     if constexpr (kScaled) {
-      SlabScales<kWarpColumns> scales;
-      scales.load(params.scales, problem, work.example, first, left);
+      const SlabScales<kWarpColumns> scales(params.scales, problem, work.example, first, left);
       scales.apply(sums[slab], params.scales.number);
     }
     Slab<Result>::of(params.out, problem, work, first, left, kWarpColumns).store(sums[slab]);

@@ -15,7 +15,8 @@ struct Scales {
 template <int kColumns>
 class SlabScales {
  public:
-  DEVICE void load(const Scales& scales, const Problem& problem, int example, int row, int column) {
+  DEVICE SlabScales(const Scales& scales, const Problem& problem, int example, int row,
+                    int column) {
     read<8>(rows, scales.rows.at<u8>(problem, example, 0, 0), scales.rows.row, row + slab_row(0),
             scales.rows.data ? problem.rows : 0);
     read<32>(columns, scales.columns.at<u8>(problem, example, 0, 0), scales.columns.column,

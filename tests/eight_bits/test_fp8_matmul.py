@@ -96,7 +96,8 @@ def test_the_fuzzer_s_hard_values(backend):
     "tiles",
     [
         pytest.param(Tiles(256, (2, 1), 1, step=128), marks=pytest.mark.quick),
-        Tiles(96, (1, 2), 2, height=192, step=128),
+        Tiles(208, (1, 1), 1, step=128),
+        Tiles(128, (1, 2), 2, height=192, step=128),
         Tiles(112, (1, 2), 1, swapped=True, step=128),
     ],
 )

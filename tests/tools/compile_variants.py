@@ -219,7 +219,13 @@ def hopper_calls():
     for shape in (*squares, (128, 4096, 14336), (16, 6144, 4096), (768, 3072, 16384)):
         yield f"matmul bfloat16 {shape}", matmul(BFLOAT16, *shape)
     yield "matmul float32", matmul(np.float32, 2048, 2048, 2048)
-    for shape in ((4096,) * 3, (3000,) * 3, (128, 7168, 16384), (16, 6144, 4096)):
+    for shape in (
+        (4096,) * 3,
+        (8192,) * 3,
+        (4096, 7168, 2048),
+        (128, 7168, 16384),
+        (16, 6144, 4096),
+    ):
         yield f"matmul fp8 {shape}", matmul(FP8, *shape)
     yield "matmul fp8 high", matmul(FP8, 4096, 4096, 4096, precision="high")
     stashed = {(400, 50257): 1, (8, 128256): 1, (4096, 4096): 0, (4096, 4095): 0}
