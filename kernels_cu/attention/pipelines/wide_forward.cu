@@ -167,6 +167,26 @@ DEVICE void produce(const Params& params, Shared& shared) {
   }
 }
 
+// Both warpgroups copy Q, a row to each quad. They do so before they part, as all who wait at a
+// barrier must do so at one instruction.
+DEVICE void load_queries(const Params& params, Shared& shared) {
+  const Problem& problem = params.problem;
+  const Work& work = shared.work;
+  const int row = (threadIdx.x - kGroupThreads) / 4;
+  const HeadAndRow own = unpack_row(problem, work.row + cluster_rank() * kGroupRows + row);
+  const Element* line =
+      params.q.at<Element>(problem, work.example, work.head + own.head, work.row_start + own.row);
+  UNROLL for (int first = 0; first < kHeadDim; first += 32) {
+    const int column = first + lane_index() % 4 * 8;
+    copy_async(shared.q.vector(row, column), line + column,
+               own.row < work.band.rows && column < problem.head_dim);
+  }
+  copy_async_commit();
+  copy_async_wait<0>();
+  fence_async_proxy();
+  barrier_wait(kQueriesBarrier, 2 * kGroupThreads);
+}
+
 template <bool kLeads>
 class MathGroup {
   using Own = Half<kLeads, kValueDim>;
@@ -178,7 +198,6 @@ class MathGroup {
       : params(params), problem(params.problem), shared(shared), work(shared.work) {}
 
   DEVICE void run() {
-    load_queries();
     Tiles tiles(problem, shared);
     Total total;
     clear(o);
@@ -197,23 +216,6 @@ class MathGroup {
   }
 
  private:
-  // Both warpgroups copy Q, a row to each quad.
-  DEVICE void load_queries() {
-    const int row = (threadIdx.x - kGroupThreads) / 4;
-    const HeadAndRow own = unpack_row(problem, work.row + cluster_rank() * kGroupRows + row);
-    const Element* line =
-        params.q.at<Element>(problem, work.example, work.head + own.head, work.row_start + own.row);
-    UNROLL for (int first = 0; first < kHeadDim; first += 32) {
-      const int column = first + lane_index() % 4 * 8;
-      copy_async(shared.q.vector(row, column), line + column,
-                 own.row < work.band.rows && column < problem.head_dim);
-    }
-    copy_async_commit();
-    copy_async_wait<0>();
-    fence_async_proxy();
-    barrier_wait(kQueriesBarrier, 2 * kGroupThreads);
-  }
-
   DEVICE void lead(Tiles& tiles, Total& total) {
     NO_UNROLL for (u32 done = 1; tiles.remain(); ++done, at.advance()) {
       float s[kTileK / 2];
@@ -375,6 +377,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         if (warp == 3) produce<3>(params, shared);
       },
       [&](int group) __attribute__((always_inline)) {
+        load_queries(params, shared);
         if (group == 0) return MathGroup<true>(params, shared).run();
         MathGroup<false>(params, shared).run();
       });
