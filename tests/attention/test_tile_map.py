@@ -13,6 +13,7 @@ from cuflash._core.plan import DEFAULT_POLICY, Launch, Policy
 from cuflash._core.view import Pointer
 from cuflash._cuda.source import read_source
 from cuflash.testing._cases import Case
+from cuflash.testing._tolerance import assert_close, expect
 from cuflash.testing._variants import Segments
 from tests.support import emulator, executors
 from tests.support.backends import EMULATED_HOPPER, HOPPER, PORTABLE, on
@@ -218,4 +219,8 @@ def test_walks_follow_lines_of_many_words(backend, lengths, window):
 def test_each_example_has_extremes_of_its_own(backend):
     batch = 3 if backend is EMULATED_HOPPER else 150  # enough for the plan to take them
     ids = {"segment_ids": Segments((batch, 600), 300, ordered=True)}
-    backend.check(Case("bfloat16", (batch,), 600, 600, 1, 1, 32, 32, operands=ids))
+    arrays = Case("bfloat16", (batch,), 600, 600, 1, 1, 32, 32, operands=ids).arrays()
+    results = backend.run(arrays)
+    for example in range(batch):  # all at once, the reference would take 10 GB
+        found, given = ({name: x[example] for name, x in y.items()} for y in (results, arrays))
+        assert_close(found, expect(**given))
