@@ -7,7 +7,7 @@ from typing import Any
 from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
 from cuflash._attention.planning import dbias
-from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.backward import TiledPass, plan_passes, slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Constants, Refusal, Value, round_up
@@ -18,7 +18,7 @@ _UPKEEP_WAVES = 2  # of works, below which there is too little to hide it under
 
 
 @dataclass(frozen=True)
-class BackwardPass(Pass):
+class BackwardPass(TiledPass):
     row_stages: int
     score_stages: int
     value_stages: int

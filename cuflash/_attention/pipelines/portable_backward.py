@@ -11,7 +11,7 @@ from cuflash._attention.pipelines.portable import (
     tile_constants,
 )
 from cuflash._attention.planning import spans
-from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.backward import TiledPass, plan_passes, slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, round_up
@@ -21,7 +21,7 @@ _SHAPES = ((128, 64, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8))
 
 
 @dataclass(frozen=True)
-class BackwardPass(Pass):
+class BackwardPass(TiledPass):
     warps: int
     stages: int
     span: spans.Span = spans.WHOLE

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cuflash._attention.pipelines import hopper
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, GROUP_ROWS
-from cuflash._attention.planning.backward import Pass, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.backward import TiledPass, plan_passes, slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Constants, Refusal, Value, round_up
 
@@ -12,7 +12,7 @@ _VISIT_STAGES = 2
 
 
 @dataclass(frozen=True)
-class WidePass(Pass):
+class WidePass(TiledPass):
     summed_stages: int
     other_stages: int
 

@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from cuflash._attention.planning import dbias, groups
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
@@ -70,6 +69,42 @@ class Pass(ABC):
         names = (*keys, *queries) if self.key_rows else (*queries, *keys)
         return dict(zip(_OPERANDS, names, strict=True))
 
+    def duties(
+        self, call: Planning, trained: Mapping[str, Sums]
+    ) -> tuple[Constants, dict[str, Value]]:
+        """What its kernel is to sum: the constants, and more values for `struct Problem`."""
+        step = _sum_step(call, self)
+        constants: Constants = {
+            "kDq": "q" in self.gradients,
+            "kDk": "k" in self.gradients,
+            "kDv": "v" in self.gradients,
+            "kBiasGradient": dbias.step(call, step),
+        }
+        if not (step and call.features.reads):
+            return constants, {}
+        constants |= {"kTraining": step, "kReads": len(call.features.reads)}
+        return constants, {"trained": trained_values(call, trained)}
+
+    @abstractmethod
+    def plan(
+        self, call: Planning, workspace: Value, counter: Pointer, trained: Mapping[str, Sums]
+    ) -> None:
+        """`counter` is a cleared word."""
+
+
+@dataclass(frozen=True)
+class TiledPass(Pass):
+    """One whose works are tiles of consecutive rows, taken from a `Schedule`."""
+
+    def plan(
+        self, call: Planning, workspace: Value, counter: Pointer, trained: Mapping[str, Sums]
+    ) -> None:
+        may_split = self.key_rows and groups.can_split(call)
+        split_group = may_split and groups.split_pays(call, self.rows)
+        _plan_pass(call, self, workspace, counter, trained, split_group)
+        if may_split:
+            call.add_spares(_plan_pass, self, workspace, counter, trained, not split_group)
+
     @abstractmethod
     def launch(
         self, call: Planning, constants: Constants, schedule: Schedule, **params: Value
@@ -116,15 +151,10 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
 
     if call.arithmetic.refines:  # its last pass is for dQ alone
         prepare()
-        _plan_pass(call, replace(passes[-1], gradients=""), workspace, counters, trained)
+        replace(passes[-1], gradients="").plan(call, workspace, counters, trained)
     prepare("dlse", refines=call.arithmetic.refines)
     for index, one in enumerate(passes):
-        counter = Pointer(counters.buffer, counters.offset + 4 * index)
-        may_split = one.key_rows and groups.can_split(call)
-        split_group = may_split and groups.split_pays(call, one.rows)
-        _plan_pass(call, one, workspace, counter, trained, split_group)
-        if may_split:
-            call.add_spares(_plan_pass, one, workspace, counter, trained, not split_group)
+        one.plan(call, workspace, Pointer(counters.buffer, counters.offset + 4 * index), trained)
     if sums_dq:
         flags = {"kVectorSums": call.vector_sums, "kTransposedDq": passes[-1].transposes_dq}
         kernel = call.kernel("passes/backward_finish", _THREADS, 0, (), **flags)
@@ -139,11 +169,11 @@ def plan_passes(call: Planning, passes: Sequence[Pass]) -> None:
 
 def _plan_pass(
     call: Planning,
-    one: Pass,
+    one: TiledPass,
     workspace: Value,
     counter: Pointer,
     trained: Mapping[str, Sums],
-    split_group: bool = False,
+    split_group: bool,
 ) -> None:
     """If the pass splits its groups, sums in scratch stand in for dk and dv."""
     wanted = (name for name in ("dk", "dv") if split_group and ROWS[name].name in one.gradients)
@@ -152,14 +182,10 @@ def _plan_pass(
         call.builder.reasons.append(
             f"Each query head has works of its own, and atomics sum {' and '.join(sums)}."
         )
-    step = _sum_step(call, one)
-    constants: Constants = {
-        "kDq": "q" in one.gradients,
-        "kDk": "k" in one.gradients,
-        "kDv": "v" in one.gradients,
+    constants, values = one.duties(call, trained)
+    constants |= {
         "kTileQ": one.queries,
         "kTileK": one.keys,
-        "kBiasGradient": dbias.step(call, step),
         "kSplitGroup": bool(sums),
         "kVectorSums": call.vector_sums,
         **(call.features.long_sums(key_rows=one.key_rows) if one.gradients else {}),
@@ -169,12 +195,8 @@ def _plan_pass(
         view = sums.get(name) if one.span == WHOLE else one.span.of(call.views[name])
         return call.tensor(name, view)
 
-    values: Any = call.map_tiles(one.rows, one.columns, key_rows=one.key_rows)
-    if step and call.features.reads:
-        constants |= {"kTraining": step, "kReads": len(call.features.reads)}
-        values = values | {"trained": trained_values(call, trained)}
     params = {
-        "problem": values,
+        "problem": call.map_tiles(one.rows, one.columns, key_rows=one.key_rows) | values,
         "workspace": workspace,
         "score_gradient": target("dk" if one.key_rows else "dq"),
         "dv": target("dv"),

@@ -127,7 +127,7 @@ class Planning:
 
     def map_tiles(
         self, rows: int, columns: int, *, key_rows: bool, packs_heads: bool = False
-    ) -> Value:
+    ) -> dict[str, Value]:
         """The same for one that does. Under visibility rules, this first plans summarise.cu."""
         values = self.problem_values()
         if not self.features.sparse:

@@ -1,4 +1,4 @@
-"""Plans the tile map (walk.cuh), which says what the visibility rules leave of each tile."""
+"""Plans the tile map (tile_map.cuh), which says what the visibility rules leave of each tile."""
 
 import math
 from collections.abc import Callable

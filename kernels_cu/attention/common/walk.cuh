@@ -1,7 +1,7 @@
 // A work's walk: the tiles of columns in which it sees anything, a visit for each. With kKeyRows it
 // visits them for each query head of the group in turn, unless kSplitGroup gives each its own work.
 #pragma once
-#include "attention/common/work.cuh"
+#include "attention/common/tile_map.cuh"
 
 struct Visit {
   static constexpr int kByBand = 1, kByRules = 2;
@@ -32,43 +32,18 @@ struct BandTiles {
   }
 };
 
-// A work's line of the tile map, of which only the words that meet its band exist. Word w has a bit
-// for each of the tiles from 32 w on in its low half, set if the tile is live, and another in its
-// high half, set if a rule hides some of it. If none is live, the high half is instead a number of
-// words after it that are empty too. With kPacksHeads, `head` is a key head, and a tile is live if
-// it is for any of the group.
-template <int kColumns>
-DEVICE u64* tile_map_line(const Problem& problem, const Work& work, int head) {
-  const TileMap& map = problem.tile_map;
-  const u32 first_word = u32(columns_seen(problem, work, 1).begin) / kColumns / 32;
-  return map.words + work.example * map.example + head * map.head + work.tile * map.tile -
-         first_word;
-}
-
-// For a kernel that needs no count of its tiles: the first from `tile` on that the map calls live,
-// or one from `end` on. Without a line, all are.
-DEVICE int first_live(const u64* line, int tile, int end) {
-  for (; kSparse && line && tile < end; tile = (tile | 31) + 1) {
-    if (const u32 bits = u32(line[tile / 32]) >> tile % 32) return tile + __ffs(bits) - 1;
-  }
-  return tile;
-}
-
 template <bool kKeyRows>
 DEVICE int heads_visited(const Problem& problem) {
   return kKeyRows && !kSplitGroup ? problem.group : 1;
 }
 
-template <bool kKeyRows, int kRows, int kColumns, bool kFollowsMap = kSparse>
-class Walk;
-
 // Every tile of the band. Keys go downwards, so that the diagonal comes first.
 template <bool kKeyRows, int kRows, int kColumns>
-class Walk<kKeyRows, kRows, kColumns, false> {
+class BandWalk {
  public:
   int remaining;
 
-  DEVICE Walk(const Problem& problem, const Work& work) : tiles(work) {
+  DEVICE BandWalk(const Problem& problem, const Work& work) : tiles(work) {
     const int heads = heads_visited<kKeyRows>(problem);
     remaining = heads * tiles.count;
     head = heads * work.head;
@@ -97,11 +72,11 @@ class Walk<kKeyRows, kRows, kColumns, false> {
 
 // The tiles that the map calls live, upwards.
 template <bool kKeyRows, int kRows, int kColumns>
-class Walk<kKeyRows, kRows, kColumns, true> {
+class MapWalk {
  public:
   int remaining = 0;
 
-  DEVICE Walk(const Problem& problem, const Work& work)
+  DEVICE MapWalk(const Problem& problem, const Work& work)
       : tiles(work), head_stride(problem.tile_map.head) {
     const int heads = heads_visited<kKeyRows>(problem);
     head = heads * work.head;
@@ -155,3 +130,10 @@ class Walk<kKeyRows, kRows, kColumns, true> {
   int head, word;
   u32 live = 0, partial = 0;
 };
+
+template <bool kKeyRows, int kRows, int kColumns>
+using Walk =
+    Either<kSparse, MapWalk<kKeyRows, kRows, kColumns>, BandWalk<kKeyRows, kRows, kColumns>>;
+
+template <int kColumns>
+using LiveTiles = MapLine<kColumns>;

@@ -1,5 +1,5 @@
-// Writes the tile map (see walk.cuh): which tiles of the band the visibility rules leave live, and
-// which of those they leave only partly visible.
+// Writes the tile map (common/tile_map.cuh): which tiles of the band the visibility rules leave
+// live, and which of those they leave only partly visible.
 //
 // Algorithm. Each step looks only at what the one before has left in doubt.
 //

@@ -84,9 +84,10 @@ DEVICE int first_column() {
 }
 
 // The tiles of one of a work's pieces.
-DEVICE Range tiles_of(const Work& work, Range seen, int piece, int pieces) {
+DEVICE Range tiles_of(const Work& work, const LiveTiles<kTileK>& line, Range seen, int piece,
+                      int pieces) {
   const Range all = seen.in_tiles(kTileK);
-  if (!kBySegments || pieces == 1) return all.piece(piece, pieces);
+  if (!kBySegments || pieces == 1) return line.piece(all, piece, pieces);
   const int first = (segments_in_sight(work).begin + piece) * kSegmentTiles;
   return {max(all.begin, first), min(all.end, first + kSegmentTiles)};
 }
@@ -117,12 +118,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   if (piece >= pieces.count) return;
 
   const Range seen = columns_seen(problem, work, kTileQ);
-  const Range tiles = tiles_of(work, seen, piece, pieces.count);
+  const LiveTiles<kTileK> line(problem, work);
+  const Range tiles = tiles_of(work, line, seen, piece, pieces.count);
   CacheSource<kTileK> source(params.k, params.v, params.pages, problem, work, seen);
-  const u64* const line = kSparse && problem.tile_map.words
-                              ? tile_map_line<kTileK>(problem, work, blockIdx.x % key_heads)
-                              : nullptr;
-  const int first_tile = first_live(line, tiles.begin, tiles.end);
+  const int first_tile = line.first_live(tiles.begin, tiles.end);
   // Without gaps a tile's number gives its stage, and the loop needs no other counter.
   u32 loaded = 0, used = 0;
   const auto stage_of = [&](int tile, u32& count) -> Stage& {
@@ -138,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
       source.load_keys(stage.k, tile * kTileK);
       if constexpr (!kValuesInKeys) source.load_values(stage.v, tile * kTileK);
     }
-    const int next = first_live(line, tile + 1, tiles.end);
+    const int next = line.first_live(tile + 1, tiles.end);
     look_up(next);
     copy_async_commit();
     return next;
@@ -165,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     multiply(s, shared.q.rows<kLeft>(slab_offset()), stage.k[share].rows<kRight>());
     softmax.update(s[0], problem, Slab{shared.work, visit, slab_offset()}).apply(o[0]);
     accumulate<kWeightParts>(o, s, stage.v[share].columns<kRight>(first_column()));
-    next = first_live(line, tile + 1, tiles.end);
+    next = line.first_live(tile + 1, tiles.end);
     if (kLongSums && u32(tile ^ next) >= kRunTiles && next < tiles.end &&
         (kBySegments || is_long(shared.work)))
       segments.take(softmax, o[0], problem, ended++ == 0);

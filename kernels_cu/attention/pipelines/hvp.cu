@@ -57,7 +57,8 @@ class Block {
     score_total.reset();
     if constexpr (kKeyRows) dv_total.reset();
     take_steps<kKeyRows>(
-        problem, work, [&] { keep(); }, [&](const Visit& visit, int stage) { load(visit, stage); },
+        problem, work, Walk<kKeyRows, kRows, kColumns>(problem, work), [&] { keep(); },
+        [&](const Visit& visit, int stage) { load(visit, stage); },
         [&](const Visit& visit, int stage, auto ahead) { step(visit, stage, ahead); },
         [&] {
           score_total.add_to(score_gradient), score_total.set(score_gradient),

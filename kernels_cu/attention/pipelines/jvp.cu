@@ -61,7 +61,8 @@ class Block {
     Runs runs;
     runs.o.reset(), runs.to.reset();
     take_steps<false>(
-        problem, work, [&] { keep(); }, [&](const Visit& visit, int stage) { load(visit, stage); },
+        problem, work, Walk<false, kRows, kColumns>(problem, work), [&] { keep(); },
+        [&](const Visit& visit, int stage) { load(visit, stage); },
         [&](const Visit& visit, int stage, auto ahead) { step(visit, stage, ahead); },
         [&] {
           add_runs(runs);

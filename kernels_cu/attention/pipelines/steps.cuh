@@ -44,10 +44,9 @@ DEVICE void load_columns(Tile& tile, const Tensor& tensor, int width, const Prob
 
 // Calls `keep()`, and then for each visit `load(visit, stage)` and `step(visit, stage, ahead)`. A
 // step calls `ahead()` once, early. `end_run()` is called as long_sums.cuh asks.
-template <bool kKeyRows, class Keep, class Load, class Step, class EndRun>
-DEVICE void take_steps(const Problem& problem, const Work& work, Keep keep, Load load, Step step,
-                       EndRun end_run) {
-  Walk<kKeyRows, kRows, kColumns> walk(problem, work);
+template <bool kKeyRows, class AnyWalk, class Keep, class Load, class Step, class EndRun>
+DEVICE void take_steps(const Problem& problem, const Work& work, AnyWalk walk, Keep keep, Load load,
+                       Step step, EndRun end_run) {
   const int steps = walk.remaining;
   Visit upcoming;
   const auto load_next = [&](int stage) {

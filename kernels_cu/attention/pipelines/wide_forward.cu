@@ -104,34 +104,31 @@ DEVICE AnyOperand local(AnyOperand operand) {
 // The live tiles of one of a work's pieces, upwards. Unlike a Walk, it allows for packed heads.
 class Tiles {
  public:
-  DEVICE Tiles(const Problem& problem, const Shared& shared) {
+  DEVICE Tiles(const Problem& problem, const Shared& shared) : line(problem, shared.work) {
     const Work& work = shared.work;
     const Range all = columns_seen(problem, work, kTileQ).in_tiles(kTileK);
-    const Range own = kPacksHeads ? all.piece(shared.piece, shared.pieces) : all;
+    const Range own = kPacksHeads ? line.piece(all, shared.piece, shared.pieces) : all;
     const int first = unpack_row(problem, work.row).row,
               last = unpack_row(problem, work.row + kTileQ - 1).row;
     // Rows that get no result need no mask, unless features would read arrays for them.
     const int rows = (kChangesScores ? last + 1 : min(last + 1, work.room)) - first;
     unmasked = work.band.seen_by_all(first, rows);
-    if (kSparse && problem.tile_map.words)
-      line = tile_map_line<kTileK>(problem, work, u32(work.head) / rows_per_query(problem));
-    tile = first_live(line, own.begin, end = own.end);
+    tile = line.first_live(own.begin, end = own.end);
   }
 
   DEVICE bool remain() const { return tile < end; }
   DEVICE int column() const { return tile * kTileK; }
-  DEVICE void advance() { tile = first_live(line, tile + 1, end); }
+  DEVICE void advance() { tile = line.first_live(tile + 1, end); }
 
   DEVICE int masked() const {
     const bool by_band = column() < unmasked.begin || column() + kTileK > unmasked.end;
-    const bool by_rules = kSparse && (!line || line[tile / 32] >> (32 + tile % 32) & 1);
-    return by_band * Visit::kByBand | by_rules * Visit::kByRules;
+    return by_band * Visit::kByBand | line.is_mixed(tile) * Visit::kByRules;
   }
 
  private:
   int tile, end;
   Range unmasked;
-  const u64* line = nullptr;
+  const LiveTiles<kTileK> line;
 };
 
 // A warp fills one part's ring.
