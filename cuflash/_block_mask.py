@@ -6,10 +6,13 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 
+from cuflash import _block_lists as lists
 from cuflash._attention.api import attention
+from cuflash._attention.arguments import HOST_DATA, host_integers
 from cuflash._attention.blocks import Blocks
+from cuflash._attention.bounds import check_range
 from cuflash._attention.schema import NARROW_HEAD_DIM
-from cuflash._core.arrays import Array, Shape
+from cuflash._core.arrays import Array, Indices, Shape
 from cuflash._core.checks import check_count, is_integer
 from cuflash._core.nnx import mark_as_data
 from cuflash._cuda.arrays import as_array, is_cupy, on_gpu_of, to_host
@@ -17,7 +20,7 @@ from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
 from cuflash._mods import Function, MaskMod, as_mod, split_mod, with_arrays
 from cuflash._mods.twins import bind_twin
-from cuflash._picture import draw_grid
+from cuflash._picture import PIXELS, draw_grid
 
 _BlockSize = int | tuple[int, int]
 
@@ -26,28 +29,64 @@ class BlockMask(Blocks):
     """Which blocks of queries attend to which blocks of keys. Empty blocks cost nothing.
 
     Within a live block every pair attends, unless another option, such as `causal`, hides it.
-    `a & b` and `a | b` combine masks, and a notebook shows one as a picture.
+    `a & b` and `a | b` combine masks, and a notebook shows one as a picture. `from_indices` makes
+    one from lists of blocks in place of a grid.
 
     Args:
         blocks: bool, broadcastable to (..., H, T blocks, S blocks); the last block of an axis may
-            be partial. A NumPy array is copied, and goes to a GPU once, when first used there.
-            A CuPy or JAX array is held by reference.
+            be partial. The head axis may also have Hkv entries. A NumPy array is copied, and goes
+            to a GPU once, when first used there. A CuPy or JAX array is held by reference.
         block_size: The queries and keys in a block, or one number for both.
     """
 
     def __init__(self, blocks: Array, block_size: _BlockSize = (128, 128)) -> None:
         mark_as_data(BlockMask)
-        blocks = _check_bool("blocks", blocks)
-        if isinstance(blocks, np.ndarray):
-            blocks = np.array(blocks)
-            blocks.flags.writeable = False  # or a copy on a GPU could go stale
-        super().__init__(blocks, _check_block_size(block_size))
+        super().__init__(_check_bool("blocks", blocks), _check_block_size(block_size))
+
+    @classmethod
+    def _unchecked(cls, array: Any, block_size: tuple[int, int], key_blocks: int | None) -> Self:
+        mark_as_data(BlockMask)
+        mask = object.__new__(cls)
+        Blocks.__init__(mask, array, block_size, key_blocks)
+        return mask
+
+    @classmethod
+    def from_indices(
+        cls, indices: Indices, keys: int, *, block_size: _BlockSize = (128, 128)
+    ) -> Self:
+        """Each block of queries sees the blocks of keys on its list. No grid is ever made.
+
+        Args:
+            indices: int32, broadcastable to (..., H, T blocks, n), with H or Hkv heads. Order and
+                repeats do not matter, and -1 is no block. Any other index out of range is refused
+                on the host, and is no block on a device. They are held as `blocks` are.
+            keys: S, in tokens. With a page table it may be fewer than the table has room for.
+            block_size: The queries and keys in a block. With (1, n), each query has its own list.
+        """
+        size = _check_block_size(block_size)
+        count = -(-check_count("keys", keys) // size[1])
+        return cls._unchecked(_check_indices(indices, count), size, count)
+
+    @property
+    def blocks(self) -> Array:
+        """The grid of bools. A mask that has `indices` builds it anew each time, where they lie."""
+        if self._key_blocks is None:
+            return self._blocks
+        with on_gpu_of(self._blocks):
+            return lists.to_grid(self._blocks, self._key_blocks)
 
     @property
     def density(self) -> float:
         """The share of the blocks that are live. For blocks on a GPU, this waits for them."""
-        with on_gpu_of(self._blocks):
-            return int(self._blocks.sum()) / max(int(self._blocks.size), 1)
+        live, count = self._blocks, self._key_blocks
+        with on_gpu_of(live):
+            live = live if count is None else lists.distinct(live, count) >= 0
+            return int(live.sum()) / max(math.prod(self._grid_shape), 1)
+
+    @property
+    def _grid_shape(self) -> Shape:
+        shape = tuple(self._blocks.shape)
+        return shape if self._key_blocks is None else (*shape[:-1], self._key_blocks)
 
     @classmethod
     def local_global(
@@ -131,25 +170,42 @@ class BlockMask(Blocks):
             raise ValueError(
                 f"the block sizes are {self.block_size} and {other.block_size}; they must be equal"
             )
-        np.broadcast_shapes(self.blocks.shape, other.blocks.shape)
-        first, second = (other, self) if isinstance(self.blocks, np.ndarray) else (self, other)
-        with on_gpu_of(first.blocks):
-            blocks = getattr(first.blocks, method)(second._beside(first.blocks))
-        return type(self)(blocks, self.block_size)
+        first, second = (other, self) if self.key_blocks is None else (self, other)
+        count, columns = first.key_blocks, (1, *second._grid_shape)[-1]
+        if count is not None and columns != count and (columns, second.key_blocks) != (1, None):
+            raise ValueError(f"the masks have {count} and {columns} key blocks; they must be equal")
+        place = other._blocks if isinstance(self._blocks, np.ndarray) else self._blocks
+        with on_gpu_of(place):
+            library = lists.library_of(place)
+            a, b = _with_equal_heads(*(library.asarray(x._beside(place)) for x in (first, second)))
+            if count is None:
+                np.broadcast_shapes(a.shape, b.shape)
+                return type(self)(getattr(a, method)(b), self.block_size)
+            combine = lists.union if method == "__or__" else lists.intersection
+            return self._unchecked(combine(a, b, count), self.block_size, count)
 
     def __repr__(self) -> str:
-        if not hasattr(self.blocks, "sum"):  # a pytree's leaf may be anything
-            return f"<BlockMask of {self.blocks!r}, each {self.block_size}>"
+        if not hasattr(self._blocks, "sum"):  # a pytree's leaf may be anything
+            return f"<BlockMask of {self._blocks!r}, each {self.block_size}>"
         try:
             live = f", {self.density:.1%} live"
         except TypeError:  # a JAX tracer has no values
             live = ""
-        return f"<BlockMask of {self.blocks.shape} blocks, each {self.block_size}{live}>"
+        listed = "" if self.indices is None else f", in lists of {self.indices.shape[-1]}"
+        return f"<BlockMask of {self._grid_shape} blocks, each {self.block_size}{listed}{live}>"
 
     def _repr_png_(self) -> bytes | None:
         """Queries run down, keys across. Darker blocks are live in more heads and examples."""
-        blocks = np.atleast_2d(to_host(self.blocks))
-        return draw_grid(blocks.mean(axis=tuple(range(blocks.ndim - 2)))) if blocks.size else None
+        if 0 in self._grid_shape:
+            return None
+        array, count = np.atleast_2d(to_host(self._blocks)), self._key_blocks
+        if count is None:
+            return draw_grid(array.mean(axis=tuple(range(array.ndim - 2))))
+        height, width = self.block_size  # a cell is about as many queries as keys
+        side = max(height, width, max(array.shape[-2] * height, count * width) / PIXELS)
+        return draw_grid(
+            lists.shares(array, count, *(math.ceil(side / x) for x in (height, width)))
+        )
 
 
 def _check_bool(name: str, value: Any) -> Array:
@@ -160,6 +216,29 @@ def _check_bool(name: str, value: Any) -> Array:
     if value.dtype != np.bool_:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be bool")
     return value
+
+
+def _check_indices(value: Any, count: int) -> Array:
+    if isinstance(value, HOST_DATA):
+        value = host_integers("indices", value)
+        check_range("indices", value, -1, count - 1)
+        value = value.astype(np.int32, copy=False)
+    elif not isinstance(getattr(value, "dtype", None), np.dtype):
+        value = as_array("indices", value)
+    if value.dtype != np.int32:
+        raise TypeError(f"indices has dtype {value.dtype}; on a device it must be int32")
+    if not value.shape:
+        raise ValueError("indices has shape (); it must be (..., H, T blocks, n)")
+    return value
+
+
+def _with_equal_heads(*arrays: Array) -> list[Array]:
+    """One that has an entry for each key head gets one for each query head, if another has."""
+    heads = [(1, 1, 1, *x.shape)[-3] for x in arrays]
+    return [
+        x.repeat(max(heads) // n, axis=-3) if 1 < n < max(heads) and max(heads) % n == 0 else x
+        for x, n in zip(arrays, heads, strict=True)
+    ]
 
 
 def _check_block_size(size: Any) -> tuple[int, int]:
@@ -180,8 +259,7 @@ def _any_by_block(mask: Array, size: int) -> Array:
     runs = [mask[..., : whole * size].reshape(*mask.shape[:-1], whole, size).any(axis=-1)]
     if rest:
         runs.append(mask[..., -rest:].any(axis=-1, keepdims=True))
-    library = import_cupy() if is_cupy(mask) else mask.__array_namespace__()
-    return library.concatenate(runs, axis=-1)
+    return lists.library_of(mask).concatenate(runs, axis=-1)
 
 
 def _any_by_row_block(mask: Array, size: int) -> Array:

@@ -7,19 +7,19 @@ import numpy as np
 
 from cuflash._core.arrays import Array
 
-_PIXELS = 384  # along the longer side, at most
+PIXELS = 384  # along the longer side, at most
 _EMPTY, _FULL = np.array([238, 240, 243]), np.array([24, 88, 168])
 _SMALLEST_RULED_CELL = 6
 
 
 def draw_grid(shares: Array) -> bytes:
     """A cell for each number from 0 to 1, or a pixel for the mean of several if they are many."""
-    step = -(-max(shares.shape) // _PIXELS)
+    step = -(-max(shares.shape) // PIXELS)
     for _ in range(2):
         starts = np.arange(0, shares.shape[1], step)
         sizes = np.diff(starts, append=shares.shape[1])
         shares = (np.add.reduceat(shares, starts, axis=1) / sizes).T
-    cell = _PIXELS // max(shares.shape)
+    cell = PIXELS // max(shares.shape)
     colours = np.rint(_EMPTY + shares[..., None] * (_FULL - _EMPTY)).astype(np.uint8)
     pixels = colours.repeat(cell, axis=0).repeat(cell, axis=1)
     if cell >= _SMALLEST_RULED_CELL:

@@ -100,7 +100,7 @@ class Pairs:
 
     def visible(self) -> Bools:
         """The pairs that every mask lets through."""
-        variant, (queries, keys) = self.variant, self.shape[-2:]
+        variant = self.variant
         visible = np.ones(self.shape, bool)
         visible &= as_rows(self.queries.real) & as_columns(self.keys.real)
         visible &= self.example == as_columns(self.keys.example)
@@ -117,13 +117,23 @@ class Pairs:
         if variant.mask is not None:
             visible &= np.asarray(variant.mask)
         if variant.block_mask is not None:
-            height, width = variant.block_mask.block_size
-            grid = (*self.shape[:-2], -(-queries // height), -(-keys // width))
-            blocks = np.broadcast_to(variant.block_mask.blocks, grid)
-            visible &= blocks[..., np.arange(queries)[:, None] // height, np.arange(keys) // width]
+            visible &= self._in_live_blocks(variant.block_mask)
         if variant.mask_mod is not None:
             visible &= self.apply(variant.mask_mod, visible) != 0
         return visible
+
+    def _in_live_blocks(self, mask: Any) -> Bools:
+        (height, width), (*batch, heads, queries, keys) = mask.block_size, self.shape
+        count = -(-keys // width)
+        if getattr(mask, "indices", None) is None:
+            blocks = np.asarray(mask.blocks)
+        else:
+            blocks = (np.asarray(mask.indices)[..., None] == np.arange(count)).any(axis=-2)
+            blocks &= np.arange(count) < mask.key_blocks
+        if blocks.ndim > 2 and blocks.shape[-3] > 1:  # it may have an entry for each key head
+            blocks = blocks.repeat(heads // blocks.shape[-3], axis=-3)
+        blocks = np.broadcast_to(blocks, (*batch, heads, -(-queries // height), count))
+        return blocks[..., np.arange(queries)[:, None] // height, np.arange(keys) // width]
 
     def apply(self, mod: Any, where: Bools, watch: "Watch | None" = None, **more: Floats) -> Floats:
         """A mod's function, or its NumPy twin, at the pairs in `where`, and 0 at the others."""

@@ -123,7 +123,8 @@ def attention(
             q, k and v. Positions restart in each, and offsets and lengths are then (n,).
         segment_ids: (..., T), or a (q, kv) tuple: only equal ids attend.
         mask: bool, broadcastable to (..., H, T, S): True attends.
-        block_mask: A `cuflash.BlockMask`: only its live blocks attend.
+        block_mask: A `cuflash.BlockMask`: only its live blocks attend. `BlockMask.from_indices`
+            lets each query choose its own.
         softcap: c: each score s becomes c * tanh(s / c).
         bias: Broadcastable to (..., H, T, S), and added to the scores. -inf hides a key.
         alibi_slopes: float32 (H,): adds -slope * abs(p - j).
@@ -331,12 +332,12 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
     if isinstance(q, np.ndarray):
         return problem, arrays, words
     if os.environ.get("CUFLASH_DEBUG") == "1":
-        band = (name for name in arrays if problem.row(name).kind == "band")
-        check_bounds(problem, {name: to_host(arrays[name]) for name in band})
+        bounded = (x for x in arrays if problem.row(x).kind == "band" or x == "choices")
+        check_bounds(problem, {name: to_host(arrays[name]) for name in bounded})
     copies: dict[int, Array] = {}  # the two of a pair may be one array
     for name, array in [item for item in arrays.items() if isinstance(item[1], np.ndarray)]:
         if id(array) not in copies:
-            is_blocks = name == "blocks"  # which are uploaded only once
+            is_blocks = problem.row(name).keyword == "block_mask"  # which are uploaded only once
             copies[id(array)] = (
                 arguments["block_mask"]._beside(q) if is_blocks else upload(array, q)
             )

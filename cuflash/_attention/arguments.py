@@ -41,7 +41,7 @@ Take: TypeAlias = Callable[[str, Any], Array]
 
 _VALUES = {name: option.check for name, option in OPTIONS.items() if option.check}
 _VALUE_DEFAULTS = [DEFAULTS[name] for name in _VALUES]
-_HOST_DATA = (np.ndarray, np.generic, list, tuple, range, int, float, str)
+HOST_DATA = (np.ndarray, np.generic, list, tuple, range, int, float, str)
 _INT32 = -(2**31), 2**31 - 1
 
 
@@ -117,6 +117,8 @@ def _describe(
             "packed sequences need q, k and v without any, as (T, H, D)"
         )
     check_stored_scales(problem)
+    if problem.has("choices"):
+        _check_key_blocks(problem)
     for name, spec in problem.operands:
         _check_operand(problem, problem.row(name), spec)
     used = (each for each in problem.operands if problem.options.dropout or each[0] != "seed")
@@ -136,6 +138,11 @@ def _check_operand(problem: Problem, row: Operand, spec: ArraySpec) -> None:
         return
     core = tuple(map(problem.size, row.core))
     full = (*problem.batch_shape, *core) if row.by_example else core
+    hint = ""
+    if row.grouped and 1 < problem.kv_heads < problem.heads:
+        hint = f", or to that with Hkv = {problem.kv_heads} for H"
+        if shape[-3:-2] == (problem.kv_heads,):
+            shape = (*shape[:-3], problem.heads, *shape[-2:])
     fits = len(shape) <= len(full) and all(
         size in (1, needed) for size, needed in zip(shape[::-1], full[::-1], strict=False)
     )
@@ -143,7 +150,32 @@ def _check_operand(problem: Problem, row: Operand, spec: ArraySpec) -> None:
         axes = row.core if problem.packed else row.axes.split(", ")
         layout = "the batch shape" if axes == ["..."] else str(tuple(axes)).replace("'", "")
         verb = "broadcast to" if row.stretches else "be"
-        raise ValueError(f"{what} has shape {shape}; it must {verb} {layout} = {full}")
+        raise ValueError(f"{what} has shape {spec.shape}; it must {verb} {layout} = {full}{hint}")
+
+
+def _check_key_blocks(problem: Problem) -> None:
+    """A page table may have room for more keys than the mask knows of."""
+    given, needed = problem.options.key_blocks or 0, problem.size("S blocks")
+    if given > needed or (given < needed and not problem.pool):
+        width = (problem.options.block_size or (1, 1))[1]
+        holder = "the page_table has room for" if problem.pool else "k has"
+        raise ValueError(
+            f"block_mask chooses among {given} blocks of {width} keys, and {holder} {problem.keys} "
+            f"keys; give from_indices {'at most ' * bool(problem.pool)}keys={problem.keys}"
+        )
+    if not problem.spec("choices").shape:
+        raise ValueError("block_mask has indices of shape (); they must be (..., H, T blocks, n)")
+
+
+def host_integers(name: str, value: Any, hint: str = "") -> Array:
+    """Index data from the host, as an array of whatever width it needs."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of integers{hint}: {error}") from None
+    if array.size and array.dtype.kind not in "iu" and not is_integer(value):
+        raise TypeError(f"{name} has dtype {array.dtype}; it must hold 32-bit integers")
+    return array
 
 
 def check_window(window: Any) -> Reach:
@@ -255,9 +287,9 @@ class _Reader:
         if not isinstance(value, Blocks):
             kind = type(value).__name__
             raise TypeError(f"{keyword} is of type {kind}; it must be a cuflash.BlockMask")
-        on_host = isinstance(value.blocks, np.ndarray)
-        self.arrays["blocks"] = value.blocks if on_host else self._take(keyword, value.blocks)
-        self.options["block_size"] = value.block_size
+        name, array = "blocks" if value.key_blocks is None else "choices", value._blocks
+        self.arrays[name] = array if isinstance(array, np.ndarray) else self._take(keyword, array)
+        self.options |= {"block_size": value.block_size, "key_blocks": value.key_blocks}
 
     def mod(self, keyword: str, value: Any) -> None:
         spec, arrays = split_mod(as_mod(keyword, value))
@@ -278,15 +310,9 @@ class _Reader:
             raise TypeError(f"seed is {value!r}; it must be an integer, or a uint32 array (2,)")
 
     def _indices(self, keyword: str, value: Any) -> Array:
-        if not isinstance(value, _HOST_DATA):
+        if not isinstance(value, HOST_DATA):
             return self._take(keyword, value)
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError) as error:
-            hint = ", or a tuple of two" if KEYWORDS[keyword][1:] else ""
-            raise TypeError(f"{keyword} must be an array of integers{hint}: {error}") from None
-        if array.size and array.dtype.kind not in "iu" and not is_integer(value):
-            raise TypeError(f"{keyword} has dtype {array.dtype}; it must hold 32-bit integers")
+        array = host_integers(keyword, value, ", or a tuple of two" * bool(KEYWORDS[keyword][1:]))
         if array.dtype != np.int32:
             limits = (-MAX_Q_OFFSET, MAX_Q_OFFSET) if keyword == "q_offset" else _INT32
             bounds.check_range(keyword, array, *limits)

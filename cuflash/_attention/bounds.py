@@ -13,7 +13,9 @@ _OPEN = 2**32  # a side of the window that nothing reaches
 
 
 def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:
-    """Checks the values of those operands of the band that are `known`, as NumPy arrays."""
+    """Checks the values of the index data that is `known`, as NumPy arrays."""
+    if "choices" in known:
+        check_range(label("choices"), known["choices"], -1, (problem.options.key_blocks or 0) - 1)
     if "q_offset" in known:
         check_range("q_offset", known["q_offset"], -MAX_Q_OFFSET, MAX_Q_OFFSET)
     rows = {"q": problem.queries, "kv": problem.keys}

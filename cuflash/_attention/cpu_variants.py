@@ -103,10 +103,40 @@ class Sequence:
         seen = self.seen_keys(rows)
         # Weights are rounded by the tile, so those must be the kernels' tiles.
         early = (seen.start - self.keys.start) % TILE if self.problem.arithmetic.eight_bits else 0
-        for columns in _tiles(seen.start - early, seen.stop):
+        for columns in self._tiles_to_ask(rows, seen.start - early, seen.stop):
             visible = functools.reduce(np.logical_and, self._masks(rows, columns), np.True_)
             if visible.any():
                 yield columns, visible
+
+    def _tiles_to_ask(self, rows: slice, start: int, stop: int) -> Iterator[slice]:
+        """Those from `start` to `stop`. With lists of blocks, only those that touch one."""
+        options = self.problem.options
+        if not (options.block_size and "choices" in self.operands):
+            yield from _tiles(start, stop)
+            return
+        height, width = options.block_size
+        lists = tile_of(self.operands["choices"], _blocks_under(rows, height), slice(None))
+        blocks, done = np.unique(lists), start
+        for block in blocks[(blocks >= 0) & (blocks < options.key_blocks)].tolist():
+            first, end = max(block * width, done), min((block + 1) * width, stop)
+            for tile in range(first - (first - start) % TILE, end, TILE) if first < end else ():
+                done = tile + TILE
+                yield slice(tile, min(done, stop))
+
+    def _in_live_blocks(self, rows: slice, columns: slice, height: int, width: int) -> Array:
+        down, across = _blocks_under(rows, height), _blocks_under(columns, width)
+        if (count := self.problem.options.key_blocks) is None:
+            live = tile_of(self.operands["blocks"], down, across)
+        else:
+            lists = tile_of(self.operands["choices"], down, slice(None))
+            is_here = (lists >= across.start) & (lists < min(across.stop, count))
+            live = np.zeros((*lists.shape[:-1], across.stop - across.start + 1), bool)
+            np.put_along_axis(live, np.where(is_here, lists - across.start, -1), True, axis=-1)
+        if live.shape[-2] > 1:
+            live = live[..., _indices(rows) // height - down.start, :]
+        if live.shape[-1] > 1:
+            live = live[..., _indices(columns) // width - across.start]
+        return live.repeat(self.problem.block_group, axis=-3)
 
     def _masks(self, rows: slice, columns: slice) -> Iterator[Array]:
         operands, options, (left, right) = self.operands, self.problem.options, self._reach
@@ -121,11 +151,7 @@ class Sequence:
         if "mask" in operands:
             yield tile_of(operands["mask"], rows, columns)
         if options.block_size:
-            blocks = operands["blocks"]
-            for axis, span, size in zip((-2, -1), (rows, columns), options.block_size, strict=True):
-                if blocks.shape[axis] > 1:
-                    blocks = blocks[..., _indices(span) // size, *[slice(None)] * (-1 - axis)]
-            yield blocks
+            yield self._in_live_blocks(rows, columns, *options.block_size)
         if options.mask_mod:
             yield np.asarray(self._twin("mask_mod")(**at), bool)
 
@@ -290,6 +316,10 @@ def _philox(counter: Any, key: Array) -> tuple[Array, Array]:
 
 def _tiles(start: int, stop: int, size: int = TILE) -> Iterator[slice]:
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _blocks_under(span: slice, size: int) -> slice:
+    return slice(span.start // size, -(-span.stop // size))
 
 
 def _indices(span: slice) -> Array:

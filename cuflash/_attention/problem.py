@@ -68,6 +68,12 @@ class Problem(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
+    def block_group(self) -> int:
+        """How many query heads share an entry of the block mask's head axis, if it has several."""
+        shapes = (spec.shape for name, spec in self.operands if self.row(name).grouped)
+        return self.group if 1 < (1, 1, 1, *next(shapes, ()))[-3] < self.heads else 1
+
+    @property
     def is_wide(self) -> bool:
         return max(self.head_dim, self.value_dim) > NARROW_HEAD_DIM
 
@@ -120,6 +126,7 @@ class Problem(NamedTuple):
             "padded Dv": round_up(self.value_dim, self.column_unit),
             "T blocks": ceil_div(self.queries, rows),
             "S blocks": ceil_div(self.keys, columns),
+            "choices": (1, *self.spec("choices").shape)[-1] if self.has("choices") else 0,
             "n": self.sequences,
             "n + 1": self.sequences + 1,
             "pages": self.keys // self.pool[1] if self.pool else 0,

@@ -45,6 +45,7 @@ class Operand(NamedTuple):
     kind: Kind = ""
     keyword: str | None = ""  # that brings it, if not its name; None if only cuflash.jax passes it
     stretches: bool = False  # whether a core axis may be 1, or missing
+    grouped: bool = False  # whether "H" may also have an entry for each key head
     gradient: str | None = None
     flag: str | None = None  # the constant in problem.cuh that says that it is there
     element: str | None = None  # the alias there for its type, if that may vary
@@ -84,6 +85,7 @@ TENSORS = (
 """Those that the kernels read or write by tiles."""
 
 _SCORES, _BLOCKS = "..., H, T, S", "..., H, T blocks, S blocks"
+_LISTS = "..., H, T blocks, choices"  # of any length
 OPERANDS = (
     Operand("q_starts", "n + 1", _INDEX, "band", "cu_seqlens"),
     Operand("kv_starts", "n + 1", _INDEX, "band", "cu_seqlens"),
@@ -94,7 +96,8 @@ OPERANDS = (
     Operand("q_segments", "..., T", _INDEX, "rule", "segment_ids"),
     Operand("kv_segments", "..., S", _INDEX, "rule", "segment_ids"),
     Operand("mask", _SCORES, ("bool",), "rule", stretches=True),
-    Operand("blocks", _BLOCKS, ("bool",), "rule", "block_mask", stretches=True),
+    Operand("blocks", _BLOCKS, ("bool",), "rule", "block_mask", stretches=True, grouped=True),
+    Operand("choices", _LISTS, _INDEX, "rule", "block_mask", stretches=True, grouped=True),
     Operand(
         "bias",
         _SCORES,
@@ -154,7 +157,7 @@ ROWS |= {tangent(row, x): row for row in ROWS.values() if row.gradient for x in 
 
 
 KEYWORDS: dict[str, list[Operand]] = {}
-"""The operands that each argument brings. Two are a (q, kv) pair."""
+"""The operands that each argument brings: a (q, kv) pair, or one of a block mask's two forms."""
 for _row in OPERANDS:
     if _row.keyword is not None:
         KEYWORDS.setdefault(_row.keyword or _row.name, []).append(_row)
@@ -163,7 +166,8 @@ for _row in OPERANDS:
 def label(name: str) -> str:
     """What the caller knows an operand as."""
     keyword = (ROWS[name].keyword if name in ROWS else None) or name
-    return f"{keyword} for {name[0]}" if len(KEYWORDS.get(keyword, ())) == 2 else keyword
+    is_of_pair = keyword != name and name.startswith(("q_", "kv_"))
+    return f"{keyword} for {name[0]}" if is_of_pair else keyword
 
 
 def mod_array(option: str, argument: str, rank: int) -> Operand:
@@ -224,6 +228,8 @@ class Options(NamedTuple):
     # Of FP8 keys and values, if given as numbers on the host. Arrays are operands.
     k_scale: Annotated[float | None, Option()] = None
     v_scale: Annotated[float | None, Option()] = None
+    # With "choices": how many blocks they choose among. Any other index is no block.
+    key_blocks: Annotated[int | None, Option()] = None
 
 
 OPTIONS: dict[str, Option] = {

@@ -46,6 +46,8 @@ class Signature:
     def on(self, arrays: Sequence[Any]) -> CustomCall:
         specs = {n: ArraySpec(x.shape, x.dtype) for n, x in zip(self.operands, arrays, strict=True)}
         options = self.options._asdict()
+        if "choices" not in specs:  # a release that lacks them can then read the call
+            options.pop("key_blocks", None)
         call = CustomCall(self.operation, options, specs, self.results, self.mapped_axes)
         if _BITS not in specs:
             return call

@@ -7,12 +7,12 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, register_pytree_with_keys
 
-from cuflash._attention.blocks import Blocks
 from cuflash._block_mask import BlockMask
 from cuflash._mods import MODS, Forms, Function, ModSpec, forms_of
+
+_Sizes = tuple[tuple[int, int], int | None]
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,13 @@ def _unflatten_mod(kind: type, static: _Static, leaves: Any) -> Any:
     return mod
 
 
-def _flatten_blocks(mask: BlockMask) -> tuple[Any, tuple[int, int]]:
-    return [(GetAttrKey("blocks"), mask.blocks)], mask.block_size
+def _flatten_blocks(mask: BlockMask) -> tuple[Any, _Sizes]:
+    key = GetAttrKey("blocks" if mask.key_blocks is None else "indices")
+    return [(key, mask._blocks)], (mask.block_size, mask.key_blocks)
 
 
-def _unflatten_blocks(block_size: tuple[int, int], leaves: Any) -> BlockMask:
-    if isinstance(leaves[0], np.ndarray) and leaves[0].dtype == bool:
-        return BlockMask(leaves[0], block_size)  # which takes a copy that cannot change
-    mask = object.__new__(BlockMask)
-    Blocks.__init__(mask, leaves[0], block_size)
-    return mask
+def _unflatten_blocks(sizes: _Sizes, leaves: Any) -> BlockMask:
+    return BlockMask._unchecked(leaves[0], *sizes)
 
 
 def register() -> None:

@@ -15,7 +15,6 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from cuflash._attention.problem import Problem
-from cuflash._attention.schema import ROWS
 from cuflash.jax._arrays import Arrays, wide
 from cuflash.jax._call import CustomCall
 
@@ -38,9 +37,17 @@ def _roles(call: CustomCall) -> dict[str, list[str | None]]:
         axes = batch[: problem.mapped_axes if pooled else None]
         axes += [None] * (len(shape) - len(axes))
         if head := row.axis("H", "Hkv"):
-            axes[head] = "kv_heads" if "Hkv" in row.core and problem.group > 1 else "heads"
+            axes[head] = "kv_heads" if _key_head_axis(problem, name) else "heads"
         roles[name] = [role if size > 1 else None for role, size in zip(axes, shape, strict=True)]
     return roles
+
+
+def _key_head_axis(problem: Problem, name: str) -> int | None:
+    """Where an array has an entry for each key head, if query heads share those."""
+    row = problem.row(name)
+    if row.grouped and problem.block_group > 1:
+        return row.axis("H")
+    return row.axis("Hkv") if problem.group > 1 else None
 
 
 def _counts_examples(problem: Problem) -> bool:
@@ -94,7 +101,7 @@ class _Split:
         if self._over("heads") == self._over("kv_heads"):
             results = run(operands)
         else:
-            results = _on_one_key_head(run, operands, first_head // problem.group)
+            results = _on_one_key_head(problem, run, operands, first_head // problem.group)
         for name in results:  # a gradient is summed over the devices that share its primal
             used = set(itertools.chain(*self.spec(name)))
             if shared := sorted(set(itertools.chain(*self._axes.values())) - used):
@@ -107,9 +114,9 @@ class _Split:
         return jax.lax.axis_index(axes) if axes else 0
 
 
-def _on_one_key_head(run: _Run, operands: Arrays, head: Any) -> Arrays:
+def _on_one_key_head(problem: Problem, run: _Run, operands: Arrays, head: Any) -> Arrays:
     """With more devices than key heads, each holds them all and reads one."""
-    axes = {name: axis for name in operands if name in ROWS and (axis := ROWS[name].axis("Hkv"))}
+    axes = {name: axis for name in operands if (axis := _key_head_axis(problem, name))}
     own = {n: jax.lax.dynamic_slice_in_dim(operands[n], head, 1, axis) for n, axis in axes.items()}
     results = run(operands | own)
     is_own = (jnp.arange(operands["k"].shape[-2]) == head)[:, None]

@@ -43,7 +43,7 @@ def functions():
 
 def test_every_signature_has_the_schemas_keywords_and_defaults():
     declared = dict.fromkeys(KEYWORDS) | DEFAULTS | {"window": None}
-    del declared["block_size"]  # `block_mask` brings it
+    del declared["block_size"], declared["key_blocks"]  # `block_mask` brings them
     for function in functions():
         parameters = inspect.signature(function).parameters.values()
         assert {x.name: x.default for x in parameters if x.name not in NOT_OPTIONS} == declared
