@@ -52,6 +52,11 @@ class View(NamedTuple):
         ]
         return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
 
+    @property
+    def extent(self) -> int:
+        """How many elements a row-major array has room for, with any padding of its rows."""
+        return self.shape[0] * self.strides[0] // self.itemsize if self.shape else 1
+
     def with_axes(self, axes: Iterable[int]) -> Self:
         """Only these, in this order."""
         kept = [(self.shape[axis], self.strides[axis]) for axis in axes]

@@ -2,14 +2,18 @@
 #pragma once
 #include "hopper/tile.cuh"
 
+// The blocks on a multiprocessor. One math warpgroup alone would leave the tensor cores idle during
+// its exponentials.
+constexpr int kResident = kThreads == 2 * kGroupThreads ? 2 : 1;
+
 // Runs `produce()` on one thread and `compute(group)` on each math warpgroup, having moved nearly
 // all the block's registers to the second. The producer's other warps, 1 to 3, run `assist(warp)`.
 template <int kMathGroups, int kProducerRegisters, bool kAllAssist = false, class Produce,
           class Compute, class Assist>
 DEVICE void specialise(Produce produce, Compute compute, Assist assist) {
-  static_assert(kThreads == (1 + kMathGroups) * kGroupThreads && kMathGroups >= 2);
+  static_assert(kThreads == (1 + kMathGroups) * kGroupThreads);
   // The registers of one thread from each group, at launch.
-  constexpr int kPool = 512 / (1 + kMathGroups) / 8 * 8 * (1 + kMathGroups);
+  constexpr int kPool = 512 / kResident / (1 + kMathGroups) / 8 * 8 * (1 + kMathGroups);
   const int group = warp_uniform(threadIdx.x / kGroupThreads);
   if (group == 0) {
     shrink_registers<kProducerRegisters>();

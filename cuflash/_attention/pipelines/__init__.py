@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 from cuflash._attention.pipelines import (
     decode,
     eight_bit_forward,
+    gathered_backward,
+    gathered_forward,
     hopper,
     hopper_backward,
     hopper_forward,
@@ -46,6 +48,8 @@ FAMILIES = {"hopper": hopper.refusal, "portable": portable.refusal}
 
 PIPELINES = (
     Pipeline(eight_bit_forward, "forward", ("hopper",), hopper.can_load, eight_bits=True),
+    Pipeline(gathered_forward, "forward", ("hopper", "portable")),
+    Pipeline(gathered_backward, "backward", ("hopper", "portable")),
     Pipeline(wide_forward, "forward", ("hopper",), hopper.can_load, lambda call: True),
     Pipeline(wide_backward, "backward", ("hopper",), hopper.can_load),
     Pipeline(decode, "forward", ("hopper", "portable"), shares_rows=decode.shares_rows),

@@ -37,15 +37,19 @@ _FP8_KEYS = 128  # or a step's fixed cost would weigh twice as much on each byte
 _STAGES = (4, 3, 2)
 
 
-def _suits(call: Planning) -> bool:
-    """Whether to use this kernel rather than the family's own."""
+def has_few_queries(call: Planning) -> bool:
+    """And saves no state, for a backward pass must rebuild the scores' very bits."""
     problem = call.problem
     if problem.pool:
         return problem.share != "long"
-    if problem.queries > _MOST_QUERIES or problem.packed:
-        return False
-    if "stats" in call.views:  # a backward pass must rebuild the scores' very bits
-        return False
+    return problem.queries <= _MOST_QUERIES and not problem.packed and "stats" not in call.views
+
+
+def _suits(call: Planning) -> bool:
+    """Whether to use this kernel rather than the family's own."""
+    problem = call.problem
+    if problem.pool or not has_few_queries(call):
+        return has_few_queries(call)
     if problem.has("blocks") and call.policy.frugal:  # with no map, it would read empty blocks
         return False
     heads = math.prod(problem.batch_shape) * problem.heads
@@ -120,7 +124,7 @@ def configs(call: Planning) -> list[Tiles] | Refusal:
     rows = call.problem.group * _usual_queries(call)
     rows = next((size for size in _SHAPES if rows <= size), max(_SHAPES))
     shapes = _SHAPES[rows]
-    if call.problem.is_fp8 and rows < max(_SHAPES):
+    if call.problem.is_fp8 and rows < max(_SHAPES) and call.grain[1] >= _FP8_KEYS:
         shapes = ((rows, _FP8_KEYS, 4), *shapes)
     if split.by_segments(call.problem):  # no two warps may share a row
         shapes = tuple(shape for shape in shapes if shape[0] == SLAB_ROWS * shape[2])
@@ -156,7 +160,7 @@ def plan(call: Planning, tiles: Tiles) -> None:
     together = 1 if tiles.keeps_up_alone(call) else tiles.blocks_together(call)
     values: Value = call.problem_values()
     with shares.preparing(builder, problem):
-        if not call.policy.frugal:
+        if call.features.listed or not call.policy.frugal:
             values = call.map_tiles(tiles.rows, tiles.columns, key_rows=False, packs_heads=True)
         pieces = split.for_decoding(call, tiles.rows, together)
     kernel = call.kernel(

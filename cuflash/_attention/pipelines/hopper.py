@@ -2,6 +2,7 @@
 
 import math
 
+from cuflash._attention.pipelines.portable import RESERVED_BYTES
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.pages import cache
 from cuflash._attention.problem import Problem
@@ -35,6 +36,16 @@ def refusal(problem: Problem, device: Device) -> Refusal | None:
 def threads(rows: int) -> int:
     """The producer's warpgroup, and one for each GROUP_ROWS of a tile."""
     return (1 + rows // GROUP_ROWS) * _GROUP_THREADS
+
+
+def resident(rows: int) -> int:
+    """The blocks on a multiprocessor, as in hopper/roles.cuh."""
+    return 2 if rows == GROUP_ROWS else 1
+
+
+def room(rows: int) -> int:
+    """The shared memory of each."""
+    return (HOPPER_SHARED_BYTES + RESERVED_BYTES) // resident(rows) - RESERVED_BYTES
 
 
 def used_dims(call: Planning) -> tuple[int, int]:
@@ -109,10 +120,10 @@ def _panel_columns(tile_columns: int) -> int:
     return 32 if tile_columns % 64 else 64
 
 
-def score_tile_bytes(call: Planning, queries: int, keys: int, stages: int, others: int) -> int:
-    """Of sources/score_tiles.cuh. It is 0 unless the bias suits that, and fits beside `others`."""
+def score_tile_bytes(call: Planning, queries: int, keys: int, stages: int, spare: int) -> int:
+    """Of sources/score_tiles.cuh. It is 0 unless the bias suits that, and fits in `spare` bytes."""
     bias, size = call.views.get("bias"), 2 * queries * keys * stages
-    if bias is None or call.problem.packed or keys % 32 or others + size > HOPPER_SHARED_BYTES:
+    if bias is None or call.problem.packed or keys % 32 or size > spare:
         return 0
     suits = bias.itemsize == 2 and staging.has_aligned_rows(bias) and bias.strides[-2] > 0
     return size if suits and _score_planes(bias).total <= MAX_PLANES else 0

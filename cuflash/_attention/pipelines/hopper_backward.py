@@ -10,7 +10,7 @@ from cuflash._attention.planning import dbias
 from cuflash._attention.planning.backward import TiledPass, plan_passes, slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Constants, Refusal, Value, round_up
+from cuflash._core.plan import Constants, Refusal, Value, round_up
 from cuflash._core.view import Pointer
 
 _DS_STAGES = 2
@@ -38,7 +38,8 @@ class BackwardPass(TiledPass):
 
     def score_bytes(self, call: Planning) -> int:
         gap = 1024 * (not self.fuses_dq)  # which aligns them, after the stages of dS that are none
-        sizes = self.queries, self.keys, self.score_stages, self._usual_bytes(call) + gap
+        spare = hopper.room(self.rows) - self._usual_bytes(call) - gap
+        sizes = self.queries, self.keys, self.score_stages, spare
         return (size := hopper.score_tile_bytes(call, *sizes)) and size + gap
 
     def _usual_bytes(self, call: Planning) -> int:
@@ -76,7 +77,7 @@ class BackwardPass(TiledPass):
         names, head_dim, value_dim = self.operands, call.head_dim, call.value_dim
         call.builder.launch(
             kernel,
-            min(schedule.works, call.device.multiprocessors),
+            min(schedule.works, call.device.multiprocessors * hopper.resident(self.rows)),
             score_rows=hopper.tma_tensor(call, names["score_rows"], self.rows, head_dim),
             value_rows=hopper.tma_tensor(call, names["value_rows"], self.rows, value_dim),
             score_columns=hopper.tma_tensor(call, names["score_columns"], self.columns, head_dim),
@@ -117,7 +118,8 @@ def configs(call: Planning) -> list[Passes] | Refusal:
 
 def by_rule(call: Planning) -> Passes | None:
     """As few passes as keep their accumulators in registers."""
-    if call.head_dim <= 128 and call.may_sum_dq and (fused := _widest(call, "qkv")):
+    may_fuse = call.head_dim <= 128 and call.may_sum_dq and call.grain[1] > GROUP_ROWS
+    if may_fuse and (fused := _widest(call, "qkv")):
         return Passes([fused])
     # With more than 128 sums, S and dP would be so narrow that two passes are faster.
     together = sum_registers(call, "kv") <= 128 and _widest(call, "kv")
@@ -134,17 +136,22 @@ def _widest(call: Planning, gradients: str) -> BackwardPass | None:
         has_mod = len(gradients) == 1 and call.problem.options.score_mod is not None
         scatters = _sums_dbias(call, gradients) and not dbias.own_step(call.builder, call.problem)
         budget -= 16 * (scatters or has_mod or call.features.scales_vary)
-    fitting = (width for width in widths if column_registers(call, gradients) * width <= budget)
-    return next((one for width in fitting for one in rings(call, gradients, width)), None)
+    tallest, widest = call.grain[:: 1 if gradients == "q" else -1]
+    if call.features.listed or widest == 64:  # so that tiles end where blocks do
+        widths = tuple(width for width in widths if widest % width == 0)
+    fitting = [width for width in widths if column_registers(call, gradients) * width <= budget]
+    heights = (GROUP_ROWS, 128) if tallest == GROUP_ROWS and call.head_dim <= 128 else (128,)
+    shapes = ((width, rows) for rows in heights for width in fitting)
+    return next((one for shape in shapes for one in rings(call, gradients, *shape)), None)
 
 
-def rings(call: Planning, gradients: str, columns: int) -> Iterator[BackwardPass]:
+def rings(call: Planning, gradients: str, columns: int, rows: int = 128) -> Iterator[BackwardPass]:
     """The pass with each depth of rings that fits: with score tiles first, then deepest first."""
     depths = ((2, 3, 3), (2, 2, 2), (1, 2, 2), *[(1, 2, 1)] * (columns <= 64))
-    each = (BackwardPass(gradients, 128, columns, *stages) for stages in depths)
+    each = (BackwardPass(gradients, rows, columns, *stages) for stages in depths)
     # A fused dQ must hold its keys into the next work.
     holding = (one for one in each if one.row_stages > 1 or not one.fuses_dq)
-    fitting = (one for one in holding if one.shared_bytes(call) <= HOPPER_SHARED_BYTES)
+    fitting = (one for one in holding if one.shared_bytes(call) <= hopper.room(rows))
     yield from sorted(fitting, key=lambda one: not one.score_bytes(call))
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cuflash._attention.pipelines import hopper, tile_table
-from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS
+from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.pages import can_gather, gathers, page_table
 from cuflash._attention.problem import Problem
-from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, Value, round_up
+from cuflash._core.plan import Refusal, Value, round_up
 
 
 class ForwardTiles(NamedTuple):
@@ -27,13 +27,13 @@ class ForwardTiles(NamedTuple):
         return self._usual_bytes(call) + self.score_bytes(call)
 
     def score_bytes(self, call: Planning) -> int:
-        sizes = self.rows, self.columns, self.kv_stages, self._usual_bytes(call)
-        return hopper.score_tile_bytes(call, *sizes)
+        spare = hopper.room(self.rows) - self._usual_bytes(call)
+        return hopper.score_tile_bytes(call, self.rows, self.columns, self.kv_stages, spare)
 
     def output_bytes(self, call: Planning) -> int:
         """Of the tile that O leaves through. It is 0 unless that fits in room left unused."""
         size = 2 * self.rows * call.value_dim
-        fits = self._usual_bytes(call) + size <= HOPPER_SHARED_BYTES
+        fits = self._usual_bytes(call) + size <= hopper.room(self.rows)
         return size if fits and not self.score_bytes(call) else 0
 
     def _usual_bytes(self, call: Planning) -> int:
@@ -78,14 +78,19 @@ def by_rule(call: Planning) -> ForwardTiles | None:
     widths: tuple[int, ...] = (128, 112, 96, 80) if call.value_dim <= 192 else (80,)
     if call.arithmetic.refines:  # P then takes as many registers as S
         widths = tuple(n for n in (128, 96, 64) if call.value_dim // 2 + n <= FRAGMENT_REGISTERS)
-    take_turns = 64 < call.value_dim <= 128
-    return next((tiles for n in widths for tiles in rings(call, 128, n, take_turns)), None)
+    tallest, widest = call.grain
+    if call.features.listed or widest == 64:  # so that tiles end where blocks do
+        widths = tuple(n for n in (128, 64) if n <= min(widest, widths[0]))
+    shapes = [(128, n, 64 < call.value_dim <= 128) for n in widths]
+    if tallest == GROUP_ROWS and call.value_dim <= 128:
+        shapes = [(GROUP_ROWS, 64, False), *shapes]
+    return next((tiles for shape in shapes for tiles in rings(call, *shape)), None)
 
 
 def rings(call: Planning, rows: int, columns: int, take_turns: bool) -> Iterator[ForwardTiles]:
     """The tile with each depth of rings that fits: with score tiles first, then deepest first."""
     each = (ForwardTiles(rows, columns, *x, take_turns) for x in ((2, 3), (2, 2), (1, 2)))
-    fitting = (tiles for tiles in each if tiles.shared_bytes(call) <= HOPPER_SHARED_BYTES)
+    fitting = (tiles for tiles in each if tiles.shared_bytes(call) <= hopper.room(rows))
     yield from sorted(fitting, key=lambda tiles: not tiles.score_bytes(call))
 
 
@@ -118,7 +123,8 @@ def plan(call: Planning, tiles: ForwardTiles) -> None:
     )
     problem = call.map_tiles(tiles.rows, tiles.columns, key_rows=False)
     schedule = call.schedule(tiles.rows, key_rows=False).split(pieces.most)
-    most = schedule.works if call.policy.frugal else call.device.multiprocessors
+    together = call.device.multiprocessors * hopper.resident(tiles.rows)
+    most = schedule.works if call.policy.frugal else together
     counter = call.builder.zeros(4) if schedule.works > most else None
     call.builder.launch(
         replace(kernel, starts_early=call.problem.share == "long"),

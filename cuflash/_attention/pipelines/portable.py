@@ -10,7 +10,7 @@ from cuflash._core.formats import HALVES
 from cuflash._core.plan import Constants, Device, Refusal
 
 _LEAST_SHARED_BYTES = 99 * 1024
-_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
+RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
 _LINE_BYTES = 16
 TIGHT_BUDGET = 160  # see register_budget
 BLACKWELL = 100  # from this architecture on, the same code takes more registers
@@ -61,8 +61,8 @@ def tile_constants(call: Planning, in_place: bool = False) -> Constants:
 
 def resident_blocks(call: Planning, tiles: Tiles) -> int:
     """How many a multiprocessor's shared memory holds."""
-    room = call.device.shared_bytes + _RESERVED_BYTES
-    return room // (tiles.shared_bytes(call) + _RESERVED_BYTES)
+    room = call.device.shared_bytes + RESERVED_BYTES
+    return room // (tiles.shared_bytes(call) + RESERVED_BYTES)
 
 
 def choose(call: Planning, candidates: Iterable[_Tiles], budget: int) -> _Tiles | None:

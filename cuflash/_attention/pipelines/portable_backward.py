@@ -77,6 +77,7 @@ def configs(call: Planning) -> list[list[BackwardPass]] | Refusal:
     for gradients in groups:
         for span in spans.cut(call, call.value_dim if gradients == "v" else call.head_dim):
             each = (BackwardPass(gradients, *x, stages, span) for x in shapes for stages in (2, 1))
+            each = (x for x in each if x.queries <= call.grain[0] and x.keys <= call.grain[1])
             if (chosen := choose(call, each, register_budget(call))) is None:
                 return "no tile of the portable backward pass fits in shared memory"
             passes.append(chosen)

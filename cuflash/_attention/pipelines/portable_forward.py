@@ -55,9 +55,12 @@ def _tiles(call: Planning, pieces: int) -> ForwardTiles | None:
     widest = 128 if roomy and call.value_dim > 32 and not call.problem.pool else 64
     if call.problem.is_fp8:  # and so does widening
         widest = 64 if call.value_dim < 192 else 32
+    tallest, widest = call.grain[0], min(widest, call.grain[1])
     shapes = _SHAPES if call.element in HALVES else _FLOAT_SHAPES
     candidates = (ForwardTiles(*shape, pieces) for shape in shapes)
-    return choose(call, (tiles for tiles in candidates if tiles.columns <= widest), budget)
+    return choose(
+        call, (x for x in candidates if x.rows <= tallest and x.columns <= widest), budget
+    )
 
 
 def plan(call: Planning, tiles: ForwardTiles) -> None:

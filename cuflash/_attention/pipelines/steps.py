@@ -1,9 +1,10 @@
-"""What the planners of jvp.cu and hvp.cu share: the tiles of steps.cuh."""
+"""What the planners of the kernels that are built on steps.cuh share: its tiles."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cuflash._attention.pipelines.hopper import FRAGMENT_REGISTERS
 from cuflash._attention.pipelines.portable import (
     TIGHT_BUDGET,
     choose,
@@ -14,12 +15,14 @@ from cuflash._attention.pipelines.portable import (
 from cuflash._attention.planning.backward import slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._core.formats import HALVES
-from cuflash._core.plan import WARP_THREADS, Refusal, Value, round_up
+from cuflash._core.plan import WARP_THREADS, Constants, Kernel, Refusal, Value, round_up
 
 # Rows and columns, fastest first on a Hopper GPU. The first that fills a multiprocessor with warps
 # is taken, and two small blocks fill each other's pauses. Wide heads leave room for only one.
 _NARROW_SHAPES = ((64, 128), (64, 64), (64, 32))
 _SHAPES = ((128, 64), (128, 32), (128, 16), (64, 64), (64, 32), (64, 16), (32, 16))
+_GATHERED_SHAPES = ((64, 64), (64, 32), (64, 16), (32, 16))
+_SHORT_WALK = 2  # steps, in which a second stage gains less than the blocks that it crowds out
 _NARROW = 64
 _WGMMA_ROWS = 64
 _WIDEST_WGMMA = 128  # beyond it the sums spill, and wgmma cannot work on spilled ones
@@ -36,6 +39,7 @@ class Load(NamedTuple):
     sums: int  # and of the results
     fragments: int  # how many matrices of scores a step has
     reads_stats: bool = False
+    gathers: bool = False  # whether it notes its tiles' queries
     crowded: bool = False  # whether its work between products takes many registers
 
 
@@ -61,11 +65,13 @@ class Steps:
         slabs = 2 * load.reads_stats * (columns if load.key_rows else self.rows) // SLAB_ROWS
         stats = round_up(slabs * slab_stats_bytes(call.real_bytes), _TILE_ALIGNMENT)
         kept = kept_bytes(call, self.rows, *load.kept, in_place=call.problem.is_wide)
-        return kept + columns * load.streamed * call.element.bytes + stats
+        queries = load.gathers * 4 * (3 * max(self.columns, 32) if load.key_rows else self.rows)
+        streamed = columns * load.streamed * call.element.bytes
+        return kept + streamed + stats + round_up(queries, _TILE_ALIGNMENT)
 
-    def launch(self, call: Planning, constants: dict[str, int], **params: Value) -> None:
-        key_rows, wgmma = self.load.key_rows, _uses_wgmma(call)
-        kernel = call.kernel(
+    def kernel(self, call: Planning, constants: Constants) -> Kernel:
+        wgmma = _uses_wgmma(call)
+        return call.kernel(
             self.load.file,
             threads=self.warps * WARP_THREADS,
             shared_bytes=self.shared_bytes(call),
@@ -75,8 +81,11 @@ class Steps:
             kStages=self.stages,
             kColumns=self.columns,
             **constants,
-            **call.features.long_sums(key_rows=key_rows),
         )
+
+    def launch(self, call: Planning, constants: dict[str, int], **params: Value) -> None:
+        key_rows = self.load.key_rows
+        kernel = self.kernel(call, {**constants, **call.features.long_sums(key_rows=key_rows)})
         schedule = call.schedule(self.rows, key_rows=key_rows)
         call.builder.launch(
             kernel,
@@ -89,7 +98,8 @@ class Steps:
 
 
 def _uses_wgmma(call: Planning) -> bool:
-    return call.builder.family == "hopper" and max(call.head_dim, call.value_dim) <= _WIDEST_WGMMA
+    is_narrow = max(call.head_dim, call.value_dim) <= _WIDEST_WGMMA and not call.problem.is_wide
+    return call.builder.family == "hopper" and is_narrow
 
 
 def fit(call: Planning, load: Load, most_columns: int = 128) -> Steps | Refusal:
@@ -108,3 +118,18 @@ def fit(call: Planning, load: Load, most_columns: int = 128) -> Steps | Refusal:
         f"head dims of {call.problem.head_dim} and {call.problem.value_dim} in "
         f"{call.problem.dtype} leave no tile of this derivative room in shared memory"
     )
+
+
+def fit_gathered(call: Planning, load: Load, columns: int) -> Steps | Refusal:
+    """For walks of so many `columns`. Those are short, so small blocks hide each other's loads."""
+    budget = FRAGMENT_REGISTERS if _uses_wgmma(call) else TIGHT_BUDGET
+    if call.features.needs_registers or call.arithmetic.refines:
+        budget = min(budget, TIGHT_BUDGET)
+    widest = min(round_up(columns, 32), 64 if call.element in HALVES else 32)
+    each = (
+        Steps(load, rows, width, stages)
+        for rows, width in _GATHERED_SHAPES
+        for stages in ((2, 1) if columns > _SHORT_WALK * width else (1,))
+        if width <= widest and not (_uses_wgmma(call) and rows % _WGMMA_ROWS)
+    )
+    return choose(call, each, budget) or "no tile of the gathered kernels fits in shared memory"

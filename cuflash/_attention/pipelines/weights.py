@@ -59,6 +59,7 @@ def plan(call: Planning, tiles: Tiles) -> None:
         **call.tensors("q", "weights"),
         k=cache(call, "k"),
         pages=page_table(call),
-        problem=call.problem_values(),
+        problem=call.problem_values()
+        | (call.lister.for_the_rule() if call.features.listed else {}),
         schedule=schedule._asdict(),
     )

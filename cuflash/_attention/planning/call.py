@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from cuflash._attention.planning import shares, tile_map
+from cuflash._attention.planning import lists, shares, tile_map
 from cuflash._attention.planning.features import Features
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import ROWS
@@ -23,7 +23,7 @@ from cuflash._core.view import Pointer, View
 SLAB_ROWS = 16
 
 _COHORT_SHARE_OF_L2 = 1 / 8  # two are in use at a time, and each half of an H100's L2 keeps a copy
-_TALLEST_TILE = 128
+_TALLEST_TILE, _FINE = 128, 64
 _WASTED_SCRATCH_BYTES = 2**28
 
 
@@ -128,14 +128,38 @@ class Planning:
     def map_tiles(
         self, rows: int, columns: int, *, key_rows: bool, packs_heads: bool = False
     ) -> dict[str, Value]:
-        """The same for one that does. Under visibility rules, this first plans summarise.cu."""
+        """The same for one that does. Under visibility rules, this first plans its map or lists."""
         values = self.problem_values()
         if not self.features.sparse:
             return values
         length = self.problem.keys if key_rows else self.problem.queries
         lines = self.slots(length * (self.problem.group if packs_heads else 1), rows)
+        if self.features.listed and key_rows:
+            of_queries = lists.Lines(columns, rows, self.slots(self.problem.queries, columns))
+            return self.lister.for_walks(of_queries, lines)
+        if self.features.listed:
+            return self.lister.for_walks(
+                lists.Lines(rows, columns, lines, False, packs_heads), None
+            )
         summary = tile_map.Summary(self.builder, self.problem, self.features, self.kernel, values)
         return summary.plan(tile_map.Tiling(rows, columns, key_rows, lines, packs_heads))
+
+    @property
+    def lister(self) -> lists.Lister:
+        shared = self.features, self.kernel, self.problem_values()
+        return lists.Lister(self.builder, self.problem, self.views["choices"], *shared)
+
+    @property
+    def grain(self) -> tuple[int, int]:
+        """The most queries and keys that a tile should have, so as to fit a block mask's blocks.
+
+        Finer tiles make a larger map. Under still finer bools, they would mostly be mixed anyway.
+        """
+        listed, sides = self.features.listed, self.problem.options.block_size or (0, 0)
+        fine = [
+            x % _TALLEST_TILE if listed else x == _FINE and not self.policy.frugal for x in sides
+        ]
+        return _FINE if fine[0] else _TALLEST_TILE, _FINE if fine[1] else _TALLEST_TILE
 
     def slots(self, rows: int, unit: int, gap: int = 1) -> int:
         """How many units cover a head's rows, in whole gaps (see `first_slot` in sequence.cuh)."""

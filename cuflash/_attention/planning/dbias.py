@@ -24,6 +24,7 @@ def own_step(builder: PlanBuilder, problem: Problem) -> int | None:
     is_dense = shape[-2:] == sides and min(sides) >= SLAB_ROWS and not problem.packed
     has_vectors = builder.device.arch >= 90 and problem.arithmetic.real is FLOAT32
     may_differ = not (problem.options.deterministic or builder.policy.frugal)
+    is_dense = is_dense and not problem.has("choices")  # whose tiles may be gathered
     return ADD_SQUARES if is_dense and has_vectors and may_differ else None
 
 

@@ -66,6 +66,7 @@ class Features:
         self.ragged, self.sparse, self.changes_scores = (
             x in kinds for x in ("band", "rule", "logit")
         )
+        self.listed = problem.has("choices")  # whether walks follow lists, and not a map
         # Whether the work between products is much more than a plain softmax's.
         self.needs_registers = self.changes_scores or "weight" in kinds
         self.only_band = not (self.needs_registers or self.sparse)
@@ -84,6 +85,7 @@ class Features:
             "kMapped": problem.mapped_axes > 0 and not self.only_band,
             "kRagged": self.ragged,
             "kSparse": self.sparse,
+            **({"kListed": True} if self.listed else {}),
             "kPackedPages": problem.packed and problem.pool is not None,
             "kScalesVary": self.scales_vary,
             "kBiasIsContiguous": bias is not None and bias.strides[-1] == bias.itemsize,
@@ -117,6 +119,11 @@ class Features:
         return by_example, by_head
 
     @property
+    def rules(self) -> int:
+        """How many there are."""
+        return sum(row.kind == "rule" for row in self._in_use)
+
+    @property
     def mod_operands(self) -> list[str | None]:
         """The operand behind each of `mod_arguments`, or None for a scalar."""
         return [argument.operand for argument in self._mod_arguments]
@@ -144,6 +151,9 @@ class Features:
             "pads_alike": problem.pads_alike,
             "packed_sequences": problem.sequences,
             "block_size": options.block_size and [min(size, _OPEN) for size in options.block_size],
+            "block_group": problem.block_group,
+            "key_blocks": options.key_blocks,
+            "choice_count": problem.size("choices"),
             "host_seed": Pointer(HOST_SEED)
             if options.dropout and not problem.has("seed")
             else None,
@@ -168,8 +178,8 @@ class Features:
             "scale_over_softcap": softcap and max(-3e38, min(scale / softcap, 3e38)),
         }
 
-    def array(self, name: str, rank: int = 3) -> dict[str, Value]:
-        view = self._views[name]
+    def array(self, name: str, rank: int = 3, stand_in: View | None = None) -> dict[str, Value]:
+        view = stand_in or self._views[name]
         core = view.strides[len(self._problem.batch_shape) :]
         return {
             "data": view.start,

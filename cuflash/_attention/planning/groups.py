@@ -33,6 +33,8 @@ def can_split(call: Planning) -> bool:
 def split_pays(call: Planning, tile_rows: int) -> bool:
     """Whether a work for each query head should finish sooner."""
     problem, device = call.problem, call.device
+    if call.features.listed:  # some keys are chosen far more than others
+        return True
     group, tiles = problem.group, ceil_div(problem.keys, tile_rows)
     works = call.examples * problem.kv_heads * tiles
     lower, upper = problem.band

@@ -52,6 +52,8 @@ def prefill_pieces(call: Planning, tile_rows: int, blocks_together: int = 1) -> 
     problem = call.problem
     if problem.packed or problem.options.deterministic or call.policy.frugal:
         return 1
+    if call.features.listed:  # whose walks are short
+        return 1
     longest = _keys_in_sight(problem, tile_rows)
     walked = visible_pairs(problem) * ceil_div(problem.queries, tile_rows) // problem.queries
     excess = longest * call.device.multiprocessors // max(walked, 1)  # over a fair share
@@ -91,12 +93,19 @@ def for_decoding(
         return _evenly(call, units, pieces, _FIXED_KEYS)
     if call.policy.frugal:
         return _evenly(call, units, 1)
+    if call.features.listed:  # then the lists tell the work, and not the lengths
+        width = (problem.options.block_size or (1, 1))[1]
+        keys = min(keys, problem.size("choices") * width * problem.queries)
     most = min(ceil_div(keys, _LEAST_DECODE_KEYS), _MOST_PIECES)
     waves = waves or (_CROWDED_WAVES if is_crowded(call) else _BALANCED_WAVES)
     target = int(waves * (multiprocessors // problem.kv_heads))
-    if lengths_differ(call) and min(target, most) > 1:
+    if lengths_differ(call) and min(target, most) > 1 and not call.features.listed:
         return _balanced(call, units, most, target)
-    blocks = call.examples * problem.kv_heads * ceil_div(rows, tile_rows)
+    blocks = (
+        call.examples
+        * problem.kv_heads
+        * max(ceil_div(rows, tile_rows), call.features.listed * problem.sequences)
+    )
     pieces = max(1, multiprocessors * blocks_together // blocks)
     while blocks * pieces < _FULL_ENOUGH * round_up(blocks * pieces, multiprocessors):
         pieces += 1

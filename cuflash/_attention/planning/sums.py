@@ -39,7 +39,7 @@ class Sums(NamedTuple):
 
     def finish(self, call: Planning, name: str) -> None:
         """Plans sums_finish.cu, which writes the gradient of this name."""
-        size, element = math.prod(call.views[name].shape), FORMATS[call.problem.spec(name).dtype]
+        size, element = call.views[name].extent, FORMATS[call.problem.spec(name).dtype]
         kernel = call.builder.kernel(
             "attention/passes/sums_finish.cu",
             {"Gradient": element.cuda},

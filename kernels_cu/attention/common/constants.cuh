@@ -26,6 +26,12 @@ constexpr bool kHighPrecision = PLANNED_OR(false);
 // Whether a tile's rows are the queries of all the heads that share a key head (work.cuh).
 constexpr bool kPacksHeads = PLANNED_OR(false);
 
+// Whether a tile's rows, or its columns, are queries from all over the sequence
+// (lists/gathering.cuh).
+constexpr bool kGatheredRows = PLANNED_OR(false);
+constexpr bool kGatheredColumns = PLANNED_OR(false);
+constexpr bool kGathered = kGatheredRows || kGatheredColumns;
+
 // Whether a forward work visits only one piece of its keys, and leaves a part (partials.cuh).
 constexpr bool kSplitKeys = PLANNED_OR(false);
 

@@ -58,10 +58,11 @@ DEVICE Real score_gradient_of(Real p, Real difference) { return p * difference; 
 template <bool kKeyRows>
 struct FragmentDropout {
   const Problem& problem;
-  const Dropout dropout;
+  const Slab& slab;
+  const Dropout dropout = {problem, slab.corner<kKeyRows>(problem)};
 
   DEVICE bool keeps(int i) const {
-    return !kDropout || dropout.keeps(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
+    return !kDropout || dropout.keeps(slab.apart(queries_on<kKeyRows>(i)), keys_on<kKeyRows>(i));
   }
   DEVICE Real of(Real x, bool kept) const {
     return !kDropout ? x : kept ? x * problem.keep_scale : 0;
@@ -75,10 +76,10 @@ DEVICE void training_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Sla
                               const Problem& problem, const Slab& slab) {
   const FragmentStats<kKeyRows, kValues> stats = {slab_stats};
   const Position corner = slab.corner<kKeyRows>(problem);
-  const FragmentDropout<kKeyRows> dropout = {problem, {problem, corner}};
+  const FragmentDropout<kKeyRows> dropout = {problem, slab};
   const Visibility<kKeyRows, kValues> visible(problem, slab);
   BiasGradient dbias(problem, corner);
-  Training<kKeyRows, kValues> training(problem, corner);
+  Training<kKeyRows, kValues> training(problem, slab);
   const auto finish_values = [&](bool is_plain) __attribute__((always_inline)) {
     for_each_logit(s, visible, problem, slab, [&](int i, const Logit& logit) {
       if (!is_plain && i % 4 == 0) __syncwarp();  // or statistics would be loaded far ahead
@@ -88,7 +89,8 @@ DEVICE void training_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Sla
           score_gradient_of(p, dropout.of(dp[i], dropout.keeps(i)) - stats.delta(i));
       training.for_each([&](auto& terms) { terms.set(i, logit, dlogit); });
       dp[i] = through(logit.mod_slope, dlogit);
-      dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], is_plain || visible[i]);
+      dbias.add(slab.apart(queries_on<kKeyRows>(i)), keys_on<kKeyRows>(i), dp[i],
+                is_plain || visible[i]);
       dp[i] *= logit.cap_slope;
       s[i] = dropout.of(p, dropout.keeps(i));
     });
@@ -113,7 +115,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
     return training_gradient<kKeyRows>(s, dp, slab_stats, problem, slab);
   const FragmentStats<kKeyRows, kValues> stats = {slab_stats};
   const Position corner = slab.corner<kKeyRows>(problem);
-  const FragmentDropout<kKeyRows> dropout = {problem, {problem, corner}};
+  const FragmentDropout<kKeyRows> dropout = {problem, slab};
 
   // No register is free to hold a logit's derivatives until P is known, so they go into dP at once.
   // Only dbias, which `cap_slope` does not reach, makes that one wait.
@@ -139,7 +141,7 @@ DEVICE void softmax_gradient(Real (&s)[kValues], Real (&dp)[kValues], const Slab
     const Real p = stats.weight(s[i], i, problem);
     dp[i] = score_gradient_of(p, kHasSlopes ? dp[i] : dropout.of(dp[i], kept) - stats.delta(i));
     if (kScoreMod && p == 0) dp[i] = 0;  // a mod may be singular where nothing is visible
-    dbias.add(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), dp[i], visible);
+    dbias.add(slab.apart(queries_on<kKeyRows>(i)), keys_on<kKeyRows>(i), dp[i], visible);
     if constexpr (kCapWaits) dp[i] *= cap_slopes[i];
     s[i] = dropout.of(p, kept);
   }
@@ -154,6 +156,17 @@ DEVICE void store_gradient(const Tensor& tensor, int columns, const Real (&value
     Element* target = tensor.at<Element>(problem, work.example, work.head, work.row_start + row);
     store_row(target, row < (kRagged ? work.band.rows : work.room) ? columns : 0, values, half);
     if (kRagged && row >= work.band.rows && row < work.room) clear_row(target, columns);
+  }
+}
+
+// Leaves what the deltas of a lane's two rows lack (see pass.cuh) in their place.
+DEVICE void store_delta_errors(const Real (&errors)[2], const Workspace& workspace,
+                               const Problem& problem, const Work& work, int slab_offset) {
+  const int first = work.row + slab_offset;
+  SlabStats& stats = workspace.stats[workspace.slab<false>(problem, work, work.head, first)];
+  UNROLL for (int half = 0; half < 2; ++half) {
+    if (first + slab_row(half) < work.band.rows && lane_index() % 4 == 0)
+      stats.delta[SlabStats::place(slab_row(half))] = errors[half];
   }
 }
 

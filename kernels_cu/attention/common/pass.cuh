@@ -68,13 +68,8 @@ class DeltaErrors {
 
   DEVICE void store(const Workspace& workspace, const Problem& problem, const Work& work,
                     int slab_offset) const {
-    const int first = work.row + slab_offset;
-    SlabStats& stats = workspace.stats[workspace.slab<false>(problem, work, work.head, first)];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const Real sum = quad_sum(sums[half]);
-      if (first + slab_row(half) < work.band.rows && lane_index() % 4 == 0)
-        stats.delta[SlabStats::place(slab_row(half))] = sum;
-    }
+    store_delta_errors({quad_sum(sums[0]), quad_sum(sums[1])}, workspace, problem, work,
+                       slab_offset);
   }
 
  private:

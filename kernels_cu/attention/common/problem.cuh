@@ -13,6 +13,7 @@ constexpr int kFewestQueries = PLANNED_OR(0);  // if not 0, it leaves shorter se
 constexpr int kMostQueries = PLANNED_OR(0);    // or longer ones
 // features/visibility.cuh
 constexpr bool kSparse = PLANNED_OR(false);  // a rule hides scores, so walks follow a TileMap
+constexpr bool kListed = PLANNED_OR(false);  // a block mask has indices, so they follow TileLists
 // features/logits.cuh and features/bias_gradient.cuh
 constexpr bool kScales = PLANNED_OR(false);            // the scale is an array
 constexpr bool kScalesVary = PLANNED_OR(false);        // within a head
@@ -78,6 +79,20 @@ struct TileMap {
   i64 example, head, tile;  // strides in words, the first two 0 if the rules do not depend on them
 };
 
+struct List {
+  int start, count;  // of its items
+};
+
+// Which tiles a block mask's indices reach: see tile_lists.cuh.
+struct TileLists {
+  List* lists;  // (example, head, tile)
+  int* items;
+  int example;  // its stride in planes, or 0 if the examples share their lists
+  int sharing;  // how many query heads share a plane
+  int lines;    // the lists in a plane
+  int mixed;    // whether a rule may hide some of a listed tile
+};
+
 struct Problem {
   int batch_shape[kBatchAxes];
   int examples_per_call;  // fewer than the batch has, where jax.vmap has added axes
@@ -96,9 +111,11 @@ struct Problem {
   int packed_sequences;
   Array q_offsets, q_lengths, kv_lengths, q_starts, kv_starts, window;
   // features/visibility.cuh
-  Array mask, blocks, q_segments, kv_segments;
-  int block_size[2];
+  Array mask, blocks, choices, q_segments, kv_segments;
+  int block_size[2], block_group;  // the last is how many query heads share a block
+  int key_blocks, choice_count;    // the second is negative if tiles need not ask the choices
   TileMap tile_map;
+  TileLists tile_lists;
   // features/logits.cuh and features/bias_gradient.cuh
   Real softcap, scale_over_softcap;
   Array scales, cap, bias, alibi_slopes, sinks, dbias_sums, dbias_peaks;

@@ -10,19 +10,31 @@
 struct Slab {
   const Work& work;
   Visit visit;
-  int row;                     // relative to the work's first
-  const u32* tiled = nullptr;  // with kScoreTiles, an operand's values, packed like the scores
+  int row;                       // relative to the work's first
+  const u32* tiled = nullptr;    // with kScoreTiles, an operand's values, packed like the scores
+  const int* queries = nullptr;  // with kGathered, the tile's
 
   DEVICE HeadAndRow own_row(const Problem& problem, int half) const {
+    if constexpr (kGatheredRows) return {0, queries[row + slab_row(half)]};
     return unpack_row(problem, work.row + row + slab_row(half));
   }
 
-  // The position of this lane's first value in one of its rows.
+  DEVICE int column(int offset) const {
+    return kGatheredColumns ? queries[offset] : visit.column + offset;
+  }
+
+  // The position of this lane's first value in one of its rows. With kGathered, its query is 0.
   template <bool kKeyRows>
   DEVICE Position corner(const Problem& problem, int half = 0) const {
     const HeadAndRow own = own_row(problem, half);
-    return work.position<kKeyRows>(problem, visit.head + own.head, own.row,
-                                   visit.column + slab_column(0));
+    return work.position<kKeyRows>(problem, visit.head + own.head, kGatheredRows ? 0 : own.row,
+                                   kGatheredColumns ? 0 : column(slab_column(0)));
+  }
+
+  // How far from the corner a query lies in its sequence, given how far it lies in the tile.
+  DEVICE int apart(int in_tile) const {
+    if constexpr (!kGathered) return in_tile;
+    return queries[(kGatheredRows ? row + slab_row(0) : slab_column(0)) + in_tile];
   }
 };
 
@@ -30,7 +42,7 @@ struct Slab {
 // packed.
 DEVICE constexpr int corner_of(int i) { return kPacksHeads ? half_of(i) : 0; }
 
-// How many queries and keys value i lies from that corner.
+// How many queries and keys value i lies from that corner, in the tile.
 template <bool kKeyRows>
 DEVICE constexpr int queries_on(int i) {
   return kKeyRows ? i / 4 * 8 + i % 2 : 8 * (half_of(i) - corner_of(i));
@@ -50,7 +62,9 @@ class Visibility {
     if (!slab.visit.masked) return;
     UNROLL for (int half = 0; half < 2; ++half) {
       const Range seen = slab.work.band.seen_by_any(slab.own_row(problem, half).row, 1);
-      bits[half] = below(seen.end - slab.visit.column) & ~below(seen.begin - slab.visit.column);
+      bits[half] = kGatheredColumns ? among(seen, slab)
+                                    : below(seen.end - slab.visit.column) &
+                                          ~below(seen.begin - slab.visit.column);
     }
     if constexpr (kSparse) {
       if (slab.visit.masked & Visit::kByRules)
@@ -79,17 +93,28 @@ class Visibility {
     return (1ull << (reach / 8 * 2 + min(reach % 8, 2))) - 1;
   }
 
+  // The values whose gathered column is in `seen`.
+  static DEVICE u64 among(Range seen, const Slab& slab) {
+    u64 found = 0;
+    UNROLL for (int bit = 0; bit < kValues / 2; ++bit) {
+      const int column = slab.column(slab_column(bit / 2 * 4 + bit % 2));
+      found |= u64(seen.begin <= column && column < seen.end) << bit;
+    }
+    return found;
+  }
+
   // Few tiles come here, so the loop stays rolled. Rules are asked about real positions only.
   template <class Rule>
   DEVICE void apply(const Rule& rule, const Problem& problem, const Slab& slab) {
     const Work work = slab.work;
+    const Slab copy = {work, slab.visit, slab.row, nullptr, slab.queries};
     NO_UNROLL for (int first = 0; first < kValues / 2; first += 4) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        const HeadAndRow own = unpack_row(problem, work.row + slab.row + slab_row(half));
+        const HeadAndRow own = copy.own_row(problem, half);
         const int row = min(own.row, work.band.rows - 1);
         u32 hidden = 0;
         UNROLL for (int bit = 0; bit < 4; ++bit) {
-          const int column = min(slab.visit.column + 4 * first + slab_column(bit / 2 * 4 + bit % 2),
+          const int column = min(copy.column(4 * first + slab_column(bit / 2 * 4 + bit % 2)),
                                  work.band.columns - 1);
           hidden |= !rule.allows(
                         work.position<kKeyRows>(problem, slab.visit.head + own.head, row, column))
@@ -116,7 +141,7 @@ class Visibility {
       int others[4];
       UNROLL for (int lane = 0; lane < 4; ++lane) {
         const int bit = min(first + lane_index(), kValues / 2 - 1);
-        others[lane] = id_at(false, 0, slab.visit.column + bit / 2 * 8 + 2 * lane + bit % 2);
+        others[lane] = id_at(false, 0, slab.column(bit / 2 * 8 + 2 * lane + bit % 2));
       }
       bool done[2] = {};
       NO_UNROLL while (const u32 lanes = __ballot_sync(kAllLanes, !(done[0] && done[1]))) {
@@ -145,8 +170,8 @@ DEVICE void for_each_logit(const Real (&products)[kValues],
                             {problem, slab.corner<kKeyRows>(problem, 1)}};
   UNROLL for (int i = 0; i < kValues; ++i) {
     const u16 tiled = kScoreTiles ? slab.tiled[i / 2] >> i % 2 * 16 : 0;
-    take(i, logits[corner_of(i)].at(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i), products[i],
-                                    visible[i], tiled));
+    take(i, logits[corner_of(i)].at(slab.apart(queries_on<kKeyRows>(i)), keys_on<kKeyRows>(i),
+                                    products[i], visible[i], tiled));
   }
 }
 

@@ -37,7 +37,8 @@ DEVICE void drop_weights(T (&weights)[kValues], const Problem& problem, const Sl
     const int below = kPacksHeads ? corner.i & 8 : 0;
     const Dropout dropout(problem, corner.moved(-below, 0));
     UNROLL for (int i = 0; i < kValues; ++i) {
-      if (corner_of(i) == half && !dropout.keeps(below + queries_on<false>(i), keys_on<false>(i)))
+      if (corner_of(i) == half &&
+          !dropout.keeps(below + slab.apart(queries_on<false>(i)), keys_on<false>(i)))
         weights[i] = 0;
     }
   }

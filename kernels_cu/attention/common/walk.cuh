@@ -1,6 +1,7 @@
 // A work's walk: the tiles of columns in which it sees anything, a visit for each. With kKeyRows it
 // visits them for each query head of the group in turn, unless kSplitGroup gives each its own work.
 #pragma once
+#include "attention/common/tile_lists.cuh"
 #include "attention/common/tile_map.cuh"
 
 struct Visit {
@@ -131,9 +132,49 @@ class MapWalk {
   u32 live = 0, partial = 0;
 };
 
+// The tiles on the work's lists, upwards.
 template <bool kKeyRows, int kRows, int kColumns>
-using Walk =
-    Either<kSparse, MapWalk<kKeyRows, kRows, kColumns>, BandWalk<kKeyRows, kRows, kColumns>>;
+class ListWalk {
+ public:
+  int remaining = 0;
+
+  DEVICE ListWalk(const Problem& problem, const Work& work)
+      : tiles(work), lists(&problem.tile_lists) {
+    const int heads = heads_visited<kKeyRows>(problem);
+    head = heads * work.head;
+    line = list_of(*lists, work.example, head, work.tile);
+    NO_UNROLL for (int h = 0; h < heads; ++h) remaining += line[h * head_stride()].count;
+    rest = *line;
+  }
+
+  DEVICE void visit_at_least_one(const Work& work) {
+    if (remaining == 0) remaining = 1, rest.start = work.band.columns;
+  }
+
+  DEVICE Visit next() {
+    --remaining;
+    if (!kKeyRows && rest.count == 0) return {head, rest.start, Visit::kByBand};
+    while (kKeyRows && rest.count == 0) rest = *(line += head_stride()), ++head;
+    const int column = lists->items[rest.start] * kColumns;
+    rest = {rest.start + 1, rest.count - 1};
+    return {head, column, tiles.masked(column) | lists->mixed * Visit::kByRules};
+  }
+
+ private:
+  // A group's heads have a plane each, or one for all.
+  DEVICE int head_stride() const { return lists->sharing == 1 ? lists->lines : 0; }
+
+  BandTiles<kRows, kColumns> tiles;
+  const TileLists* lists;
+  const List* line;
+  List rest;
+  int head;
+};
+
+template <bool kKeyRows, int kRows, int kColumns>
+using Walk = Either<
+    kListed, ListWalk<kKeyRows, kRows, kColumns>,
+    Either<kSparse, MapWalk<kKeyRows, kRows, kColumns>, BandWalk<kKeyRows, kRows, kColumns>>>;
 
 template <int kColumns>
-using LiveTiles = MapLine<kColumns>;
+using LiveTiles = Either<kListed, ListLine, MapLine<kColumns>>;

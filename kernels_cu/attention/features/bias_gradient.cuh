@@ -20,7 +20,8 @@ class BiasGradient {
   // fragment's values. Unless `visible`, that may lie outside the bias.
   DEVICE void add(int di, int dj, Real term, bool visible) {
     if constexpr (kBiasGradient == kStoreTerms) {  // what no visit covers, the plan has cleared
-      if (kRagged ? visible : di < problem.queries - corner.i && dj < problem.keys - corner.j)
+      if (kRagged || kGathered ? visible
+                               : di < problem.queries - corner.i && dj < problem.keys - corner.j)
         *reinterpret_cast<BiasElement*>(sums.at<true>(di, dj * sizeof(BiasElement))) =
             from_float<BiasElement>(visible ? term : 0);
     } else if constexpr (kBiasGradient == kAddSquares) {

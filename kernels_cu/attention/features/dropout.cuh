@@ -13,7 +13,7 @@ DEVICE uint2 philox(uint2 counter, u32 key) {
   return counter;
 }
 
-// The entries at constant distances from a position in the first 8 x 8 of a 16 x 16 block.
+// The entries at some distances from a position in the first 8 x 8 of a 16 x 16 block.
 class Dropout {
  public:
   DEVICE Dropout(const Problem& problem, const Position& at) : drop_below(problem.drop_below) {

@@ -46,7 +46,7 @@ struct Scales<true> {
   DEVICE Real at(int di, int dj, bool visible) const { return visible ? *of_pairs.at(di, dj) : 0; }
 };
 
-// The logits at small, constant distances from one position.
+// The logits at distances from one position, which are small constants unless kGathered.
 class Logits {
  public:
   DEVICE Logits(const Problem& problem, const Position& corner)
@@ -82,7 +82,8 @@ class Logits {
       logit.value += to_float(visible ? *bias.at<kBiasIsContiguous>(di, dj) : BiasElement());
     }
     if constexpr (kAlibi) {
-      logit.head_slope = -fabs(distance + Real(di - dj));
+      logit.head_slope =
+          -fabs(kGathered ? Real(corner.q_pos() + di - corner.j - dj) : distance + Real(di - dj));
       logit.value = fma(alibi_slope, logit.head_slope, logit.value);
     }
     logit.before_mod = logit.value;

@@ -57,12 +57,15 @@ template <bool kKeyRows, int kValues, int kRead>
 class Terms {
   static_assert(kValues % 8 == 0);
   using Read = decltype(static_cast<mods::Reads*>(nullptr)->read_<kRead>());
-  static constexpr mods::Varies kVaries = Read::kVaries;
+  // Gathered queries lie on no diagonals.
+  static constexpr mods::Varies kVaries =
+      kGathered && Read::kVaries == mods::kDistance ? mods::kPair : Read::kVaries;
   static constexpr mods::Varies kByRow = kKeyRows ? mods::kKey : mods::kQuery,
                                 kByColumn = kKeyRows ? mods::kQuery : mods::kKey;
 
  public:
-  DEVICE Terms(const Problem& problem, const Position& corner) : problem(problem), corner(corner) {}
+  DEVICE Terms(const Problem& problem, const Slab& slab)
+      : problem(problem), slab(slab), corner(slab.corner<kKeyRows>(problem)) {}
 
   // `dlogit` is the gradient of value i's logit. Where that is 0, the mod may be singular.
   DEVICE void set(int i, const Logit& logit, Real dlogit) {
@@ -107,12 +110,13 @@ class Terms {
 
   // So many rows and columns from the corner, of a read that does not depend on the score.
   DEVICE u32 place_at(int rows, int columns) const {
-    const Position at = kKeyRows ? corner.moved(columns, rows) : corner.moved(rows, columns);
+    const Position at = kKeyRows ? corner.moved(slab.apart(columns), rows)
+                                 : corner.moved(slab.apart(rows), columns);
     return mods::Reads(problem, at, Logit{}).read_<kRead>().place;
   }
 
   DEVICE Read read(int i) const {
-    const Position at = corner.moved(queries_on<kKeyRows>(i), keys_on<kKeyRows>(i));
+    const Position at = corner.moved(slab.apart(queries_on<kKeyRows>(i)), keys_on<kKeyRows>(i));
     return mods::Reads(problem, at, logits[i]).read_<kRead>();
   }
 
@@ -170,6 +174,7 @@ class Terms {
   }
 
   const Problem& problem;
+  const Slab& slab;
   Position corner;
   Logit logits[kValues];  // kept only as far as a place depends on the score
   Real sums[kValues];     // of the terms, by `slot`
@@ -182,8 +187,8 @@ struct Training {
   Terms<kKeyRows, kValues, kRead> own;
   Training<kKeyRows, kValues, kRead + 1> others;
 
-  DEVICE Training(const Problem& problem, const Position& corner)
-      : own(problem, corner), others(problem, corner) {}
+  DEVICE Training(const Problem& problem, const Slab& slab)
+      : own(problem, slab), others(problem, slab) {}
 
   template <class Use>
   DEVICE void for_each(Use use) {
@@ -193,7 +198,7 @@ struct Training {
 
 template <bool kKeyRows, int kValues, int kRead>
 struct Training<kKeyRows, kValues, kRead, false> {
-  DEVICE Training(const Problem&, const Position&) {}
+  DEVICE Training(const Problem&, const Slab&) {}
 
   template <class Use>
   DEVICE void for_each(Use) {}

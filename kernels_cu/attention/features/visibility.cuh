@@ -4,6 +4,7 @@
 // much of a box of them it `covers`. summarise.cu asks the second for each tile that bounds.cuh
 // leaves in doubt, so that kernels skip the empty tiles and ask the first only in the mixed ones.
 #pragma once
+#include "attention/common/tile_lists.cuh"
 #include "attention/features/mods.cuh"
 
 // Some queries by some keys, all real.
@@ -49,7 +50,22 @@ struct BlockRule {
 
   DEVICE int block(u32 index, int axis) const { return index / problem.block_size[axis]; }
   DEVICE bool is_live(const Position& at, int row, int column) const {
-    return problem.at<u8>(problem.blocks, at.example, at.head, row, column);
+    return problem.at<u8>(problem.blocks, at.example, u32(at.head) / problem.block_group, row,
+                          column);
+  }
+};
+
+// A block mask's indices, sorted (planning/lists.py). Only tiles that cross a block's edge ask.
+struct ChoiceRule {
+  const Problem& problem;
+
+  DEVICE bool allows(const Position& at) const {
+    const int row = u32(at.query()) / problem.block_size[0],
+              block = u32(at.key()) / problem.block_size[1];
+    const int* chosen =
+        &problem.at<int>(problem.choices, at.example, u32(at.head) / problem.block_group, row);
+    const int found = lower_bound(chosen, problem.choice_count, block);
+    return found < problem.choice_count && chosen[found] == block && block < problem.key_blocks;
   }
 };
 
@@ -128,7 +144,11 @@ struct MaskModRule {
 // Calls `use` with each rule that the call has, cheapest first.
 template <class Use>
 DEVICE void for_each_rule(const Problem& problem, Use use) {
-  if (problem.blocks.data) use(BlockRule{problem});
+  if constexpr (kListed) {
+    if (problem.choice_count >= 0) use(ChoiceRule{problem});
+  } else if (problem.blocks.data) {
+    use(BlockRule{problem});
+  }
   if (problem.q_segments.data) use(SegmentRule{problem});
   if (problem.mask.data) use(MaskRule{problem});
   if constexpr (kMaskMod) use(MaskModRule{problem});

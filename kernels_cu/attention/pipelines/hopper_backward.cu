@@ -462,7 +462,7 @@ class MathGroup {
   DeltaErrors delta_errors;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     attention_hopper_backward(const __grid_constant__ Params params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {

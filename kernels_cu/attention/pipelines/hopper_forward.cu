@@ -218,7 +218,7 @@ class MathGroup {
   u32 p[kWeightParts * kTileK / 4];  // the opening step multiplies whatever these hold
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     attention_hopper_forward(const __grid_constant__ Params params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) {

@@ -144,7 +144,7 @@ class Block {
     const int first = kKeyRows ? 0 : slab.row / kSlabRows;
     const FragmentStats<kKeyRows, kValues> stats = {noted[0] + first}, moved = {noted[1] + first};
     const Position corner = slab.corner<kKeyRows>(problem);
-    const FragmentDropout<kKeyRows> dropout = {problem, {problem, corner}};
+    const FragmentDropout<kKeyRows> dropout = {problem, slab};
     const LogitTangents<kKeyRows> tangents(problem, params.direction, slab);
     BiasGradient dbias(problem, corner);
     const auto finish = [&](int i, Real p, const Logit& logit, bool visible) {

@@ -136,7 +136,7 @@ class Block {
     }
     follow_mean(s, rate, rescale);
 
-    const FragmentDropout<false> dropout = {problem, {problem, slab.corner<false>(problem)}};
+    const FragmentDropout<false> dropout = {problem, slab};
     UNROLL for (int i = 0; i < kValues; ++i) {
       if (!dropout.keeps(i)) s[i] = 0;
       rate[i] = s[i] * (rate[i] - means[half_of(i)]);

@@ -1,4 +1,4 @@
-// The steps of jvp.cu and hvp.cu, which are one text for both families.
+// The steps of jvp.cu, hvp.cu and the gathered kernels, which are one text for both families.
 //
 // Tiles. A block keeps tiles of rows and streams tiles of columns past them, all by cp.async. Each
 // warp owns one slab of the rows. The families' tiles and fragments lie alike, so only the products
@@ -42,6 +42,12 @@ DEVICE void load_columns(Tile& tile, const Tensor& tensor, int width, const Prob
                                                                                       visit.column);
 }
 
+// Afterwards every warp's products see what any thread has written to shared memory.
+DEVICE void hand_over_tiles() {
+  if constexpr (kWgmma) fence_async_proxy();
+  __syncthreads();
+}
+
 // Calls `keep()`, and then for each visit `load(visit, stage)` and `step(visit, stage, ahead)`. A
 // step calls `ahead()` once, early. `end_run()` is called as long_sums.cuh asks.
 template <bool kKeyRows, class AnyWalk, class Keep, class Load, class Step, class EndRun>
@@ -58,8 +64,7 @@ DEVICE void take_steps(const Problem& problem, const Work& work, AnyWalk walk, K
     const int stage = done & (kStages - 1);
     copy_async_commit();
     copy_async_wait<0>();
-    if constexpr (kWgmma) fence_async_proxy();
-    __syncthreads();
+    hand_over_tiles();
     step(Visit(upcoming), stage, [&] {
       if constexpr (kStages == 2) load_next(stage ^ 1);
     });
@@ -124,12 +129,13 @@ struct LeftSide {
   }
 };
 
-// d += terms x columns.
+// d += terms x columns, from the tile's column `first` on. Only mma.sync takes one but 0.
 template <int kValues, class Columns>
 struct FragmentProduct {
   Real (&d)[kValues];
   LeftSide<Columns::kRows / 2>& terms;
   const Columns& columns;
+  int first;
 
   DEVICE void before() const { hopper::pin(d), hopper::pin(terms.pairs); }
   DEVICE void after() const { before(); }
@@ -143,14 +149,15 @@ struct FragmentProduct {
       }
     } else {
       accumulate<kWeightParts>(as_one_slab(d), as_one_slab(terms.values),
-                               columns.template columns<kRight>());
+                               columns.template columns<kRight>(first));
     }
   }
 };
 
 template <int kValues, int kTerms, class Columns>
-DEVICE auto add(Real (&d)[kValues], LeftSide<kTerms>& terms, const Columns& columns) {
-  return FragmentProduct<kValues, Columns>{d, terms, columns};
+DEVICE auto add(Real (&d)[kValues], LeftSide<kTerms>& terms, const Columns& columns,
+                int first = 0) {
+  return FragmentProduct<kValues, Columns>{d, terms, columns, first};
 }
 
 // Runs products in order, and `meanwhile()`, which must leave their operands alone.

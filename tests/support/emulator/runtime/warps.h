@@ -33,8 +33,9 @@ struct BlockState {
 std::vector<BlockState> block_states;  // by rank
 
 void reset_warps() {
-  // With __launch_bounds__(kThreads, 1), a kernel that uses setmaxnreg starts with this many.
-  const int registers = std::min(256, 65536 / block_threads / 8 * 8);
+  // A kernel that uses setmaxnreg starts with this many, given the kResident of hopper/roles.cuh.
+  const int resident = block_threads == 256 ? 2 : 1;
+  const int registers = std::min(256, 65536 / resident / block_threads / 8 * 8);
   std::fill_n(warps, thread_count / 32, Warp{32, registers});
   block_states.assign(cluster_size, {block_threads / 32});
 }

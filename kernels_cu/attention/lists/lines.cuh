@@ -1,0 +1,27 @@
+// Whose lists the lines of a plane (common/tile_lists.cuh) are.
+#pragma once
+#include "attention/common/tile_lists.cuh"
+
+// With kListsQueries each query has a line of its own, and they are numbered by slabs.
+template <int kRows, bool kListsQueries>
+DEVICE Work work_of_line(const Problem& problem, int example, int head, u32 line) {
+  static_assert(!kListsQueries || kRows == kSlabRows);
+  Work work = Work::of<false, kRows>(problem, example, head, kListsQueries ? line / kRows : line);
+  if constexpr (kListsQueries) work.row += line % kRows;
+  return work;
+}
+
+// The same, where the lines of all planes are numbered together.
+template <int kRows, bool kListsQueries>
+DEVICE Work work_of_line(const Problem& problem, u32 line) {
+  const TileLists& lists = problem.tile_lists;
+  const u32 plane = line / lists.lines, heads = problem.heads / lists.sharing;
+  return work_of_line<kRows, kListsQueries>(problem, plane / heads, plane % heads * lists.sharing,
+                                            line % lists.lines);
+}
+
+// In an inverted plane, the line of the first tile of `width` keys in a work's sequence.
+DEVICE int first_key_line(const Problem& problem, const Work& work, int width) {
+  if constexpr (kPackedPages) return work.sequence * ((problem.keys - 1) / width + 1);
+  return first_slot(work.column_start, work.sequence, width, 1);
+}
