@@ -27,6 +27,7 @@ from cuflash.testing._variants import Normal, Pattern, Segments
 from cuflash.testing._weights import expect_weights, weights_by
 from tests.support import ROOT
 from tests.support.checks import assert_merged, assert_quantized, assert_same_bits, assert_softmax
+from tests.support.choices import choosing
 from tests.support.executors import plans_of
 
 _SOURCES = ROOT / "kernels_cu"
@@ -267,6 +268,8 @@ _ATTENTION = {
     ),
 }
 _ATTENTION["fp8 pages"] = replace(_ATTENTION["pages"], options={"k_scale": 0.06}, fp8=16)
+_ATTENTION["chosen by each query"] = choosing(_PLAIN, (1, 48), 3)
+_ATTENTION["chosen tiles"] = choosing(_PLAIN, (64, 64), 2)
 _PORTABLE_ATTENTION = {
     "float32": replace(_PLAIN, dtype="float32"),
     "doubles": replace(_PLAIN, dtype="float32", value_dim=140, options={"precision": "high"}),
@@ -282,6 +285,7 @@ _PORTABLE_ATTENTION = {
         },
     ),
 }
+_PORTABLE_ATTENTION["decode chosen"] = choosing(_PORTABLE_ATTENTION["decode pages"], (1, 64), 5)
 
 
 def _calls():

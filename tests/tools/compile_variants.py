@@ -79,6 +79,14 @@ def eight_bits(dtype, dims, **options):
     return partial(cuflash.attention, *attention(dtype, dims).args, precision="8bit", **options)
 
 
+def choosing(call, block_size):
+    """A call that `attention` or `forward` gives, under a block mask's indices."""
+    indices = np.zeros((-(-call.args[0].shape[1] // block_size[0]), 4), np.int32)
+    return partial(
+        call, block_mask=cuflash.BlockMask.from_indices(indices, TOKENS, block_size=block_size)
+    )
+
+
 def trained(name, dim, **options):
     mod = cuflash.ScoreMod(TRAINED[name], w=np.empty((HEADS, TOKENS), np.float32))
     return attention(BFLOAT16, (dim, dim), score_mod=mod, wrt=["w"], **options)
@@ -181,6 +189,10 @@ def hopper_calls():
     for dim, shape in ((128, (HEADS,)), (128, (2, HEADS)), (64, (2, HEADS))):
         dense = np.empty((*shape, TOKENS, TOKENS), BFLOAT16)
         yield f"attention {dim} dense bias {shape}", attention(BFLOAT16, (dim, dim), bias=dense)
+    for dim, size in itertools.product((64, 128), ((1, 64), (64, 64), (64, 128), (128, 128))):
+        yield f"attention {dim} choices {size}", choosing(attention(BFLOAT16, (dim, dim)), size)
+    fine = cuflash.BlockMask.butterfly(TOKENS, block_size=64)
+    yield "attention 128 blocks of 64", attention(BFLOAT16, (128, 128), block_mask=fine)
     yield "attention 512", attention(BFLOAT16, (512, 512))
     yield "latent", latent(16)
     yield "latent paired", latent(128)
@@ -283,6 +295,10 @@ def portable_calls():
     yield "decode latent", latent(16, backend="portable")
     yield "attention 512", attention(BFLOAT16, (512, 512), backend="portable")
     yield "decode packed pages", packed_pages
+    yield "decode choices", choosing(forward(BFLOAT16, 128, 1, HEADS, page_size=16), (1, 64))
+    for size in ((1, 64), (64, 64)):
+        plain = attention(BFLOAT16, (128, 128), backend="portable")
+        yield f"attention choices {size}", choosing(plain, size)
     scores = FEATURES["alibi and sinks"] | FEATURES["dropout"] | FEATURES["mods"]
     yield "decode features", forward(BFLOAT16, 128, 16, HEADS, return_max=True, **scores)
     for dtype in (BFLOAT16, np.float32):

@@ -27,6 +27,7 @@ _NARROW = 64
 _WGMMA_ROWS = 64
 _WIDEST_WGMMA = 128  # beyond it the sums spill, and wgmma cannot work on spilled ones
 _TILE_ALIGNMENT = 128
+_WORK_BYTES = 256
 
 
 class Load(NamedTuple):
@@ -65,9 +66,9 @@ class Steps:
         slabs = 2 * load.reads_stats * (columns if load.key_rows else self.rows) // SLAB_ROWS
         stats = round_up(slabs * slab_stats_bytes(call.real_bytes), _TILE_ALIGNMENT)
         kept = kept_bytes(call, self.rows, *load.kept, in_place=call.problem.is_wide)
-        queries = load.gathers * 4 * (3 * max(self.columns, 32) if load.key_rows else self.rows)
+        queries = 4 * (3 * max(self.columns, 32) if load.key_rows else self.rows) + _WORK_BYTES
         streamed = columns * load.streamed * call.element.bytes
-        return kept + streamed + stats + round_up(queries, _TILE_ALIGNMENT)
+        return kept + streamed + stats + load.gathers * round_up(queries, _TILE_ALIGNMENT)
 
     def kernel(self, call: Planning, constants: Constants) -> Kernel:
         wgmma = _uses_wgmma(call)

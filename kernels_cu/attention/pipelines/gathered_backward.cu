@@ -35,6 +35,7 @@ struct Params {
 
 constexpr bool kKeyRows = kDk || kDv;
 constexpr int kQueries = kKeyRows ? kColumns : kRows, kLists = kKeyRows ? 3 : 1;
+constexpr int kNoted = kQueries > 32 ? kQueries : 32;  // trained.cuh looks at 32 at a time
 static_assert(kKeyRows ? kGatheredColumns && !kDq : kGatheredRows);
 
 struct Shared {
@@ -43,18 +44,23 @@ struct Shared {
   KeptTile<kRows, kHeadDim> score_rows;
   KeptTile<kRows, kValueDim> value_rows;
   SlabStats stats[kKeyRows ? kStages : 1][kQueries / kSlabRows];
-  int queries[kLists][kQueries > 32 ? kQueries : 32];  // trained.cuh looks at 32 at a time
+  int queries[kLists][kNoted];
+  // Read from here, to spare registers.
+  Gathered own;
+  Work work;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 class Block {
  public:
-  DEVICE Block(const Params& params, Shared& shared, const Gathered& own, const Work& work)
-      : params(params), problem(params.problem), shared(shared), own(own), work(work) {}
+  DEVICE Block(const Params& params, Shared& shared)
+      : params(params),
+        problem(params.problem),
+        shared(shared),
+        own(shared.own),
+        work(shared.work) {}
 
   DEVICE void run() {
-    note_queries(0);
-    __syncthreads();
     take_steps<kKeyRows>(
         problem, work,
         kKeyRows ? StraightWalk(problem, own.work.head, {0, own.count})
@@ -72,15 +78,11 @@ class Block {
   // Of the tile that starts at the chunk's query `first`.
   DEVICE int* queries(int first) const { return shared.queries[u32(first) / kQueries % kLists]; }
 
-  DEVICE void note_queries(int first) const {
-    if (threadIdx.x < sizeof(shared.queries[0]) / sizeof(int))
-      queries(first)[threadIdx.x] = own.query(first + threadIdx.x);
-  }
-
   DEVICE void load_columns(const Visit& visit, int stage) const {
     if constexpr (kKeyRows) {
       load_queries(shared.score_columns[stage], shared.value_columns[stage], visit.column, stage);
-      note_queries(visit.column + kColumns);
+      const int next = visit.column + kColumns;
+      if (threadIdx.x < kNoted) queries(next)[threadIdx.x] = own.query(next + threadIdx.x);
     } else {
       load_keys(shared.score_columns[stage], shared.value_columns[stage], visit.column);
     }
@@ -217,5 +219,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     work.row_start = own.work.column_start, work.column_start = own.work.row_start;
     if (work.row >= work.band.rows) return;
   }
-  Block(params, shared_memory<Shared>(), own, work).run();
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.own = own, shared.work = work;
+  if (threadIdx.x < kNoted) shared.queries[0][threadIdx.x] = own.query(threadIdx.x);
+  __syncthreads();
+  Block(params, shared).run();
 }
