@@ -68,6 +68,11 @@ class Problem(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
+    def block_size(self) -> tuple[int, int]:
+        """The queries and keys in a block of the block mask."""
+        return self.options.block_size or (1, 1)
+
+    @property
     def block_group(self) -> int:
         """How many query heads share an entry of the block mask's head axis, if it has several."""
         shapes = (spec.shape for name, spec in self.operands if self.row(name).grouped)
@@ -115,7 +120,7 @@ class Problem(NamedTuple):
 
     def size(self, axis: str) -> int:
         """Of an axis that the schema names."""
-        rows, columns = self.options.block_size or (1, 1)
+        rows, columns = self.block_size
         sizes = {
             "T": self.queries,
             "S": self.keys,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from cuflash._attention.pipelines.portable import TIGHT_BUDGET
-from cuflash._attention.pipelines.steps import Load, Steps, fit_gathered
+from cuflash._attention.pipelines.steps import Load, Steps, fit_gathered, uses_wgmma
 from cuflash._attention.planning import gathering, spans
 from cuflash._attention.planning.backward import Pass, plan_passes
 from cuflash._attention.planning.call import Planning
@@ -31,7 +31,12 @@ class GatheredPass(Pass):
         constants, more = self.duties(call, trained)
         constants["kGatheredColumns" if self.key_rows else "kGatheredRows"] = True
         constants |= {"kSpanStart": self.span.first, "kSpanWidth": self.span.width}
-        kernel = self.steps.kernel(call, constants)
+        # Left alone, the compiler would take the registers of a third block, which gains a fifth.
+        is_plain = call.features.rules == 1 and not (
+            call.features.needs_registers or call.arithmetic.refines
+        )
+        is_light = is_plain and uses_wgmma(call) and not self.key_rows
+        kernel = self.steps.kernel(call, constants | {"kResident": 3 if is_light else 1})
         params = {operand: call.tensor(name) for operand, name in self.operands.items()}
         params["workspace"] = workspace
         if self.key_rows:

@@ -71,7 +71,7 @@ class Steps:
         return kept + streamed + stats + load.gathers * round_up(queries, _TILE_ALIGNMENT)
 
     def kernel(self, call: Planning, constants: Constants) -> Kernel:
-        wgmma = _uses_wgmma(call)
+        wgmma = uses_wgmma(call)
         return call.kernel(
             self.load.file,
             threads=self.warps * WARP_THREADS,
@@ -81,6 +81,7 @@ class Steps:
             **tile_constants(call, call.problem.is_wide),
             kStages=self.stages,
             kColumns=self.columns,
+            **({"kSparse": call.features.rules > 1} if self.load.gathers else {}),
             **constants,
         )
 
@@ -98,13 +99,13 @@ class Steps:
         )
 
 
-def _uses_wgmma(call: Planning) -> bool:
+def uses_wgmma(call: Planning) -> bool:
     is_narrow = max(call.head_dim, call.value_dim) <= _WIDEST_WGMMA and not call.problem.is_wide
     return call.builder.family == "hopper" and is_narrow
 
 
 def fit(call: Planning, load: Load, most_columns: int = 128) -> Steps | Refusal:
-    wgmma, budget = _uses_wgmma(call), register_budget(call)
+    wgmma, budget = uses_wgmma(call), register_budget(call)
     if not wgmma or load.crowded:
         budget = min(budget, TIGHT_BUDGET)
 
@@ -123,7 +124,7 @@ def fit(call: Planning, load: Load, most_columns: int = 128) -> Steps | Refusal:
 
 def fit_gathered(call: Planning, load: Load, columns: int) -> Steps | Refusal:
     """For walks of so many `columns`. Those are short, so small blocks hide each other's loads."""
-    budget = FRAGMENT_REGISTERS if _uses_wgmma(call) else TIGHT_BUDGET
+    budget = FRAGMENT_REGISTERS if uses_wgmma(call) else TIGHT_BUDGET
     if call.features.needs_registers or call.arithmetic.refines:
         budget = min(budget, TIGHT_BUDGET)
     widest = min(round_up(columns, 32), 64 if call.element in HALVES else 32)
@@ -131,6 +132,6 @@ def fit_gathered(call: Planning, load: Load, columns: int) -> Steps | Refusal:
         Steps(load, rows, width, stages)
         for rows, width in _GATHERED_SHAPES
         for stages in ((2, 1) if columns > _SHORT_WALK * width else (1,))
-        if width <= widest and not (_uses_wgmma(call) and rows % _WGMMA_ROWS)
+        if width <= widest and not (uses_wgmma(call) and rows % _WGMMA_ROWS)
     )
     return choose(call, each, budget) or "no tile of the gathered kernels fits in shared memory"

@@ -21,9 +21,10 @@ from cuflash._core.plan import (
 from cuflash._core.view import Pointer, View
 
 SLAB_ROWS = 16
+FINE_TILE = 64  # the side of the smallest tile that is still fast
 
 _COHORT_SHARE_OF_L2 = 1 / 8  # two are in use at a time, and each half of an H100's L2 keeps a copy
-_TALLEST_TILE, _FINE = 128, 64
+_TALLEST_TILE = 128
 _WASTED_SCRATCH_BYTES = 2**28
 
 
@@ -155,11 +156,12 @@ class Planning:
 
         Finer tiles make a larger map. Under still finer bools, they would mostly be mixed anyway.
         """
-        listed, sides = self.features.listed, self.problem.options.block_size or (0, 0)
+        listed, sides = self.features.listed, self.problem.block_size
         fine = [
-            x % _TALLEST_TILE if listed else x == _FINE and not self.policy.frugal for x in sides
+            x % _TALLEST_TILE if listed else x == FINE_TILE and not self.policy.frugal
+            for x in sides
         ]
-        return _FINE if fine[0] else _TALLEST_TILE, _FINE if fine[1] else _TALLEST_TILE
+        return FINE_TILE if fine[0] else _TALLEST_TILE, FINE_TILE if fine[1] else _TALLEST_TILE
 
     def slots(self, rows: int, unit: int, gap: int = 1) -> int:
         """How many units cover a head's rows, in whole gaps (see `first_slot` in sequence.cuh)."""

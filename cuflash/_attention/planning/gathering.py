@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cuflash._attention.planning import lists
-from cuflash._attention.planning.call import SLAB_ROWS, Planning
+from cuflash._attention.planning.call import FINE_TILE, SLAB_ROWS, Planning
 from cuflash._attention.schema import NARROW_HEAD_DIM
-from cuflash._core.plan import WARP_THREADS, Kernel, Refusal, Value, ceil_div, check_count, round_up
+from cuflash._core.plan import WARP_THREADS, Kernel, Refusal, Value, ceil_div, check_count
 
 OUTPUT, DQ, DELTA_ERRORS = range(3)  # the values of `enum Joined`
 
-_TALLEST_BLOCK = 16  # of queries. A tile of neighbours then holds too few taller ones to gain
-_NARROWEST_BLOCK = 16  # of keys. A part costs as much as hundreds of scores
+_NARROWEST_SPAN = 16  # of keys. A part costs as much as hundreds of scores
 _WIDEST_SPAN = 4096  # so that no sum is long (common/long_sums.cuh)
 _LEAST_PARTS_BYTES = 2**29  # the room for a launch's parts, or twice that of q if that is more
 LONG_CHUNK = 1024  # of queries, over which adding to the sums costs little
@@ -30,17 +29,17 @@ class Join(NamedTuple):
 def refusal(call: Planning) -> Refusal | None:
     """It depends on no length, so that a sequence's bits do not."""
     problem = call.problem
-    height, width = problem.options.block_size or (0, 0)
     if not (problem.size("choices") and problem.keys):
         return "the gathered kernels are for a block mask's indices"
-    if height > _TALLEST_BLOCK or width < _NARROWEST_BLOCK:
-        return "the gathered kernels are for few queries that choose many keys"
-    return None
+    if not problem.packed and not any(side % FINE_TILE for side in problem.block_size):
+        return "the gathered kernels are for blocks that do not hold whole tiles"
+    return "the gathered kernels are for wider blocks" if span(call) < _NARROWEST_SPAN else None
 
 
 def span(call: Planning) -> int:
-    """How many keys. Dropout needs tiles that start at multiples of 16."""
-    return min(round_up((call.problem.options.block_size or (1, 1))[1], SLAB_ROWS), _WIDEST_SPAN)
+    """How many keys."""
+    width = call.problem.block_size[1]
+    return next(n for n in range(min(width, _WIDEST_SPAN), 0, -1) if width % n == 0)
 
 
 class Gathering:
@@ -62,9 +61,8 @@ class Gathering:
         self._range_lines = SLAB_ROWS * ceil_div(slabs, self._ranges)
         self._units = call.examples * problem.heads * self._ranges
         self._together = min(self._units, fitting * SLAB_ROWS // self._range_lines)
-        self._key_lines = call.slots(problem.keys, width)
-        if problem.pool:
-            self._key_lines = max(problem.sequences, 1) * ceil_div(problem.keys, width)
+        spans, sequences = ceil_div(problem.keys, width), max(problem.sequences, 1)
+        self._key_lines = spans * sequences if problem.pool else spans + sequences  # lines.cuh
         of_queries = self._lister.of_queries(
             lines._replace(per_plane=self._ranges * self._range_lines)
         )
@@ -131,7 +129,7 @@ class Gathering:
         chunks, counts = builder.scratch(_CHUNK_BYTES * planes * room), builder.zeros(4 * planes)
         more: dict[str, Value] = {"chunks": chunks, "chunk_room": room}
         self._lister.invert(
-            self._lists, lists.CUT, planes * self._key_lines, taken=counts, chunk_items=size, **more
+            self._lists, lists.CUT, self._key_lines, taken=counts, chunk_items=size, **more
         )
         return room, more | {
             "items": self._lists.inverse["items"],

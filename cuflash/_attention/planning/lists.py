@@ -46,7 +46,7 @@ class Lists(NamedTuple):
 
 @dataclass(frozen=True)
 class Lister:
-    """The launches that write a call's lists. The last three fields are its `Planning`'s."""
+    """The launches that write a call's lists. The last three fields are those of its `Planning`'s."""
 
     builder: PlanBuilder
     problem: Problem
@@ -103,8 +103,8 @@ class Lister:
             "key_lines": key_lines,
         }
         lists = lists._replace(planes=planes, inverse=inverse)
-        for step, threads in ((COUNT, items), (PLACE, planes * key_lines), (FILL, items)):
-            self.invert(lists, step, threads)
+        for step in (COUNT, PLACE, FILL):
+            self.invert(lists, step, key_lines if step == PLACE else items // planes)
         # Gathered queries are summed by atomics anyway, in any order.
         if self.problem.options.deterministic or not lists.lines.lists_queries:
             usual = self.problem.queries if lists.lines.lists_queries else 0
@@ -122,11 +122,13 @@ class Lister:
         return self.values | lists.of_queries | {"tile_lists": lists.of_queries["tile_lists"] | own}
 
     def invert(self, lists: Lists, step: int, threads: int, **more: Value) -> None:
+        """One step of invert_lists.cu, with so many threads for each plane."""
         lines = lists.lines
         self.builder.launch(
             self.kernel("lists/invert_lists", _INVERTING_THREADS, kStep=step, **lines.constants),
-            ceil_div(threads, _INVERTING_THREADS),
+            lists.planes * ceil_div(threads, _INVERTING_THREADS),
             problem=self.values | lists.of_queries,
+            planes=lists.planes,
             threads=threads,
             room=lists.room,
             width=lines.width,
@@ -164,14 +166,14 @@ class Lister:
     def _sides(self, lines: Lines) -> list[tuple[int, int, bool]]:
         """For queries and keys: how many a list has, how many a block has, and whether both count
         from the same first one."""
-        problem, (height, width) = self.problem, self.problem.options.block_size or (1, 1)
+        problem, (height, width) = self.problem, self.problem.block_size
         queries = 1 if lines.lists_queries else lines.rows
         is_even = not (problem.packed or (lines.packs_heads and lines.rows % problem.group))
         if lines.packs_heads:
             queries = _most_touched(lines.rows, problem.group, True)
         return [
             (min(queries, problem.queries), height, is_even or queries == 1),
-            (lines.width, width, not problem.packed or problem.pool is not None),
+            (lines.width, width, lines.lists_queries or not problem.packed or bool(problem.pool)),
         ]
 
     def _overlaps(self, lines: Lines) -> tuple[int, int]:

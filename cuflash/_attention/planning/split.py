@@ -94,8 +94,7 @@ def for_decoding(
     if call.policy.frugal:
         return _evenly(call, units, 1)
     if call.features.listed:  # then the lists tell the work, and not the lengths
-        width = (problem.options.block_size or (1, 1))[1]
-        keys = min(keys, problem.size("choices") * width * problem.queries)
+        keys = min(keys, problem.size("choices") * problem.block_size[1] * problem.queries)
     most = min(ceil_div(keys, _LEAST_DECODE_KEYS), _MOST_PIECES)
     waves = waves or (_CROWDED_WAVES if is_crowded(call) else _BALANCED_WAVES)
     target = int(waves * (multiprocessors // problem.kv_heads))

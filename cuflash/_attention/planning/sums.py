@@ -15,7 +15,7 @@ ADD_FLOATS, FIND_PEAKS, ADD_INTEGERS, STORE_TERMS, ADD_SQUARES = range(
     1, 6
 )  # the values of `enum SumStep`
 
-_THREADS = 128
+_THREADS, _ELEMENTS_EACH = 128, 4
 _MOST_COPIES, _COPIED_ELEMENTS = 64, 2**18  # of a small array's sums
 _MOST_TERMS = 2**34  # see unit_exponent
 
@@ -48,7 +48,7 @@ class Sums(NamedTuple):
         )
         call.builder.launch(
             kernel,
-            ceil_div(size, _THREADS),
+            ceil_div(size, _THREADS * _ELEMENTS_EACH),
             sums=self.sums.start,
             peaks=self.peaks and self.peaks.start,
             gradient=call.views[name].start,

@@ -25,11 +25,13 @@ class Dropout {
       const Origin origin(problem, at.example);
       stream = philox(philox(seed, origin.id + at.id), origin.head + at.head);
       i = origin.i + at.i, j = origin.j + at.j;
+      if constexpr (kGathered) further = j % 16, j -= further;
     }
   }
 
   // The compiler shares one call of the generator among its four entries.
   DEVICE bool keeps(int di, int dj) const {
+    if constexpr (kGathered) dj += further;
     const uint2 words = philox({stream.x ^ u32(i + (di & ~8)), stream.y ^ u32(j + (dj & ~8))}, 0);
     const u32 word = di & 8 ? words.y : words.x;
     return (dj & 8 ? word : word << 16) >= drop_below;  // the threshold is in the high half
@@ -38,5 +40,6 @@ class Dropout {
  private:
   const u32 drop_below;
   int i, j;
+  int further;  // with kGathered, whose tiles start at any key: how far the position lies past j
   uint2 stream;
 };

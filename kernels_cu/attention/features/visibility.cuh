@@ -145,7 +145,7 @@ struct MaskModRule {
 template <class Use>
 DEVICE void for_each_rule(const Problem& problem, Use use) {
   if constexpr (kListed) {
-    if (problem.choice_count >= 0) use(ChoiceRule{problem});
+    if (!kGathered && problem.choice_count >= 0) use(ChoiceRule{problem});
   } else if (problem.blocks.data) {
     use(BlockRule{problem});
   }

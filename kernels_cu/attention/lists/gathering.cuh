@@ -1,6 +1,6 @@
 // Where each query chooses its own blocks, its neighbours share few of them, so a tile of
 // neighbours would be nearly empty. The gathered kernels go by the keys instead: a tile's queries
-// are some of those that chose one span of keys, which is a block or a little more.
+// are some of those that chose one span of keys, which is a block, or an even share of a wide one.
 //
 //   query 0 chose spans 0        span 0 is chosen by queries 0 1 2 3  --> chunks (0 1 2) (3)
 //   query 1 chose spans 0 2      span 1 by 2                          --> (2)
@@ -64,8 +64,9 @@ class Gathered {
     const int line = kRagged ? items[0] / room : 0;  // any query tells the sequence
     work = work_of_line<kSlabRows, true>(problem, unit.example, unit.head, unit.first_line + line);
     first_query = work.row - line, work.row = 0;
-    first_key = (chunk.line - first_key_line(problem, work, gathering.span)) * gathering.span;
-    work.band.columns = min(work.band.columns, first_key + gathering.span);
+    const int span = chunk.line - first_key_line<true>(problem, work, gathering.span);
+    const int start = span * gathering.span - work.column_start;
+    first_key = max(start, 0), work.band.columns = min(work.band.columns, start + gathering.span);
     none = work.band.rows;
   }
 

@@ -25,11 +25,11 @@ struct Params {
   List* lists;
   int* items;
   Chunk* chunks;
-  int* taken;  // by each plane, of its room for items or for chunks. All start at 0
-  u32 threads;
-  u32 query_lines, key_lines;   // in a plane
-  int room;                     // in a query's list
-  int width;                    // of a tile of keys
+  int* taken;                  // by each plane, of its room for items or for chunks. All start at 0
+  u32 planes, threads;         // the second for each plane
+  u32 query_lines, key_lines;  // in a plane
+  int room;                    // in a query's list
+  int width;                   // of a tile of keys
   int chunk_items, chunk_room;  // the most in a chunk, and the most chunks in a plane
 };
 
@@ -38,7 +38,8 @@ DEVICE void enter_item(const Params& params, u32 item) {
   const u32 line = item / params.room, plane = line / params.query_lines;
   if (item % params.room >= problem.tile_lists.lists[line].count) return;
   const Work work = work_of_line<kRows, kListsQueries>(problem, line);
-  List& list = params.lists[plane * params.key_lines + first_key_line(problem, work, params.width) +
+  List& list = params.lists[plane * params.key_lines +
+                            first_key_line<kListsQueries>(problem, work, params.width) +
                             problem.tile_lists.items[item]];
   const int place = atomicAdd(&list.count, 1);
   if constexpr (kStep == kFill)
@@ -67,8 +68,12 @@ DEVICE void take_room(const Params& params, u32 line) {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     attention_invert_lists(const __grid_constant__ Params params) {
-  const u32 thread = blockIdx.x * kThreads + threadIdx.x;
-  if (thread >= params.threads) return;
+  // Neighbouring blocks take different planes, so that their atomics do not queue at the same
+  // lists.
+  const u32 plane = blockIdx.x % params.planes,
+            index = blockIdx.x / params.planes * kThreads + threadIdx.x;
+  if (index >= params.threads) return;
+  const u32 thread = plane * params.threads + index;
   if constexpr (kStep == kCount || kStep == kFill) {
     enter_item(params, thread);
   } else {

@@ -2,7 +2,8 @@
 #pragma once
 #include "attention/common/tile_lists.cuh"
 
-// With kListsQueries each query has a line of its own, and they are numbered by slabs.
+// With kListsQueries each query has a line of its own, and they are numbered by slabs. Its items
+// are then spans of keys (gathering.cuh), which count from the array's first row, as blocks do.
 template <int kRows, bool kListsQueries>
 DEVICE Work work_of_line(const Problem& problem, int example, int head, u32 line) {
   static_assert(!kListsQueries || kRows == kSlabRows);
@@ -20,8 +21,9 @@ DEVICE Work work_of_line(const Problem& problem, u32 line) {
                                             line % lists.lines);
 }
 
-// In an inverted plane, the line of the first tile of `width` keys in a work's sequence.
+// In an inverted plane, the line of a work's item 0. A span that two sequences share has two lines.
+template <bool kListsQueries>
 DEVICE int first_key_line(const Problem& problem, const Work& work, int width) {
   if constexpr (kPackedPages) return work.sequence * ((problem.keys - 1) / width + 1);
-  return first_slot(work.column_start, work.sequence, width, 1);
+  return kListsQueries ? work.sequence + 1 : first_slot(work.column_start, work.sequence, width, 1);
 }

@@ -2,8 +2,7 @@
 //
 // Algorithm. A block takes one list. Its candidates are each tile of keys that may touch each block
 // that each of the tile's blocks of queries chose, for each head among its rows. One that lies
-// outside its block or the band is none. The block sorts them, and its first warp keeps one of
-// each.
+// outside its block or the band is none. The block sorts them, and its first warp drops repeats.
 //
 // Barriers. Those of sort.cuh.
 //
@@ -46,11 +45,13 @@ DEVICE int candidate(const Params& params, const Work& work, u32 number) {
   const u32 block = problem.at<int>(problem.choices, work.example, head, row_block, choice);
   const Range seen = work.band.seen_by_any(queries.begin, queries.end - queries.begin);
   if (block >= problem.key_blocks || seen.begin >= seen.end) return kNone;
-  const Range tiles = within(seen, work.column_start, block, 1).in_tiles(params.width);
+  const Range keys = within(seen, work.column_start, block, 1);
+  const int shift = kListsQueries ? work.column_start : 0;
+  const Range tiles = Range{keys.begin + shift, keys.end + shift}.in_tiles(params.width);
   return tile < tiles.end - tiles.begin ? tiles.begin + tile : kNone;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_list_tiles(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
   const Work work = work_of_line<kRows, kListsQueries>(problem, blockIdx.x);

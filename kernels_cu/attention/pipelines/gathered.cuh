@@ -8,11 +8,10 @@ struct StraightWalk {
   int remaining;
   Visit upcoming;
 
-  DEVICE StraightWalk(const Problem& problem, int head, Range columns)
+  DEVICE StraightWalk(int head, Range columns)
       : remaining(columns.begin < columns.end ? (columns.end - columns.begin - 1) / kColumns + 1
                                               : 0),
-        upcoming{head, columns.begin, Visit::kByBand | problem.tile_lists.mixed * Visit::kByRules} {
-  }
+        upcoming{head, columns.begin, Visit::kByBand | kSparse * Visit::kByRules} {}
 
   DEVICE Visit next() {
     const Visit visit = upcoming;
@@ -22,10 +21,10 @@ struct StraightWalk {
 };
 
 // Over a chunk's span, less the tiles that lie before all that its sequence sees.
-DEVICE StraightWalk walk_over_keys(const Problem& problem, const Gathered& own) {
+DEVICE StraightWalk walk_over_keys(const Gathered& own) {
   const Range seen = own.work.band.seen_by_any(0, own.work.band.rows);
   const int skipped = max(seen.begin - own.first_key, 0) / kColumns * kColumns;
-  return {problem, own.work.head, {own.first_key + skipped, seen.end}};
+  return {own.work.head, {own.first_key + skipped, seen.end}};
 }
 
 // The block starts copying the rows of the first `count` of some queries.

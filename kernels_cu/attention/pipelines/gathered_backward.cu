@@ -23,6 +23,7 @@ constexpr bool kDk = PLANNED;
 constexpr bool kDv = PLANNED;
 constexpr int kSpanStart = PLANNED;
 constexpr int kSpanWidth = PLANNED;
+constexpr int kResident = PLANNED;  // the blocks that a multiprocessor's registers must hold
 
 struct Params {
   Tensor score_rows, value_rows, score_columns, value_columns;
@@ -62,9 +63,7 @@ class Block {
 
   DEVICE void run() {
     take_steps<kKeyRows>(
-        problem, work,
-        kKeyRows ? StraightWalk(problem, own.work.head, {0, own.count})
-                 : walk_over_keys(problem, own),
+        problem, work, kKeyRows ? StraightWalk(own.work.head, {0, own.count}) : walk_over_keys(own),
         [&] {
           kKeyRows ? load_keys(shared.score_rows, shared.value_rows, work.row)
                    : load_queries(shared.score_rows, shared.value_rows, 0, 0);
@@ -208,7 +207,7 @@ class Block {
   RowGains p_gains, ds_gains;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     attention_gathered_backward(const __grid_constant__ Params params) {
   const u32 tiles = kKeyRows ? (params.gathering.span - 1) / kRows + 1 : 1;  // of keys, in a span
   const Gathered own(params.gathering, params.problem, blockIdx.x / tiles);

@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     LeftSide p(s);
     run_products([] {}, add(o, p, shared.v[stage]));
   };
-  take_steps<false>(problem, work, walk_over_keys(problem, own), keep, load, step, [] {});
+  take_steps<false>(problem, work, walk_over_keys(own), keep, load, step, [] {});
 
   UNROLL for (int half = 0; half < 2; ++half) {
     const OnlineSoftmax::State state = softmax.state(half);
