@@ -46,7 +46,7 @@ class Lists(NamedTuple):
 
 @dataclass(frozen=True)
 class Lister:
-    """The launches that write a call's lists. The last three fields are those of its `Planning`'s."""
+    """The launches that write a call's lists. The last three fields are those of its `Planning`."""
 
     builder: PlanBuilder
     problem: Problem
