@@ -1,4 +1,4 @@
-"""Sums and set operations on a `BlockMask`'s lists of indices, in NumPy, CuPy or JAX.
+"""Counts and set operations on a `BlockMask`'s lists of indices, in NumPy, CuPy or JAX.
 
 A list is the last axis. It may repeat itself, and an index outside [0, count) is no block.
 """
@@ -19,6 +19,8 @@ def library_of(array: Array) -> Any:
 
 def distinct(lists: Array, count: int) -> Array:
     """The same choices, in which no block comes twice and every other entry is -1."""
+    if not lists.size:
+        return lists
     library = library_of(lists)
     lists = library.sort(library.where(lists < count, library.maximum(lists, -1), -1), axis=-1)
     later = library.where(lists[..., 1:] == lists[..., :-1], -1, lists[..., 1:])
@@ -45,16 +47,16 @@ def union(lists: Array, other: Array, count: int) -> Array:
     return library.concatenate(_with_equal_rows(lists, other), axis=-1)
 
 
-def intersection(lists: Array, other: Array, count: int) -> Array:
+def intersection(lists: Array, other: Array) -> Array:
     """`other` is lists too, or a grid of bools."""
     library = library_of(lists)
     lists, other = _with_equal_rows(lists, other)
-    if other.dtype != np.bool_:
-        kept = (lists[..., None] == other[..., None, :]).any(axis=-1)
-    elif count:
+    if not (lists.size and other.size):
+        return lists[..., :0]
+    if other.dtype == np.bool_:
         kept = library.take_along_axis(other, lists.clip(0, other.shape[-1] - 1), axis=-1)
     else:
-        kept = False
+        kept = (lists[..., None] == other[..., None, :]).any(axis=-1)
     return library.where(kept, lists, -1)
 
 

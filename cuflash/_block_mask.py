@@ -44,10 +44,10 @@ class BlockMask(Blocks):
         super().__init__(_check_bool("blocks", blocks), _check_block_size(block_size))
 
     @classmethod
-    def _unchecked(cls, array: Any, block_size: tuple[int, int], key_blocks: int | None) -> Self:
+    def _unchecked(cls, array: Any, size: tuple[int, int], key_blocks: int | None = None) -> Self:
         mark_as_data(BlockMask)
         mask = object.__new__(cls)
-        Blocks.__init__(mask, array, block_size, key_blocks)
+        Blocks.__init__(mask, array, size, key_blocks)
         return mask
 
     @classmethod
@@ -181,8 +181,8 @@ class BlockMask(Blocks):
             if count is None:
                 np.broadcast_shapes(a.shape, b.shape)
                 return type(self)(getattr(a, method)(b), self.block_size)
-            combine = lists.union if method == "__or__" else lists.intersection
-            return self._unchecked(combine(a, b, count), self.block_size, count)
+            both = lists.union(a, b, count) if method == "__or__" else lists.intersection(a, b)
+            return self._unchecked(both, self.block_size, count)
 
     def __repr__(self) -> str:
         if not hasattr(self._blocks, "sum"):  # a pytree's leaf may be anything

@@ -12,8 +12,6 @@ from jax.tree_util import DictKey, GetAttrKey, register_pytree_with_keys
 from cuflash._block_mask import BlockMask
 from cuflash._mods import MODS, Forms, Function, ModSpec, forms_of
 
-_Sizes = tuple[tuple[int, int], int | None]
-
 
 @dataclass(frozen=True)
 class _Static:
@@ -38,13 +36,15 @@ def _unflatten_mod(kind: type, static: _Static, leaves: Any) -> Any:
     return mod
 
 
-def _flatten_blocks(mask: BlockMask) -> tuple[Any, _Sizes]:
-    key = GetAttrKey("blocks" if mask.key_blocks is None else "indices")
-    return [(key, mask._blocks)], (mask.block_size, mask.key_blocks)
+def _flatten_blocks(mask: BlockMask) -> tuple[Any, tuple[int, ...]]:
+    if mask.key_blocks is None:
+        return [(GetAttrKey("blocks"), mask.blocks)], mask.block_size
+    return [(GetAttrKey("indices"), mask.indices)], (*mask.block_size, mask.key_blocks)
 
 
-def _unflatten_blocks(sizes: _Sizes, leaves: Any) -> BlockMask:
-    return BlockMask._unchecked(leaves[0], *sizes)
+def _unflatten_blocks(sizes: tuple[int, ...], leaves: Any) -> BlockMask:
+    height, width, *key_blocks = sizes
+    return BlockMask._unchecked(leaves[0], (height, width), *key_blocks)
 
 
 def register() -> None:
