@@ -15,7 +15,30 @@ def count_flops(problem: Problem, operation: Operation) -> int:
     counts = {FORWARD: (1, 1), BACKWARD: (3, 2), WEIGHTS: (1, 0), JVP: (3, 3), HVP: (13, 8)}
     by_head_dim, by_value_dim = counts[operation]
     width = by_head_dim * problem.head_dim + by_value_dim * problem.value_dim
-    return 2 * visible_pairs(problem) * width
+    return 2 * _pairs(problem) * width
+
+
+def _listed_keys(problem: Problem) -> int:
+    """The most that a query can see: with lists of blocks, those of a full one."""
+    if not (problem.has("choices") and problem.options.block_size):
+        return problem.keys
+    return min(problem.keys, problem.size("choices") * problem.options.block_size[1])
+
+
+def _pairs(problem: Problem) -> int:
+    rows = math.prod(problem.batch_shape) * problem.heads * problem.queries
+    return min(visible_pairs(problem), rows * _listed_keys(problem))
+
+
+def _unlisted_bytes(problem: Problem, arrays: Sequence[str]) -> int:
+    """Of k and v, where a key head's lists are too few to name every block, as in decoding."""
+    if not (problem.has("choices") and problem.keys):
+        return 0
+    heads, rows = (1, 1, *problem.spec("choices").shape)[-3:-1]
+    unread = problem.keys - ceil_div(heads, problem.kv_heads) * rows * _listed_keys(problem)
+    return (
+        bytes_of(problem, [x for x in arrays if x in ("k", "v")]) * max(unread, 0) // problem.keys
+    )
 
 
 def bytes_of(problem: Problem, names: Sequence[str]) -> int:
@@ -32,7 +55,7 @@ def count_traffic(
     A block keeps one tile and streams the other side of its head past it. L2 serves those
     repeats if that side fits; if not, each wave of blocks fetches the visible part again.
     """
-    once = bytes_of(problem, arrays) + 2 * plan.scratch_bytes
+    once = bytes_of(problem, arrays) - _unlisted_bytes(problem, arrays) + 2 * plan.scratch_bytes
     if operation is WEIGHTS:  # beside them, the repeats are little
         return once
     streamed: tuple[str, ...]
@@ -48,6 +71,6 @@ def count_traffic(
     if size <= heads * device.l2_bytes or not any(tiles):
         return once
     waves = ceil_div(kept, int(next(filter(None, tiles))) * device.multiprocessors)
-    visible = visible_pairs(problem) / (heads * problem.group * problem.queries * problem.keys)
+    visible = _pairs(problem) / (heads * problem.group * problem.queries * problem.keys)
     sweeps = 3 if operation is HVP else 1
     return once + round(sweeps * size * (waves - 1) * visible)

@@ -76,7 +76,8 @@ class Explanation:
         problem, device, plan = self._problem, self._device, each.plan
         flops = count_flops(problem, each.operation)
         may_hide = any(row.kind in ("band", "rule") for row in problem.in_use)
-        caveat = "If masks, lengths and offsets hid nothing (they are not read): " * may_hide
+        full = "every list of blocks were full, and other " * problem.has("choices")
+        caveat = f"If {full}masks, lengths and offsets hid nothing (they are not read): " * may_hide
         if plan is None or device is None:
             yield "why", "The arrays are NumPy's. Add device='H100' to see the plan for a GPU."
             tile = cpu_variants.TILE

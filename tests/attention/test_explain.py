@@ -114,6 +114,16 @@ def test_work_that_depends_on_values_says_so(no_nvrtc, options, device):
     assert "hid nothing" not in text_of(*arrays(), window=(9, 0), device=device)
 
 
+def test_work_follows_the_length_of_the_lists_of_blocks(no_nvrtc):
+    mask = cuflash.BlockMask.from_indices([[0, 1, 2, 3]], 4096, block_size=(1, 64))
+    for device in (None, "H100"):
+        text = text_of(*arrays(), block_mask=mask, device=device)
+        assert "block_size=(1, 64), key_blocks=64, choices[1, 4]" in text
+        assert re.search(r"every list of blocks were full.*?: 8\.59 GFLOP", text)  # a sixteenth
+    step = text_of(*arrays(queries=1), block_mask=mask, device="H100")
+    assert 2 <= float(re.search(r"([\d.]+) MiB of HBM", step)[1]) < 4  # k and v are 32 MiB
+
+
 def test_keys_that_outgrow_l2_are_counted_more_than_once(no_nvrtc):
     text = text_of(*arrays(2**20, 2**20, heads=1), device="H100")
     assert float(re.search(r"([\d.]+) GiB of HBM", text)[1]) > 10  # the arrays are 1 GiB
