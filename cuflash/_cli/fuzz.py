@@ -42,6 +42,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "--equal-lengths": {"action": "store_const", "const": True, "help": "T = S"},
     "--equal-heads": {"action": "store_const", "const": True, "help": "H = Hkv: no grouped heads"},
     "--equal-dims": {"action": "store_const", "const": True, "help": "D = Dv"},
+    "--block-indices": {"action": "store_const", "const": True, "help": "block masks as lists"},
     "--length-multiple": {
         "type": int,
         "nargs": "+",

@@ -21,6 +21,7 @@ import cuflash
 from cuflash._core.arrays import Array
 from cuflash._cuda.device import UnavailableError, find_device
 from cuflash.testing import _mods
+from cuflash.testing._block_lists import listed
 from cuflash.testing._calls import memory_of
 from cuflash.testing._cases import arguments
 from cuflash.testing._fuzz import Finding
@@ -188,6 +189,9 @@ def _encode(value: Any) -> Any:
         return {"kind": "pair"}
     if value.func is cuflash.BlockMask:
         return {"kind": "block mask", "block_size": list(value.keywords["block_size"])}
+    if value.func is listed:
+        keys, size = value.keywords["keys"], value.keywords["block_size"]
+        return {"kind": "block indices", "keys": keys, "block_size": list(size)}
     numbers = {name: x for name, x in value.keywords.items() if name != "numpy"}
     return {"kind": "mod", "expression": _expression(value), "numbers": numbers}
 
@@ -207,6 +211,8 @@ def _decode(value: Any) -> Any:
             return partial(pair)
         case "block mask":
             return partial(cuflash.BlockMask, block_size=tuple(value["block_size"]))
+        case "block indices":
+            return partial(listed, keys=value["keys"], block_size=tuple(value["block_size"]))
         case "mod" if value["expression"] in _MODS:
             return partial(_MODS[value["expression"]], **value["numbers"])
     raise ValueError(f"cuflash {cuflash.__version__} does not know {value}")

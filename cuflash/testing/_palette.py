@@ -25,6 +25,7 @@ _WIDE_DIMS = ((512, 512), (576, 512), (512, 512), (576, 512), (320, 320), (384, 
 _FEATURES = (
     ("positions",),
     ("masks", "masks", "masks", "prefix_mod", "chunks_mod", "striped_mod", "bits_mod"),
+    ("choices",),
     ("bias", "float32_bias", "strided_bias"),
     ("softcap",),
     ("alibi",),

@@ -61,6 +61,7 @@ def attention_problems(
     max_length: int | Sequence[int] | None = None,
     batch_rank: int = 1,
     gradients: bool = False,
+    block_indices: bool = False,
 ) -> st.SearchStrategy[Problem]:
     """Calls on q (B, T, H, D), k (B, S, Hkv, D) and v (B, S, Hkv, Dv), with hard values.
 
@@ -78,6 +79,7 @@ def attention_problems(
         max_length: The most that T and S can be, likewise. By default 300, or three multiples.
         batch_rank: How many axes stand in the place of B: 0, 1 or 2.
         gradients: Add "dout" to the arguments.
+        block_indices: Make "block_mask" from indices, for H or Hkv heads, in place of bools for H.
     """
     _check_options(options, always)
     _check_dtypes(dtypes)
@@ -86,7 +88,7 @@ def attention_problems(
     multiples = _pair("length_multiple", length_multiple)
     if equal_lengths:
         multiples = (math.lcm(*multiples),) * 2
-    scope = Scope((*options, *always), always, equal_lengths, multiples)
+    scope = Scope((*options, *always), always, equal_lengths, multiples, block_indices)
     plain = _plain(
         scope,
         dtypes,

@@ -18,6 +18,7 @@ import cuflash
 from cuflash._core.arrays import Array, Shape
 from cuflash.reference._pages import keys_seen
 from cuflash.reference._variant import Pairs, Variant
+from cuflash.testing import _block_lists as lists
 from cuflash.testing import _mods as mods
 from cuflash.testing._cases import Case, Layout, among, arguments, layouts
 
@@ -94,6 +95,7 @@ class Scope(NamedTuple):
     always: Collection[str] = ()
     equal_lengths: bool = False
     multiples: tuple[int, int] = (1, 1)
+    block_indices: bool = False
 
 
 class _Recipe:
@@ -281,10 +283,11 @@ class _Recipe:
         if "mask" in chosen:
             kind, patch = self._pick(*_PATTERNS), self._pick(128, 128, 192, 64, 50)
             self._add("mask", Pattern(self._broadcast(self.case.logits), kind, patch))
-        if "block_mask" in chosen:
+        if "block_mask" in chosen and self.only and self.only.block_indices:
+            self.choices()
+        elif "block_mask" in chosen and "choices" not in self.features:
             height, width = self._pick(*_BLOCK_SIZES), self._pick(*_BLOCK_SIZES)
-            grid = (*self.case.logits[:-2], -(-case.queries // height), -(-case.keys // width))
-            shape = (*self._broadcast((*grid[:-2], 1))[:-1], *grid[-2:])
+            shape = (*self._rows_of_blocks(height), -(-case.keys // width))
             patch = -(-128 // min(height, width))
             self.options["block_mask"] = partial(cuflash.BlockMask, block_size=(height, width))
             self._add("block_mask.blocks", Pattern(shape, self._pick(*_PATTERNS), patch))
@@ -296,6 +299,26 @@ class _Recipe:
                 self.options["segment_ids"] = partial(pair)
                 self._add("segment_ids.q", Segments((*case.batch, case.queries), *style))
                 self._add("segment_ids.kv", Segments((*case.batch, case.keys), *style))
+
+    def _rows_of_blocks(self, height: int) -> Shape:
+        case, may_group = self.case, self.only is None or self.only.block_indices
+        outer = self._broadcast((*case.batch, self.heads, 1))[:-1]
+        if may_group and 1 < case.kv_heads < self.heads and self._pick(True, True, False):
+            outer = (*outer[:-1], case.kv_heads)
+        return *outer, -(-case.queries // height)
+
+    def choices(self) -> None:
+        """A block mask as lists. Beside pages, it may know of fewer keys than there is room for."""
+        size, keys = (self._pick(*lists.HEIGHTS), self._pick(*lists.WIDTHS)), self.case.keys
+        if self.case.pool and self._pick(False, True):
+            keys = int(self._points(np.asarray(keys), lean=4))
+        count, rows = -(-keys // size[1]), self._rows_of_blocks(size[0])
+        length = self._pick(*[min(count // 2 + 1, 70)] * 4, 1, 2, 5, 16, 33, 0)
+        shape = (*self._pick(*[rows] * 6, (*rows[:-1], 1), ()), length)
+        wild = self.wild or (self.only is None and self._pick(False, False, True))
+        self.options["block_mask"] = partial(lists.listed, keys=keys, block_size=size)
+        style, gaps = self._pick(*lists.STYLES), self._pick(0.2, 0, 0.7)
+        self._add("block_mask.indices", lists.Lists(shape, count, style, gaps, wild))
 
     def softcap(self) -> None:
         self.options["softcap"] = self._pick(1.5, 50.0, 0.25, 8.0, 1e4)

@@ -26,7 +26,7 @@ from cuflash._cli import main
 from cuflash._cuda.device import UnavailableError
 from cuflash.testing import _calls, _findings, _fuzz, _subjects
 from cuflash.testing._fuzz import Finding
-from cuflash.testing._palette import kernel_variant
+from cuflash.testing._palette import KernelVariant, kernel_variant
 from tests.support import ROOT
 
 KEPT = ROOT / "tests" / "support" / "findings"
@@ -91,6 +91,7 @@ def test_a_finding_of_version_1_holds_the_same_arrays_and_fails_only_on_a_fault(
 
 
 VARIANTS = [kernel_variant("test", number, ["float16", "bfloat16"]) for number in range(16)]
+VARIANTS += [KernelVariant("paged", "float16", 32, 32, features=("pages", "choices"))] * 4
 
 
 @given(st.one_of([variant.cases(40) for variant in VARIANTS if variant.kind != "split"]))

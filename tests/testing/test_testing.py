@@ -25,6 +25,23 @@ def test_attention_problems_fit_the_assertion(problem):
     testing.assert_attention_close({"out": out, "dk": backward(dout).dk}, dout=dout, **arguments)
 
 
+@pytest.mark.parametrize("block_indices", [False, True])
+def test_a_block_mask_has_indices_and_key_heads_only_on_request(block_indices):
+    shapes, by_key_head = {"max_length": 40, "block_indices": block_indices}, set()
+
+    @settings(max_examples=100)
+    @given(testing.attention_problems(always=["block_mask"], **shapes))
+    def check(problem):
+        q, mask = (problem.arguments()[name] for name in ("q", "block_mask"))
+        assert (mask.indices is not None) == block_indices
+        if block_indices:
+            assert np.all((mask.indices >= -1) & (mask.indices < mask.key_blocks))
+        by_key_head.add(1 < (1, 1, *mask.blocks.shape)[-3] < q.shape[-2])
+
+    check()
+    assert any(by_key_head) == block_indices
+
+
 def test_stated_shapes_hold_in_every_problem():
     shapes = {"equal_lengths": True, "equal_heads": True, "equal_dims": True, "batch_rank": 2}
     options, lengths = ["segment_ids", "bias"], set()
