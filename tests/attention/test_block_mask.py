@@ -1,6 +1,8 @@
 """`BlockMask`: its patterns, its conversions and its picture."""
 
 import io
+import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -87,6 +89,51 @@ def test_from_dense(place, shape):
     assert (BlockMask(~expected, (16, 8)) | mask).density == 1
 
 
+LISTS = np.int32([[[3, 0, 3], [-1, -1, -1]], [[1, -1, 2], [2, 2, 2]]])
+GRID = np.bool_([[[1, 0, 0, 1], [0, 0, 0, 0]], [[0, 1, 1, 0], [0, 0, 1, 0]]])
+
+
+def from_lists(lists, keys=30):
+    return BlockMask.from_indices(lists, keys, block_size=(1, 8))
+
+
+def test_from_indices(place):
+    wild = LISTS if place is np.asarray else np.where(LISTS < 0, np.int32([4, -2, 2**30]), LISTS)
+    mask = from_lists(place(wild))
+    assert type(mask.indices) is type(mask.blocks) is type(place(wild))
+    assert (mask.blocks.tolist(), mask.key_blocks) == (GRID.tolist(), 4)
+    assert repr(mask) == "<BlockMask of (2, 2, 4) blocks, each (1, 8), in lists of 3, 31.2% live>"
+    assert pickle.loads(pickle.dumps(mask)).blocks.tolist() == GRID.tolist()
+    assert from_lists(place(wild[..., :0])).density == 0
+
+
+def test_host_indices_of_any_integer_type_are_copied():
+    lists = np.uint8([3, 0])
+    mask, lists[0] = from_lists(lists), 1
+    assert (mask.indices.dtype, mask.indices.tolist()) == (np.int32, [3, 0])
+    assert not mask.indices.flags.writeable
+    assert from_lists([]).indices.dtype == np.int32
+
+
+@pytest.mark.parametrize("combine", [operator.and_, operator.or_])
+def test_lists_combine_as_their_grids_do(place, combine):
+    four_heads = np.random.default_rng(0).random((4, 1, 4)) < 0.5
+    grids = (BlockMask(x, (1, 8)) for x in (GRID[0], [[True], [False]], True, place(four_heads)))
+    mask = from_lists(place(LISTS))
+    for other in (from_lists([3, 1]), from_lists([]), *grids):
+        grid = GRID.repeat(2 if other.blocks.ndim == 3 else 1, axis=0)
+        expected = combine(grid, np.bool_(other.blocks.tolist())).tolist()
+        for both in (combine(mask, other), combine(other, mask)):
+            assert (both.indices.dtype, both.blocks.tolist()) == (np.int32, expected)
+
+
+def test_a_pickle_of_a_mask_that_knew_no_indices_still_opens():
+    mask = BlockMask(GRID)
+    del mask._key_blocks
+    again = pickle.loads(pickle.dumps(mask))
+    assert (again.indices, again.blocks.tolist()) == (None, GRID.tolist())
+
+
 def by_attention(mod, queries, keys, *, batch_shape, heads, q_offset, block_size):
     """The GPU's method, on NumPy arrays."""
     shape, offset = (
@@ -151,6 +198,18 @@ def test_host_and_device_blocks_give_the_same_bits():
         (lambda: BlockMask([True]) & BlockMask([True], 8), ValueError, r"\(128, 128\) and \(8, 8"),
         (lambda: BlockMask([True] * 2) | BlockMask([True] * 3), ValueError, "shape mismatch"),
         (lambda: BlockMask([True]) | np.ones(1, bool), TypeError, "not with ndarray"),
+        (lambda: from_lists([0, 4]), ValueError, "indices holds 4; it must be from -1 to 3"),
+        (lambda: from_lists([-2]), ValueError, "indices holds -2"),
+        (lambda: from_lists([2**32]), ValueError, "indices holds 4294967296"),
+        (lambda: from_lists([0], keys=0), ValueError, "indices holds 0.*from -1 to -1"),
+        (lambda: from_lists([0.0]), TypeError, "indices has dtype float64"),
+        (lambda: from_lists([True]), TypeError, "indices has dtype bool"),
+        (lambda: from_lists([[0], [0, 1]]), TypeError, "indices must be an array of integers"),
+        (lambda: from_lists(None), TypeError, "indices is of type NoneType"),
+        (lambda: from_lists(0), ValueError, r"indices has shape \(\)"),
+        (lambda: from_lists([0], keys=3.0), TypeError, "keys is 3.0"),
+        (lambda: from_lists([0]) | from_lists([0], keys=8), ValueError, "4 and 1 key blocks"),
+        (lambda: BlockMask([True] * 3, (1, 8)) & from_lists([0]), ValueError, "4 and 3 key blocks"),
         (lambda: BlockMask.strided(512, stride=0), ValueError, "stride is 0"),
         (lambda: BlockMask.local_global(512, radius=-1), ValueError, "radius is -1"),
         (lambda: BlockMask.from_dense(np.ones(4, bool)), ValueError, r"mask has shape \(4,\)"),
@@ -171,6 +230,14 @@ def test_the_picture_is_darker_where_more_heads_attend():
     assert picture.shape == (128, 384)
     both, one, neither = picture[64, 64::128]
     assert both < one < neither
+
+
+def test_the_picture_of_lists_is_that_of_their_grid_with_queries_to_scale():
+    square = BlockMask.from_indices(LISTS, 30, block_size=8)
+    assert square._repr_png_() == from_lists(LISTS.repeat(8, axis=1))._repr_png_()
+    assert square._repr_png_() == BlockMask(GRID)._repr_png_()
+    tall = from_lists(np.arange(2**18)[:, None] // 8, keys=2**18)  # whose grid would take 8 GiB
+    assert max(read_png(tall._repr_png_()).shape) <= 384
 
 
 @pytest.mark.parametrize("shape", [(2000, 2000), (1, 5000)])

@@ -193,9 +193,12 @@ def test_host_index_data_is_uploaded_as_int32(fake_gpu):
     assert arrays["kv_lengths"].get().dtype == np.int32
 
 
-def test_a_block_mask_is_uploaded_once(fake_gpu):
-    mask = cuflash.BlockMask([[True]])
-    first, second = (fake_gpu.attend(block_mask=mask).arrays["blocks"] for _ in range(2))
+@pytest.mark.parametrize("name", ["blocks", "choices"])
+def test_a_block_mask_is_uploaded_once(fake_gpu, name):
+    mask = (
+        cuflash.BlockMask([[True]]) if name == "blocks" else cuflash.BlockMask.from_indices([0], 7)
+    )
+    first, second = (fake_gpu.attend(block_mask=mask).arrays[name] for _ in range(2))
     assert isinstance(first, FakeGpuArray)
     assert first is second
     assert fake_gpu.upload.call_count == 1
@@ -221,7 +224,11 @@ def test_device_index_data_is_checked_only_for_debugging(fake_gpu, monkeypatch):
     lengths = FakeGpuArray(np.array([1, 8], np.int32))
     monkeypatch.delenv("CUFLASH_DEBUG", raising=False)
     assert fake_gpu.attend(kv_lengths=lengths).arrays["kv_lengths"] is lengths
+    mask = cuflash.BlockMask.from_indices(lengths, 7, block_size=(1, 2))
+    assert fake_gpu.attend(block_mask=mask).arrays["choices"] is lengths
     monkeypatch.setenv("CUFLASH_DEBUG", "1")
+    with pytest.raises(ValueError, match=r"block_mask holds 8.*-1 to 3"):
+        fake_gpu.attend(block_mask=mask)
     with pytest.raises(ValueError, match=r"kv_lengths holds 8.*0 to 7"):
         fake_gpu.attend(kv_lengths=lengths)
 
