@@ -101,6 +101,7 @@ class Exact:
         lengths: Sequence[int] | None = None,  # how many keys of each example are real
         options: BlockOptions = lambda *block: {},
         start_only: bool = False,  # one block, whose indices are then the call's own
+        group_ends: bool = False,  # a sample has only the first and last head of a group
         track: Callable[[list[Any]], Iterable[Any]] = iter,
     ) -> None:
         q, k, v = (inputs[name] for name in "qkv")
@@ -114,7 +115,9 @@ class Exact:
             pairs = sorted({pairs[0], pairs[-1]})
             rows = _spans(queries, budget // (len(pairs) * group * keys))
         blocks = _blocks(rows, max(_FEWEST_ROWS, _BLOCK_PAIRS // keys))
-        members = range(1 if dout is None else group)  # a key's gradient needs its whole group
+        members = [*range(1 if dout is None else group)]  # a key's gradient sums over its group
+        if group_ends and not self.whole:
+            del members[1:-1]
         work = list(itertools.product(pairs, members, blocks))[: 1 if start_only else None]
         sample = f"{len(rows)} queries of {len(pairs) * len(members)} head(s)"
         self.coverage = "every element" if self.whole else sample

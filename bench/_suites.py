@@ -21,6 +21,7 @@ from cuflash.bench import (
     _plot,
     _serving,
     _softmax,
+    _sparse,
     _variants,
     _weights,
 )
@@ -155,6 +156,9 @@ SUITES = {
         _variants.cases,
         _bars("useful TFLOP/s", "forward", "both"),
         _variants.rows,
+    ),
+    "sparse": Suite(
+        "ms with blocks chosen for each query, beside dense", _sparse.cases, {}, _sparse.rows
     ),
     "precision": Suite("TFLOP/s at each precision", _variants.precision, {}),
     "8bit": Suite(

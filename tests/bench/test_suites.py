@@ -27,6 +27,7 @@ from cuflash.bench import (
     _measure,
     _serving,
     _softmax,
+    _sparse,
     _variants,
     _weights,
 )
@@ -41,7 +42,16 @@ pytest.importorskip("matplotlib")
 
 SMALL = Shape(2, 256, 2, 2, 16, True)
 CACHES = {"even": (1, [64, 64]), "ragged": (4, [1030, 40, 700])}
+CHOICES = {
+    Shape(1, 256, 6, 2, 16, True): [_sparse.Choice((1, 16), 4), _sparse.Choice((1, 16), 2, True)],
+    replace(SMALL, causal=False): [_sparse.Choice((32, 32), 2)],
+    replace(SMALL, queries=1): [_sparse.Choice((1, 16), 3)],
+}
 SMALL_SUITES = {  # the cases, and the keys of a row
+    "sparse": (
+        functools.partial(_sparse.cases, choices=CHOICES),
+        "case|pass|dense|indices|bools|ratio|useful TFLOP/s|error",
+    ),
     "variants": (
         functools.partial(_variants.cases, shape=SMALL),
         "variant|forward|forward share|backward|backward share|both|both share|error",
@@ -126,7 +136,9 @@ def test_a_suite_passes_its_checks_and_keeps_its_keys(rows_of, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["decode", "fp8-cache", "fp8-matmul", "weights", *GPU_SUITES])
+@pytest.mark.parametrize(
+    "name", ["decode", "fp8-cache", "fp8-matmul", "sparse", "weights", *GPU_SUITES]
+)
 def test_a_suite_runs_on_a_gpu(rows_of, monkeypatch, name):
     monkeypatch.setattr(_ablation, "_profile", list)
     cases, keys = (SMALL_SUITES | GPU_SUITES)[name]
@@ -242,6 +254,21 @@ def test_every_option_of_the_variants_is_tested_and_its_visible_pairs_are_counte
             options = {n: x for n, x in calls[-1].items() if n in {*"qkv", *OPTIONS, "seed"}}
             assert Dense(**options).visible.sum() * 4 * SMALL.head_dim == case.flops
     assert seen == {*"qkv", *OPTIONS, "seed", "backend", "deterministic", "precision", "return_max"}
+
+
+def test_chosen_blocks_are_counted_and_ignoring_them_errs_by_ten_times_the_limit(monkeypatch):
+    cases, calls = [x for x in _sparse.cases(np, CHOICES) if "indices" in x.contenders], []
+    spy(monkeypatch, lambda given: calls.append(given) or given)
+    for case in cases:
+        if case.direction == FORWARD:
+            case.contenders["indices"]().call()
+            q, mask, causal = (calls[-1][name] for name in ("q", "block_mask", "causal"))
+            k = np.zeros((len(q), 256, 2, 16))
+            assert Dense(q, k, k, block_mask=mask, causal=causal).visible.sum() * 64 == case.flops
+    ignore(monkeypatch, "block_mask")
+    for case in cases:
+        with pytest.raises(WrongResultError, match="relative error"):
+            check(case, "indices", margin=10)
 
 
 @pytest.mark.parametrize("option", ["causal", "kv_lengths"])
