@@ -1,4 +1,4 @@
-"""The two GPT examples, on models that are small enough for a CPU and need no download."""
+"""The larger examples, on models that are small enough for a CPU and need no download."""
 
 import json
 import runpy
@@ -6,6 +6,7 @@ import runpy
 import numpy as np
 import pytest
 
+from cuflash import reference
 from tests.support import ROOT
 
 _EXAMPLES = ROOT / "examples"
@@ -34,6 +35,21 @@ def test_training_refuses_a_text_that_is_missing_or_too_short(tmp_path, capsys):
             main([str(file)])
         assert message in capsys.readouterr().err
         file.write_text("short")
+
+
+@pytest.mark.slow
+def test_moba_is_attention_to_the_best_blocks_and_trains(tmp_path):
+    main, file = main_of("moba.py", "jax", "matplotlib"), tmp_path / "plot.png"
+    losses = main(["--steps=60", "--longest=128", f"--plot={file}"])
+    assert losses[-10:].mean() < 0.8 * losses[:10].mean()
+    assert file.read_bytes().startswith(b"\x89PNG")
+
+    q, k, v = np.random.default_rng(0).integers(-2, 3, (3, 1, 32, 2, 16)).astype(np.float32)
+    merit = np.einsum("bthd,bshd->bhts", q, k).reshape(2, 32, 4, 8).mean(axis=-1)
+    own = np.arange(32)[:, None] // 8
+    best = np.where(np.arange(4) < own, merit, -np.inf).argmax(axis=-1, keepdims=True)
+    exact = reference.attention(q, k, v, causal=True, mask=(own == own.T) | (best == own.T))
+    np.testing.assert_allclose(main.__globals__["moba"](q, k, v, 8, 2), exact, 0, 1e-4)
 
 
 def test_perplexity_is_xlas_on_a_checkpoint_in_gpt2s_format(tmp_path):

@@ -8,8 +8,9 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-# Three take a minute or a download: jax/test_examples.py and cache/test_generate.py run them small.
-SCRIPTS = [x for x in sorted(ROOT.glob("examples/*.py")) if not re.search("gpt|generate", x.name)]
+# These take long, or a download: jax/test_examples.py and cache/test_generate.py run them small.
+LARGE = re.compile("gpt|generate|moba")
+SCRIPTS = [x for x in sorted(ROOT.glob("examples/*.py")) if not LARGE.search(x.name)]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
