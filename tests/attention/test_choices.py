@@ -36,23 +36,12 @@ from tests.support.backends import (
     on,
 )
 from tests.support.checks import assert_same_bits
+from tests.support.choices import choosing
 from tests.support.inputs import paged
 
 GPUS = (HOPPER, PORTABLE, PORTABLE_99K)
 GROUPED = Case("bfloat16", (2,), 150, 330, 2, 2, 64, 64, options={"causal": True})
 SMALL = replace(GROUPED, batch=(1,), queries=70, keys=200)
-
-
-def choosing(case, size, length=3, heads=None, style="any", wild=False):
-    """The case with lists for each key head, or for `heads`."""
-    shape = (*case.batch, heads or case.kv_heads, -(-case.queries // size[0]), length)
-    lists = Lists(shape, -(-case.keys // size[1]), style, wild=wild)
-    mask = partial(listed, keys=case.keys, block_size=size)
-    return replace(
-        case,
-        options={**case.options, "block_mask": mask},
-        operands={**case.operands, "block_mask.indices": lists},
-    )
 
 
 def test_what_the_reference_takes_the_lists_to_mean():

@@ -3,17 +3,16 @@
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-import cuflash
+from cuflash.testing._block_lists import Lists, listed
 
 
-def choosing(case, block_size, count, heads=None):
-    """`case`, where each block of queries has a random list, with repeats and gaps."""
-    shape = (*case.batch, heads or case.logits[-3], -(-case.queries // block_size[0]), count)
-    blocks = -(-case.keys // block_size[1])
-    mask = partial(cuflash.BlockMask.from_indices, keys=case.keys, block_size=block_size)
-    indices = {"block_mask.indices": lambda random: random.integers(-1, blocks, shape, np.int32)}
+def choosing(case, size, length=3, heads=None, style="any", wild=False):
+    """The case with lists for each key head, or for `heads`."""
+    shape = (*case.batch, heads or case.kv_heads, -(-case.queries // size[0]), length)
+    lists = Lists(shape, -(-case.keys // size[1]), style, wild=wild)
+    mask = partial(listed, keys=case.keys, block_size=size)
     return replace(
-        case, options={**case.options, "block_mask": mask}, operands={**case.operands, **indices}
+        case,
+        options={**case.options, "block_mask": mask},
+        operands={**case.operands, "block_mask.indices": lists},
     )

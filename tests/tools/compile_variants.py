@@ -192,7 +192,7 @@ def hopper_calls():
     for dim, size in itertools.product((64, 128), ((1, 64), (64, 64), (64, 128), (128, 128))):
         yield f"attention {dim} choices {size}", choosing(attention(BFLOAT16, (dim, dim)), size)
     fine = cuflash.BlockMask.butterfly(TOKENS, block_size=64)
-    yield "attention 128 blocks of 64", attention(BFLOAT16, (128, 128), block_mask=fine)
+    yield "attention 64 blocks of 64", attention(BFLOAT16, (64, 64), block_mask=fine)
     yield "attention 512", attention(BFLOAT16, (512, 512))
     yield "latent", latent(16)
     yield "latent paired", latent(128)
