@@ -272,8 +272,8 @@ def _for_cuflash(arguments: argparse.Namespace, seed: int) -> "tuple[dict[str, A
 
     dtypes, usable = arguments.dtype or _DTYPES, backends()
     for name in set(arguments.backend or ()) - {each.name for each in usable}:
-        device = _gpu_for(f"--backend {name}")
-        raise UsageError(f"--backend is {name}; it needs sm_90, and the GPU is sm_{device.arch}")
+        refusal = _gpu_for(f"--backend {name}").hopper_refusal
+        raise UsageError(f"--backend is {name}; {refusal}")
     named = [each for each in usable if each.name in (arguments.backend or _BACKENDS)]
     chosen = [each for each in named if set(each.dtypes) & set(dtypes)]
     if not chosen:

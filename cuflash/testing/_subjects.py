@@ -38,7 +38,6 @@ BACKENDS = ("numpy", "portable", "hopper")
 ARRAYS = ("numpy", "cupy", "jax")
 
 _LONGEST = 300
-_HOPPER_ARCH = 90
 
 
 class Call(Protocol):
@@ -242,7 +241,7 @@ def _worst(result: Array, expected: Expected) -> float:
 def backends() -> list[Backend]:
     """Those that can run here."""
     try:
-        families = ["portable", "hopper"] if find_device().arch == _HOPPER_ARCH else ["portable"]
+        families = ["portable"] if find_device().hopper_refusal else ["portable", "hopper"]
     except UnavailableError:
         families = []
     return [Backend(name) for name in ("numpy", *families)]

@@ -353,6 +353,16 @@ def test_a_missing_gpu_is_no_finding(argv, monkeypatch, capsys):
     assert "needs a GPU: no driver" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("fuzz")
+def test_hopper_is_left_out_where_the_planner_refuses_it(monkeypatch, capsys):
+    found = mock.Mock(return_value=named_device("H100")._replace(nvrtc=(12, 4)))
+    monkeypatch.setattr("cuflash._cli.fuzz.find_device", found)
+    monkeypatch.setattr(_subjects, "find_device", found)
+    assert [backend.name for backend in _subjects.backends()] == ["numpy", "portable"]
+    assert main(["fuzz", "--backend", "hopper"]) == 2
+    assert "or later, not 12.4" in capsys.readouterr().err
+
+
 def test_without_hypothesis_the_fix_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "hypothesis", None)
     assert main(["fuzz"]) == 2
