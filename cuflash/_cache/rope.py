@@ -29,6 +29,7 @@ class Rope(NamedTuple):
     pairs: int  # that are rotated
     base: float  # of the frequencies, unless they are an array
     interleaved: bool
+    frequency_dtype: DType
 
     def spec(self, name: str) -> ArraySpec:
         return ArraySpec(self.shape, self.dtype)
@@ -78,6 +79,7 @@ def rope(
         pairs=x.shape[-1] // 2 if frequencies is None else len(arrays["frequencies"]),
         base=check_real("base", base, 2.0**-126, 2.0**127, "positive and finite in float32"),
         interleaved=check_flag("interleaved", interleaved),
+        frequency_dtype=FLOAT64.dtype if frequencies is None else arrays["frequencies"].dtype,
     )
     if not isinstance(x, np.ndarray):
         arrays |= {name: upload(a, x) for name, a in arrays.items() if isinstance(a, np.ndarray)}
@@ -178,7 +180,7 @@ def plan_rope(builder: PlanBuilder, problem: Rope, views: Mapping[str, View]) ->
     constants: Constants = {
         "Element": element.cuda,
         "Word": f"u{8 * element.bytes}",
-        "Frequency": (FLOAT32 if table and table.itemsize == 4 else FLOAT64).cuda,
+        "Frequency": FORMATS[problem.frequency_dtype].cuda,
         "kHeads": ceil_div(heads, groups),
         "kInterleaved": problem.interleaved,
         "kAligned": not edge % run and all(has_vector_rows(arrays[x]) for x in ("x", "out")),

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from cuflash._core import staging
+from cuflash._core.formats import FLOAT32, Format
 from cuflash._core.layout import merge_axes
 from cuflash._core.plan import Constants, Device, Kernel, PlanBuilder, Value, ceil_div
 from cuflash._core.view import View
@@ -164,8 +165,8 @@ class Planning(NamedTuple):
     matrices: Matrices
     a: Operand
     b: Operand
-    element: str
-    result: str
+    element: Format  # that the tensor cores multiply
+    result: Format
     row_major_out: bool = True  # whether the result's rows are contiguous, or its columns
     factor: float | None = None  # with FP8, the product of those scales that are numbers
 
@@ -197,8 +198,8 @@ class Planning(NamedTuple):
 
     def constants(self, splits: int) -> Constants:
         return {
-            "Element": self.element,
-            "Result": "float" if splits > 1 else self.result,
+            "Element": self.element.cuda,
+            "Result": (FLOAT32 if splits > 1 else self.result).cuda,
             "kParts": self.parts,
             "kBatchAxes": len(self.matrices.out.shape) - 2,
             "kRowMajorA": self.a.row_major,
@@ -230,7 +231,7 @@ class Planning(NamedTuple):
             f"and the depth into {tiling.splits}."
         )
         if tiling.splits > 1:
-            constants: Constants = {"Result": self.result}
+            constants: Constants = {"Result": self.result.cuda}
             pieces = ceil_div(out.shape[-1], 4)
             params = {"split_bytes": layer, "splits": tiling.splits}
             staging.launch_by_rows(

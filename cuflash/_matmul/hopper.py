@@ -1,6 +1,7 @@
 """Plans the Hopper matmul."""
 
 from cuflash._core import staging
+from cuflash._core.formats import HALVES
 from cuflash._core.layout import MAX_PLANES, Planes
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Kernel, Value, round_up
 from cuflash._core.view import View
@@ -49,7 +50,7 @@ def _kernel(call: Planning, tiles: Tiles) -> Kernel:
     waiting_rows = _SLAB_ROWS // pieces if call.is_scaled else 0
     out = call.as_stored(call.matrices.out)
     stage_bytes = call.parts * (tiles.height + round_up(tiles.loaded_width(call), 16)) * STEP_BYTES
-    writes_halves = tiles.splits == 1 and out.itemsize == 2
+    writes_halves = tiles.splits == 1 and call.result in HALVES
     row_bytes = 2 * round_up(tiles.width, 32) + 16  # in matmul/late_writer.cuh
     row_buffer_bytes = (waiting_rows or 8) * row_bytes
     buffer_bytes = writes_halves * (_COLUMN_BUFFER_BYTES if tiles.swapped else row_buffer_bytes)
@@ -71,7 +72,7 @@ def _kernel(call: Planning, tiles: Tiles) -> Kernel:
         constants,
         threads=128 + 2 * max(tiles.height, 128),
         shared_bytes=stages * stage_bytes + other_bytes,
-        wgmma_shapes=((call.element, tiles.width // pieces),),
+        wgmma_shapes=((call.element.cuda, tiles.width // pieces),),
         cluster=tiles.cluster_blocks,
         starts_early=True,
     )

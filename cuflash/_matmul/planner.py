@@ -115,8 +115,8 @@ def _plan_family(
         b, element = _along_depth(builder, matrices.b.transposed()).transposed(), E4M3
     else:
         a, b, element = _widened(builder, matrices.a), _widened(builder, matrices.b), FLOAT16
-    result, factor = FORMATS[problem.out_dtype].cuda, problem.factor if problem.is_fp8 else None
-    family.plan(Planning(builder, matrices, a, b, element.cuda, result, factor=factor))
+    result, factor = FORMATS[problem.out_dtype], problem.factor if problem.is_fp8 else None
+    family.plan(Planning(builder, matrices, a, b, element, result, factor=factor))
     if has_gaps:
         staging.copy(builder, matrices.out, out)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cuflash._core import staging
+from cuflash._core.formats import E4M3, FLOAT32
 from cuflash._core.plan import ceil_div, round_up
 from cuflash._matmul.call import Operand, Planning, Tiling, split_count
 
@@ -123,7 +124,7 @@ class Tiles(NamedTuple):
     def _multiplying_time(self, call: Planning) -> float:
         """Of one step."""
         area = self.height * self.width
-        if call.value_bytes == 1:
+        if call.element is E4M3:
             return _STEP_TIME + _FP8_PIECE_TIME * self.pieces + _FP8_TIME_AN_ELEMENT * area
         return math.comb(call.parts + 1, 2) * (_STEP_TIME + _STEP_TIME_AN_ELEMENT * area)
 
@@ -159,7 +160,7 @@ def candidates(call: Planning) -> Iterator[tuple[float, Tiles]]:
     out = call.matrices.out
     yield from _candidates(call, swapped=False)
     # Unaligned 16-bit rows would be written an element at a time.
-    if staging.has_vector_rows(out) or out.itemsize == 4 or out.shape[-2] < PANEL:
+    if staging.has_vector_rows(out) or call.result is FLOAT32 or out.shape[-2] < PANEL:
         yield from _candidates(call.transposed(), swapped=True)
 
 
@@ -204,7 +205,7 @@ def _sides(call: Planning, swapped: bool) -> Iterator[tuple[int, int]]:
 
 
 def _fits(call: Planning, tiles: Tiles) -> bool:
-    if call.value_bytes == 1:
+    if call.element is E4M3:
         return tiles.fits_fp8
     sums_apart = call.parts > 1 or call.is_scaled
     return not sums_apart or max(tiles.height, tiles.width) <= _LARGEST_IN_PARTS

@@ -17,6 +17,7 @@ import cuflash
 from cuflash._attention.api import check_arguments, results_of
 from cuflash._attention.arguments import check_wrt
 from cuflash._attention.operations import BACKWARD, FORWARD
+from cuflash._attention.schema import ROWS
 from cuflash._core.arrays import Array
 from cuflash._core.plan import Device, Kernel
 from cuflash._core.view import View
@@ -176,7 +177,7 @@ class Target:
             if out.shape != dout.shape:
                 raise AssertionError(f"out has shape {out.shape}; it must be {dout.shape}")
             gradients = backward(dout.astype(out.dtype))[0]
-            return {**results, **{f"d{name}": found for name, found in gradients.items()}}
+            return {**results, **{str(ROWS[name].gradient): x for name, x in gradients.items()}}
 
         dout = arrays.pop("dout")
         return dict(jax.jit(both)(arrays, dout))
