@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuflash._attention.bounds import check_range
-from cuflash._core.arrays import Array, ArraySpec, DType, Indices, Shape
+from cuflash._core.arrays import Array, ArraySpec, DType, Indices, Shape, broadcasts_to
 from cuflash._core.checks import check_flag, check_real
 from cuflash._core.formats import FLOAT32, FLOAT64, FORMATS, format_of, gpu_format
 from cuflash._core.layout import OuterAxes
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Constants, PlanBuilder, Value, ceil_div, check_count
 from cuflash._core.staging import has_vector_rows
-from cuflash._core.view import VECTOR_BYTES, View
+from cuflash._core.view import VECTOR_BYTES, View, address_of
 from cuflash._cuda import executor
 from cuflash._cuda.arrays import as_array, as_array_beside, check_writable, upload
 
@@ -94,8 +94,7 @@ def rope(
 
 
 def _layout(array: Array) -> tuple[int, list[int]]:
-    address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
-    return address, View.of("", array).steps
+    return address_of(array), View.of("", array).steps
 
 
 def _take(name: str, value: Any, x: Array) -> Array:
@@ -114,10 +113,7 @@ def _take_positions(value: Any, x: Array) -> Array:
             raise TypeError(f"positions has dtype {array.dtype}; it must hold 32-bit integers")
         check_range("positions", array, -(2**31), 2**31 - 1)
         array = array.astype(np.int32)
-    fits = array.ndim <= len(tokens) and array.shape[-1:] == tokens[-1:]
-    if not fits or any(
-        a not in (1, b) for a, b in zip(array.shape[::-1], tokens[::-1], strict=False)
-    ):
+    if array.shape[-1:] != tokens[-1:] or not broadcasts_to(array.shape, tokens):
         raise ValueError(f"positions has shape {array.shape}; it must be (..., T) = {tokens}")
     return array
 

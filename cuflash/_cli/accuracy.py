@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-from importlib import resources
 from typing import Any
 
 from rich import box
@@ -37,7 +36,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     path = arguments.out / "accuracy.json"
     make_writable(arguments.out)
-    with resources.as_file(resources.files("cuflash._cli") / "data" / "gpt2.npz") as shipped:
+    with npz.shipped() as shipped:
         gpt2 = npz.read(shipped).arrays
     samples = _accuracy.samples(arguments.dtype or npz.DTYPES, gpt2)
     with progress_bar() as progress:

@@ -5,7 +5,6 @@ import functools
 import math
 import tracemalloc
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from typing import Any, get_args
 
@@ -92,7 +91,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    with resources.as_file(resources.files("cuflash._cli") / "data" / "gpt2.npz") as shipped:
+    with npz.shipped() as shipped:
         inputs, notes = npz.read(arguments.file or shipped, arguments.layout, arguments.dtype)
     machine = _choose_machine(arguments.backend, notes)
     options = {name: getattr(arguments, name) for name in ("causal", "scale", "precision")}

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +32,11 @@ _MOST_HEADS = 128  # a longer axis is taken for the sequence
 class Inputs(NamedTuple):
     arrays: dict[str, Array]  # q, k, v and dout: contiguous, (B, T, H, D), of one dtype
     notes: list[str]  # every liberty taken with the file
+
+
+def shipped() -> AbstractContextManager[Path]:
+    """The path of the GPT-2 activations that come with the package."""
+    return resources.as_file(resources.files("cuflash._cli") / "data" / "gpt2.npz")
 
 
 def read(path: Path, layout: str | None = None, dtype: str | None = None) -> Inputs:

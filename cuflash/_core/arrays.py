@@ -16,6 +16,11 @@ Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
 
 
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    sizes = zip(shape[::-1], full[::-1], strict=False)
+    return len(shape) <= len(full) and all(size in (1, needed) for size, needed in sizes)
+
+
 class ArraySpec(NamedTuple):
     shape: Shape
     dtype: DType

@@ -134,7 +134,7 @@ class Tiling(NamedTuple):
         """The values of `struct Schedule`."""
         rows, columns, _ = matrices.sizes
         return {
-            "works": check_count(self.works(matrices)),
+            "works": check_tiles(self.works(matrices)),
             "row_tiles": ceil_div(rows, self.rows),
             "column_tiles": ceil_div(columns, self.columns),
             "band": self.band(matrices, value_bytes, device),
@@ -143,7 +143,7 @@ class Tiling(NamedTuple):
         }
 
 
-def check_count(tiles: int) -> int:
+def check_tiles(tiles: int) -> int:
     if tiles > MAX_SIZE:
         raise ValueError(f"the result has {tiles} tiles; on a GPU it must have at most {MAX_SIZE}")
     return tiles

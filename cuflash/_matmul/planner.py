@@ -14,7 +14,7 @@ from cuflash._matmul.call import (
     Matrices,
     Operand,
     Planning,
-    check_count,
+    check_tiles,
     first_layer,
     is_row_major,
     matrix_values,
@@ -90,7 +90,7 @@ def _plan_rung(builder: PlanBuilder, name: str, problem: Problem, matrices: Matr
     tiles = ceil_div(problem.rows, side) * ceil_div(problem.columns, side)
     builder.launch(
         builder.kernel(f"matmul/ladder/{name}.cu", constants, threads, shared_bytes=shared_bytes),
-        check_count(matrices.examples * tiles),
+        check_tiles(matrices.examples * tiles),
         problem=matrices.problem_values(),
         **{field: matrix_values(view) for field, view in matrices.views.items()},
     )

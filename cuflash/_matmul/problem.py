@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from cuflash._core.arrays import ArraySpec, DType, Shape
+from cuflash._core.arrays import ArraySpec, DType, Shape, broadcasts_to
 from cuflash._core.checks import check_choice, check_real
 from cuflash._core.formats import (
     BFLOAT16,
@@ -130,7 +130,6 @@ def with_scales(problem: Problem, scales: Mapping[str, Any]) -> Problem:
             raise TypeError(f"{name} has dtype {scale.dtype}; it must be float32, or a number")
         core = (problem.rows, 1) if name == "a_scale" else (1, problem.columns)
         full, shape = (*problem.batch_shape, *core), scale.shape
-        sizes = zip(shape[::-1], full[::-1], strict=False)
-        if len(shape) > len(full) or any(size not in (1, whole) for size, whole in sizes):
+        if not broadcasts_to(shape, full):
             raise ValueError(f"{name} has shape {shape}; it must broadcast to {full}")
     return problem._replace(factor=factor)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from cuflash._core.arrays import broadcasts_to
 from cuflash.jax._arrays import Arrays, wide
 from cuflash.jax._attention import attend_with, attention
 from cuflash.jax._traced import Window, split_scale, window_operand
@@ -81,8 +82,7 @@ def _split_scale(scale: Any, q: jax.Array, k: jax.Array) -> tuple[Any, jax.Array
     kv_heads = k.shape[-2]
     full = (*q.shape[:-3], kv_heads, q.shape[-3], k.shape[-3])
     array = jnp.array(scale, copy=False, ndmin=len(full))
-    fits = (size in (1, needed) for size, needed in zip(array.shape, full, strict=True))
-    if array.ndim > len(full) or not all(fits):
+    if not broadcasts_to(array.shape, full):
         raise ValueError(
             f"scale has shape {scale.shape}; it must broadcast to (B, Hkv, T, S) = {full}"
         )
