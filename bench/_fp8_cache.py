@@ -9,7 +9,7 @@ import cuflash
 from cuflash._core.formats import E4M3
 from cuflash.bench._attention import FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case, normal
-from cuflash.bench._report import Record, Row, by_label
+from cuflash.bench._report import Record, Row, paired
 
 _PAGE_SIZE = 16
 _SCALE = 2.0**-6  # a power of two, so that 16 bits hold the scaled values exactly
@@ -54,12 +54,4 @@ def _step(xp: Any, shape: Shape) -> Case:
 
 
 def rows(records: Sequence[Record]) -> Iterator[Row]:
-    for label, group in by_label(records).items():
-        small, large = (group.of(name, "us") for name in ("FP8", "16-bit"))
-        yield {
-            "case": label,
-            "FP8": small,
-            "16-bit": large,
-            "ratio": large / small,
-            "error": group.worst("error"),
-        }
+    return paired(records, "FP8", "16-bit", "us")

@@ -8,10 +8,10 @@ import numpy as np
 import cuflash
 from cuflash._core.formats import BFLOAT16, E4M3
 from cuflash.bench._cases import Case, giving, normal
-from cuflash.bench._check import Sample, sum_limit, to_host
-from cuflash.bench._report import Record, Row, by_label
+from cuflash.bench._check import sum_limit
+from cuflash.bench._matmul import some_lines
+from cuflash.bench._report import Record, Row, paired
 
-_CHECKED_LINES = 8
 _SHAPES = ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 2048), (128, 7168, 16384))
 
 
@@ -31,21 +31,13 @@ def _operand(xp: Any, lines: int, depth: int, seed: int) -> tuple[Any, Any, Any]
 def _product(xp: Any, m: int, n: int, k: int) -> Case:
     a8, a_scale, a = _operand(xp, m, k, seed=0)
     b8, b_scale, b = (x.T for x in _operand(xp, n, k, seed=1))
-    rows, columns = some = tuple(slice(None, None, -max(x // _CHECKED_LINES, 1)) for x in (m, n))
-
-    def samples() -> list[Sample]:
-        exact = cuflash.reference.matmul(to_host(a[rows]), to_host(b[:, columns]))
-        return [Sample("out", some, exact)]
-
     field = {
         "FP8": giving(cuflash.matmul, a8, b8, a_scale, b_scale),
         "16-bit": giving(cuflash.matmul, a, b),
     }
-    return Case(f"{m} x {n} x {k}", field, samples, sum_limit("bfloat16"), flops=2 * m * n * k)
+    limit = sum_limit("bfloat16")
+    return Case(f"{m} x {n} x {k}", field, lambda: some_lines(a, b), limit, flops=2 * m * n * k)
 
 
 def rows(records: Sequence[Record]) -> Iterator[Row]:
-    for label, group in by_label(records).items():
-        rates = {name: group.of(name) for name in ("FP8", "16-bit")}
-        ratio = rates["FP8"] / rates["16-bit"]
-        yield {"case": label, **rates, "ratio": ratio, "error": group.worst("error")}
+    return paired(records, "FP8", "16-bit", "tflops")

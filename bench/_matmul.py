@@ -24,23 +24,25 @@ _SHAPES = (
 _SIZES = [base + more for base in range(1024, 4352, 128) for more in (0, 1, 34, 72)]
 
 
+def some_lines(a: Any, b: Any) -> list[Sample]:
+    """Of a @ b, where evenly spaced rows and columns cross. The last of each is among them."""
+    sides = (a.shape[0], b.shape[1])
+    rows, columns = some = tuple(slice(None, None, -max(x // _CHECKED_LINES, 1)) for x in sides)
+    exact = cuflash.reference.matmul(to_host(a[rows]), to_host(b[:, columns]))
+    return [Sample("out", some, exact)]
+
+
 def product(
     xp: Any, m: int, n: int, k: int, dtype: str = "bfloat16", kernels: Sequence[str] = ()
 ) -> Case:
     a, b = normal(xp, (m, k), dtype), normal(xp, (k, n), dtype, seed=1)
-    rows, columns = some = tuple(slice(None, None, -max(x // _CHECKED_LINES, 1)) for x in (m, n))
-
-    def samples() -> list[Sample]:
-        exact = cuflash.reference.matmul(to_host(a[rows]), to_host(b[:, columns]))
-        return [Sample("out", some, exact)]
-
     field = {name: giving(cuflash.matmul, a, b, kernel=name) for name in kernels}
     field = field or {"cuflash": giving(cuflash.matmul, a, b)}
     field["cuBLAS"] = giving(xp.matmul, a, b)
     return Case(
         f"{m} x {n} x {k} {dtype}",
         field,
-        samples,
+        lambda: some_lines(a, b),
         sum_limit(dtype),
         flops=2 * m * n * k,
         traffic=(m * k + k * n + m * n) * a.itemsize,

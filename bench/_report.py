@@ -74,6 +74,14 @@ def compare(records: Sequence[Record], key: str = "tflops") -> Iterator[Row]:
         }
 
 
+def paired(records: Sequence[Record], first: str, second: str, key: str) -> Iterator[Row]:
+    """A row for each label: two contenders' figures, and how many times as fast the first is."""
+    for label, group in by_label(records).items():
+        figures = {name: group.of(name, key) for name in (first, second)}
+        ratio = group.of(second, "seconds") / group.of(first, "seconds")
+        yield {"case": label, **figures, "ratio": ratio, "error": group.worst("error")}
+
+
 def missing(records: Sequence[Record]) -> Iterator[tuple[str, Record, str]]:
     """Each contender that was not timed, with the record and the reason."""
     for record in records:

@@ -8,7 +8,7 @@ import numpy as np
 import cuflash
 from cuflash.bench._cases import Case, giving, normal
 from cuflash.bench._check import Array, Sample, sum_limit, to_host
-from cuflash.bench._report import Record, Row, by_label
+from cuflash.bench._report import Record, Row, paired
 
 _ARRAYS = (
     ((1 << 20, 128), 1, "bfloat16"),
@@ -59,7 +59,4 @@ def copy(xp: Any, label: str, x: Array) -> Case:
 
 
 def rows(records: Sequence[Record]) -> Iterator[Row]:
-    for label, group in by_label(records).items():
-        rates = {name: group.of(name, "GB/s") for name in ("cuflash", "copy")}
-        ratio = rates["cuflash"] / rates["copy"]
-        yield {"case": label, **rates, "ratio": ratio, "error": group.worst("error")}
+    return paired(records, "cuflash", "copy", "GB/s")

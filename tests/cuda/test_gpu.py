@@ -17,14 +17,11 @@ from cuflash.testing._cases import Case, arguments
 from cuflash.testing._variants import Normal, Pattern, Segments
 from tests.support.backends import HOPPER, PORTABLE, PORTABLE_99K, on
 from tests.support.every_kernel import download, upload
-from tests.support.streams import capture
+from tests.support.streams import capture, stall
 
 pytestmark = pytest.mark.gpu
 
 SMALL = Case(batch=(2,), queries=200, keys=300, kv_heads=2, group=2)
-SPIN = """extern "C" __global__ void spin() {
-  for (long long start = clock64(); clock64() - start < 100000000;) {}
-}"""
 
 
 @pytest.fixture
@@ -48,7 +45,7 @@ def test_runs_on_the_current_stream(backend, cupy):
         inputs, late = upload(SMALL.arrays()), upload(arrays)
         call(cuflash, inputs, backend=backend.family)
         stream.synchronize()
-        cupy.RawKernel(SPIN, "spin")((1,), (1,), ())
+        stall(cupy)
         overwrite(inputs, late)
         results = download(call(cuflash, inputs, backend=backend.family))
     tolerance.assert_close(results, tolerance.expect(**arrays))

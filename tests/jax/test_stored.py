@@ -13,11 +13,11 @@ from cuflash.jax._call import CustomCall
 from cuflash.testing import assert_attention_close, assert_matmul_close
 from cuflash.testing._cases import poisoned
 from tests.support import ROOT, emulator
+from tests.support.jax_calls import H100
 from tests.support.stored import ATTENTION, MATMUL, normal
 
 FOLDER = ROOT / "tests" / "support" / "stored" / "format1"
 TEXTS = json.loads((FOLDER / "h100.json").read_text())
-H100 = Device("H100", 90, 132, 232448, 50 << 20)
 H100_PCIE = Device("H100 PCIe", 90, 114, 232448, 50 << 20)
 
 
