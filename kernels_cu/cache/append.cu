@@ -1,4 +1,4 @@
-// Writes new rows of K and V into their caches, so that each sequence's end at its kv length.
+// Writes new rows of K and V into their caches, so that each sequence ends at its kv length.
 //
 // Algorithm. The new rows take the place of the queries in the Problem of the attention call that
 // follows, so sequence.cuh says which sequence owns each. Where attention clamps a length or a page

@@ -3,7 +3,7 @@
 // A tile is cut into panels whose rows have 128, 64 or 32 bytes: the most that divides its own.
 // Within a panel the 16-byte pieces of each row are swizzled (XORed with the row number), so that
 // reading along either axis meets no bank conflicts. Products leave out the columns from kUsed on,
-// which must be zeros. A tile of bytes has only `rows` and `vector`.
+// which must be zeros. A tile of bytes has only `rows`, `place` and `vector`.
 #pragma once
 #include "ptx/sm80.cuh"
 #include "ptx/sm90.cuh"

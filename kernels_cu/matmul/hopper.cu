@@ -15,6 +15,7 @@
 //
 // Barriers. One producer thread fills one ring. Since a block also writes into its neighbour's
 // stages, a stage is free only when the math warps of the whole cluster have released it.
+// A ColumnWriter also has a named barrier, for its warpgroup alone.
 //
 // float32 comes as kParts bfloat16 parts. The tensor cores truncate as they add, so each step's
 // products start from zero, and ordinary rounded additions gather them.
@@ -111,15 +112,8 @@ struct Stage {
   Side<kTileN, !kRowMajorB, kClusterM> b;
 };
 
-template <bool kByRows>
-struct Writers {
-  using Type = LateWriter<Result, kTileN, kWaitingRows>;
-};
-template <>
-struct Writers<false> {
-  using Type = ColumnWriter<Result, kTileN>;
-};
-using Writer = Writers<kRowMajorOut>::Type;
+using Writer =
+    Either<kRowMajorOut, LateWriter<Result, kTileN, kWaitingRows>, ColumnWriter<Result, kTileN>>;
 
 struct Shared {
   Stage stages[kStages];

@@ -21,17 +21,14 @@ struct Slab {
   // Straight from the registers, two neighbours at a time if they are aligned.
   template <int kValues>
   DEVICE void store(const float (&values)[kValues]) const {
-    struct alignas(2 * sizeof(T)) Pair {
-      T left, right;
-    };
-    const bool in_pairs = (u64(start) | pitch | columns * sizeof(T)) % sizeof(Pair) == 0;
+    const bool in_pairs = (u64(start) | pitch | columns * sizeof(T)) % sizeof(Two<T>) == 0;
     UNROLL for (int half = 0; half < 2; ++half) {
       T* row = reinterpret_cast<T*>(start + slab_row(half) * pitch);
       const int end = slab_row(half) < rows ? columns : 0;
       if (in_pairs) {
         UNROLL for (int i = 2 * half; i < kValues; i += 4) {
-          const Pair pair = {from_float<T>(values[i]), from_float<T>(values[i + 1])};
-          if (slab_column(i) < end) *reinterpret_cast<Pair*>(row + slab_column(i)) = pair;
+          const Two<T> pair = {from_float<T>(values[i]), from_float<T>(values[i + 1])};
+          if (slab_column(i) < end) *reinterpret_cast<Two<T>*>(row + slab_column(i)) = pair;
         }
       } else {
         UNROLL for (int i = 0; i < kValues; ++i) {

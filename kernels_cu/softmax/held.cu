@@ -18,7 +18,7 @@
 
 struct Params {
   Axis axis;
-  u32 zero;
+  u32 zero;  // see `keep_packed`
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)

@@ -26,7 +26,7 @@ constexpr int kChunks = PLANNED;  // of the axis, and so the blocks of a cluster
 struct Params {
   Axis axis;
   Normaliser* of_chunks;  // for each block, one for each of its softmaxes
-  u32 zero;
+  u32 zero;               // see `keep_packed`
 };
 
 struct Stash : Shared {

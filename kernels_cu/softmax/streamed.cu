@@ -25,7 +25,7 @@ struct Params {
   int* tickets;           // zero at launch
   int* measured;          // the same, for each group
   u32 all_chunks, lag;
-  u32 zero;
+  u32 zero;  // see `keep_packed`
 };
 
 DEVICE Normaliser* of_chunk(const Params& params, u32 group, u32 chunk) {

@@ -2,4 +2,4 @@
 #pragma once
 #include "ptx/base.cuh"
 
-using Element = PLANNED;  // f16, bf16 or float: the operands' type in memory
+using Element = PLANNED;  // the operands' type in memory: f16, bf16, float or matmul's bytes
