@@ -103,8 +103,8 @@ class Attention:
         shape = self.shape
 
         def samples() -> list[Sample]:
-            every = self.exact().samples
-            return [s for s in every if (FORWARD if s.result == "out" else BACKWARD) in direction]
+            passes, every = {"out": FORWARD, "max": FORWARD}, self.exact().samples
+            return [s for s in every if passes.get(s.result, BACKWARD) in direction]
 
         return Case(
             label or shape.label,

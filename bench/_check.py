@@ -13,6 +13,8 @@ from cuflash import reference
 Array: TypeAlias = Any  # NumPy's or CuPy's
 BlockOptions: TypeAlias = Callable[[int, int, Array, Array], dict[str, Any]]
 """The reference's options for an example, a head, a column of queries and a row of keys."""
+Part: TypeAlias = Callable[[int, int], tuple[int, ...]]
+"""From an example and a head to the index of their part of an array."""
 
 RESULTS = ("out", "dq", "dk", "dv")
 
@@ -102,6 +104,8 @@ class Exact:
         options: BlockOptions = lambda *block: {},
         start_only: bool = False,  # one block, whose indices are then the call's own
         group_ends: bool = False,  # a sample has only the first and last head of a group
+        maxima: bool = False,  # whether each row's largest logit is checked too
+        trained: Mapping[str, Part] = {},  # a score mod's arrays whose gradients are checked
         track: Callable[[list[Any]], Iterable[Any]] = iter,
     ) -> None:
         q, k, v = (inputs[name] for name in "qkv")
@@ -126,6 +130,7 @@ class Exact:
         self.samples: list[Sample] = []
 
         sums: dict[tuple[str, int, int], Array] = {}
+        dmod: dict[str, dict[tuple[int, ...], Array]] = {name: {} for name in trained}
         for (b, g), member, block in track(work):
             h, real = g * group + member, lengths[b] if lengths else keys
             # The causal mask lines the last query up with the last key, so cut the keys there.
@@ -135,18 +140,28 @@ class Exact:
             out, backward = reference.attention_vjp(
                 *map(to_host, (q[own], k[others], v[others])),
                 **{"causal": causal, "window": window, "scale": scale, **more},
+                return_max=maxima,
             )
+            if maxima:
+                out, largest = out
+                self.samples.append(Sample("max", own, largest))
             self.samples.append(Sample("out", own, out))
             if dout is None:
                 continue
             sparse[own] = dout[own]
-            grads = backward(to_host(dout[own]))
+            grads = backward(to_host(dout[own]), wrt=[*trained] or None)
             self.samples.append(Sample("dq", own, grads.dq))
             if grads.dbias is not None:  # of a bias that is (H, T, S)
                 self.samples.append(Sample("dbias", np.s_[h, block, :seen], grads.dbias))
+            for name, parts in dmod.items():
+                at = trained[name](b, h)
+                parts[at] = parts.get(at, 0) + grads.dmod[name][(0,) * len(at)]
             for name, part in (("dk", grads.dk), ("dv", grads.dv)):
                 sums.setdefault((name, b, g), np.zeros((keys, part.shape[-1])))[:seen] += part[:, 0]
         self.samples += [Sample(name, np.s_[b, :, g], x) for (name, b, g), x in sums.items()]
+        for name, parts in dmod.items():  # as one sample, for a lone sum may be near zero
+            where = tuple(np.transpose([*parts]))
+            self.samples.append(Sample(f"dmod.{name}", where, np.stack([*parts.values()])))
 
     def error(self, name: str, result: Array) -> Error:
         """How far `result` is from the exact one of that name in RESULTS, over all samples."""

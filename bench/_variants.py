@@ -9,7 +9,7 @@ import numpy as np
 import cuflash
 from cuflash.bench._attention import BACKWARD, BOTH, FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case, normal
-from cuflash.bench._check import BlockOptions, to_host
+from cuflash.bench._check import BlockOptions, Part, to_host
 from cuflash.bench._report import Record, Row, by_label
 
 _SHAPE = Shape(2, 8192, 16, 16, 128, True)
@@ -43,11 +43,17 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
         exact: BlockOptions = lambda b, h, i, j: {},
         pairs: Any = 0,
         shape: Shape = shape,
+        part: Part = lambda b, h: (h,),  # of a trained array, which `exact` cuts out
         **options: Any,
     ) -> Iterator[Case]:
         """`options` are cuflash's. `exact` says the same to the reference, a block at a time."""
-        # Dropout's bits follow the indices of the example, the head and the query.
-        attention = Attention(xp, shape, options=exact, start_only="dropout" in options)
+        truth: dict[str, Any] = {
+            # Dropout's bits follow the indices of the example, the head and the query.
+            "start_only": "dropout" in options,
+            "maxima": "return_max" in options,
+            "trained": dict.fromkeys(options.get("wrt", ()), part),
+        }
+        attention = Attention(xp, shape, options=exact, **truth)
         for direction in (FORWARD, BACKWARD, BOTH):
             field = {"cuflash": direct(**options)}
             yield attention.case(direction, field, label=label, pairs=int(pairs))
@@ -150,6 +156,7 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
         lambda b, h, i, j: {"score_mod": cuflash.ScoreMod(_gate, total=total[None, None, b, h])},
         score_mod=cuflash.ScoreMod(_gate, total=xp.asarray(total)),
         wrt=["total"],
+        part=lambda b, h: (b, h),
     )
 
     yield from variant("largest logits", return_max=True)

@@ -244,6 +244,24 @@ def test_ignoring_an_option_errs_by_ten_times_the_limit(monkeypatch, option, dir
         check(case, margin=10)
 
 
+@pytest.mark.parametrize(
+    ("label", "result"),
+    [
+        ("trained T5 table", "dmod.table"),
+        ("trained temperature", "dmod.heat"),
+        ("trained gate", "dmod.total"),
+        ("largest logits", "max"),
+    ],
+)
+@pytest.mark.parametrize("length", [256, 1024], ids=["whole", "sampled"])
+def test_a_further_result_that_is_not_computed_fails(label, result, length):
+    case = variant(label, BOTH, shape=replace(SMALL, length=length))
+    results = case.contenders["cuflash"]().results()
+    verify(results, case.samples(), case.limit)
+    with pytest.raises(WrongResultError, match=f"in {result},"):
+        verify(results | {result: 0 * results[result]}, case.samples(), 10 * case.limit)
+
+
 def test_every_option_of_the_variants_is_tested_and_its_visible_pairs_are_counted(monkeypatch):
     calls, seen = [], set()
     spy(monkeypatch, lambda given: calls.append(given) or given)
