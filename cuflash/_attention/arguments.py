@@ -31,7 +31,7 @@ from cuflash._attention.schema import (
     label,
     trained_argument,
 )
-from cuflash._core.arrays import Array, Arrays, ArraySpec, DType, Shape
+from cuflash._core.arrays import Array, Arrays, ArraySpec, DType, Shape, broadcasts_to
 from cuflash._core.checks import is_integer
 from cuflash._mods import MODS, as_mod, split_mod
 from cuflash._mods.twins import with_twins
@@ -143,9 +143,7 @@ def _check_operand(problem: Problem, row: Operand, spec: ArraySpec) -> None:
         hint = f", or to that with Hkv = {problem.kv_heads} for H"
         if shape[-3:-2] == (problem.kv_heads,):
             shape = (*shape[:-3], problem.heads, *shape[-2:])
-    fits = len(shape) <= len(full) and all(
-        size in (1, needed) for size, needed in zip(shape[::-1], full[::-1], strict=False)
-    )
+    fits = broadcasts_to(shape, full)
     if not fits or not (row.stretches or shape[len(shape) - len(core) :] == core):
         axes = row.core if problem.packed else row.axes.split(", ")
         layout = "the batch shape" if axes == ["..."] else str(tuple(axes)).replace("'", "")

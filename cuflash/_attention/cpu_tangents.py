@@ -93,7 +93,7 @@ class _Rows:
         """A wide copy of a tile. A tangent that is not there is 0."""
         if name in self.views:
             return _load(self.problem, self.views[name], span)
-        return np.zeros_like(self.load(name[1:], span))
+        return np.zeros_like(self.load(self.problem.row(name).name, span))
 
     def products(self, queries: str, keys: str, tile: slice) -> Array:
         return _times(self.load(queries, self.span), self.load(keys, tile).mT)

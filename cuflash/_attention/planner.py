@@ -168,7 +168,7 @@ def _plan(
     inputs, outputs = ([x for x in side if x in views] for side in _TILED[direction])
     # A tensor map cannot be empty. The kernels give this row no weight.
     if problem.keys == 0 and not problem.pool:
-        keys = (name for name in views if name[-1] in "kv" and name in (*inputs, "v"))
+        keys = (name for name in views if name in (*inputs, "v") and "S" in problem.row(name).core)
         views = {**views, **{name: _one_row(builder, views[name]) for name in keys}}
     ready = dict(views)
     for name in inputs:

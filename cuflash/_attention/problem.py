@@ -21,6 +21,7 @@ from cuflash._attention.schema import (
     Options,
     Reach,
     check_scale,
+    dmod,
     mod_array,
     trained_argument,
 )
@@ -85,7 +86,7 @@ class Problem(NamedTuple):
     @property
     def column_unit(self) -> int:
         """What the kernels pad rows to. Wide heads are cut into parts, each of whole panels."""
-        return 64 if self.is_wide and self.dtype.itemsize == 2 else 32
+        return 64 if self.is_wide and FORMATS[self.dtype] in HALVES else 32
 
     def has(self, operand: str) -> bool:
         return operand in dict(self.operands)
@@ -103,7 +104,7 @@ class Problem(NamedTuple):
         """What the schema says of one of the call's arrays, or of a derivative of it."""
         option, dot, argument = name.partition(".")
         if dot:
-            option = "score_mod" if option[1:] == "mod" else option
+            option = "score_mod" if name == dmod(argument) else option
             return mod_array(option, argument, dict(getattr(self.options, option).arrays)[argument])
         if name not in ROWS:
             raise KeyError(f"attention has no array named {name!r}")

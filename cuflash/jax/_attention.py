@@ -192,7 +192,7 @@ def _backward(problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangen
     given = {str(ROWS[name].gradient): x for name, x in real.items() if name != "max"}
     if "dout" not in given:
         given["dout"] = jnp.zeros_like(state["out"])
-    gradients = run("attention_backward", problem.options, inputs | state | given, tuple(names))
+    gradients = run(BACKWARD.name, problem.options, inputs | state | given, tuple(names))
     return (dict.fromkeys(inputs) | {problem.row(name).name: x for name, x in gradients.items()},)
 
 

@@ -106,8 +106,7 @@ class Saved(NamedTuple):
             if self.subject.arrays == "cupy":
                 find_device()
         elif self.subject not in backends():
-            arch = find_device().arch  # which raises if there is no GPU at all
-            raise UnavailableError(f"{self.subject.name} needs sm_90, and the GPU is sm_{arch}")
+            raise UnavailableError(find_device().hopper_refusal)  # or its own, with no GPU at all
 
 
 def as_json(finding: Finding) -> str:

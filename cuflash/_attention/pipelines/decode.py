@@ -18,7 +18,7 @@ from cuflash._attention.planning.pages import cache, page_table
 from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, ceil_div, round_up
 
-_MOST_QUERIES = 16
+MOST_QUERIES = 16
 _SMALL_HEADS, _SMALL_KEYS = 128, 512  # a call within both takes little longer than its launch
 _WORK_BYTES = 128
 _PANEL_BYTES = 128
@@ -42,7 +42,7 @@ def has_few_queries(call: Planning) -> bool:
     problem = call.problem
     if problem.pool:
         return problem.share != "long"
-    return problem.queries <= _MOST_QUERIES and not problem.packed and "stats" not in call.views
+    return problem.queries <= MOST_QUERIES and not problem.packed and "stats" not in call.views
 
 
 def _suits(call: Planning) -> bool:
@@ -114,7 +114,7 @@ def _usual_queries(call: Planning) -> int:
         return max(_SHAPES) if problem.pool else 1
     mean = ceil_div(problem.queries, max(problem.sequences, 1))
     are_alike = problem.packed and mean * problem.sequences == problem.queries
-    return 1 if problem.share == "short" and not (are_alike and mean <= _MOST_QUERIES) else mean
+    return 1 if problem.share == "short" and not (are_alike and mean <= MOST_QUERIES) else mean
 
 
 def configs(call: Planning) -> list[Tiles] | Refusal:

@@ -8,7 +8,7 @@ from cuflash._attention.planning.pages import cache
 from cuflash._attention.problem import Problem
 from cuflash._attention.schema import NARROW_HEAD_DIM
 from cuflash._core import staging
-from cuflash._core.formats import HALVES
+from cuflash._core.formats import FORMATS, HALVES
 from cuflash._core.layout import MAX_PLANES, Planes
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Device, Refusal, TensorMap, Value, round_up
 from cuflash._core.view import View
@@ -125,7 +125,8 @@ def score_tile_bytes(call: Planning, queries: int, keys: int, stages: int, spare
     bias, size = call.views.get("bias"), 2 * queries * keys * stages
     if bias is None or call.problem.packed or keys % 32 or size > spare:
         return 0
-    suits = bias.itemsize == 2 and staging.has_aligned_rows(bias) and bias.strides[-2] > 0
+    is_half = FORMATS[call.problem.spec("bias").dtype] in HALVES
+    suits = is_half and staging.has_aligned_rows(bias) and bias.strides[-2] > 0
     return size if suits and _score_planes(bias).total <= MAX_PLANES else 0
 
 

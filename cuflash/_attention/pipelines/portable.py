@@ -12,6 +12,7 @@ from cuflash._core.plan import Constants, Device, Refusal
 _LEAST_SHARED_BYTES = 99 * 1024
 RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block on it
 _LINE_BYTES = 16
+TILE_ALIGNMENT = 128
 TIGHT_BUDGET = 160  # see register_budget
 BLACKWELL = 100  # from this architecture on, the same code takes more registers
 FULL_HOUSE = 8  # the warps that a multiprocessor's registers hold, at 255 a thread
@@ -35,7 +36,7 @@ _Tiles = TypeVar("_Tiles", bound=Tiles)
 
 def refusal(problem: Problem, device: Device) -> Refusal | None:
     if problem.arithmetic.eight_bits:
-        return "precision='8bit' needs the Hopper kernels"
+        return "only the Hopper kernels take precision='8bit'"
     if device.shared_bytes < _LEAST_SHARED_BYTES:
         return f"the portable kernels need {_LEAST_SHARED_BYTES} bytes of shared memory a block"
     return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cuflash._attention.pipelines.portable import (
     BLACKWELL,
     SMALL_SHAPES,
+    TILE_ALIGNMENT,
     choose,
     kept_bytes,
     register_budget,
@@ -16,7 +17,6 @@ from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, round_up
 
-_TILE_ALIGNMENT = 128
 _SHAPES = ((128, 64, 4), (128, 32, 4), (128, 64, 8), (64, 64, 4), (128, 32, 8))
 
 
@@ -39,7 +39,7 @@ class BackwardPass(TiledPass):
         streamed = self.stages * self.columns * column * call.element.bytes
         slabs = (self.stages if self.key_rows else 1) * self.queries // SLAB_ROWS
         stats = slabs * slab_stats_bytes(call.real_bytes)
-        return kept_bytes(call, self.rows, *widths) + streamed + round_up(stats, _TILE_ALIGNMENT)
+        return kept_bytes(call, self.rows, *widths) + streamed + round_up(stats, TILE_ALIGNMENT)
 
     def launch(
         self, call: Planning, constants: Constants, schedule: Schedule, **params: Value

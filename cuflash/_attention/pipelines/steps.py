@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cuflash._attention.pipelines.hopper import FRAGMENT_REGISTERS
 from cuflash._attention.pipelines.portable import (
     TIGHT_BUDGET,
+    TILE_ALIGNMENT,
     choose,
     kept_bytes,
     register_budget,
@@ -26,7 +27,6 @@ _SHORT_WALK = 2  # steps, in which a second stage gains less than the blocks tha
 _NARROW = 64
 _WGMMA_ROWS = 64
 _WIDEST_WGMMA = 128  # beyond it the sums spill, and wgmma cannot work on spilled ones
-_TILE_ALIGNMENT = 128
 _WORK_BYTES = 256
 
 
@@ -64,11 +64,11 @@ class Steps:
     def shared_bytes(self, call: Planning) -> int:
         load, columns = self.load, self.stages * self.columns
         slabs = 2 * load.reads_stats * (columns if load.key_rows else self.rows) // SLAB_ROWS
-        stats = round_up(slabs * slab_stats_bytes(call.real_bytes), _TILE_ALIGNMENT)
+        stats = round_up(slabs * slab_stats_bytes(call.real_bytes), TILE_ALIGNMENT)
         kept = kept_bytes(call, self.rows, *load.kept, in_place=call.problem.is_wide)
         queries = 4 * (3 * max(self.columns, 32) if load.key_rows else self.rows) + _WORK_BYTES
         streamed = columns * load.streamed * call.element.bytes
-        return kept + streamed + stats + load.gathers * round_up(queries, _TILE_ALIGNMENT)
+        return kept + streamed + stats + load.gathers * round_up(queries, TILE_ALIGNMENT)
 
     def kernel(self, call: Planning, constants: Constants) -> Kernel:
         wgmma = uses_wgmma(call)

@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cuflash._attention.pipelines import hopper
+from cuflash._attention.pipelines.decode import MOST_QUERIES
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, GROUP_ROWS
 from cuflash._attention.planning import split
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.planning.pages import can_gather, gathers, page_table
 from cuflash._core.plan import HOPPER_SHARED_BYTES, Refusal, Value, round_up
 
-_MOST_QUERIES = 16  # of a call that always packs its heads
 _WAVES = 0.9  # so that pieces which round up still all start at once
 
 
@@ -45,7 +45,7 @@ def _packs_heads(call: Planning) -> bool:
     if problem.pool or problem.packed:
         return problem.pool is not None
     is_short = split.prefill_pieces(call, GROUP_ROWS) > 1
-    return is_short or problem.queries <= _MOST_QUERIES
+    return is_short or problem.queries <= MOST_QUERIES
 
 
 def _is_paired(call: Planning, tiles: Tiles) -> bool:

@@ -3,7 +3,7 @@
 #pragma once
 #include "tile/element.cuh"
 
-// The head dims of Q and K, and of V, rounded up to a multiple of 32.
+// The head dims of Q and K, and of V, rounded up to a multiple of 32, or of 64 if wide and 16-bit.
 constexpr int kHeadDim = PLANNED;
 constexpr int kValueDim = PLANNED;
 // The same to a multiple of 16, which is as far as the Hopper kernels' products go.

@@ -1,4 +1,4 @@
-// The forward pass for few queries, or through a page table, on any GPU from Ampere on.
+// The forward pass for few queries, paged or not, on any GPU from Ampere on.
 //
 // Algorithm. Such a call waits on memory, so the aim is to read K and V once and keep many bytes
 // on their way. The rows of a tile are the queries of all the heads that share a key head. A block
