@@ -178,7 +178,7 @@ X = normal((1, 4, 1, 64))
         (cuflash.attention, dict.fromkeys("kv", X.astype("float8_e4m3fn")), TypeError, "k and v"),
         (cuflash.attention_vjp, {}, ValueError, "no derivatives"),
         (cuflash.attention_jvp, {"tq": X, "tk": X, "tv": X}, ValueError, "no derivatives"),
-        (cuflash.explain, {"device": "A100"}, ValueError, "needs the Hopper kernels"),
+        (cuflash.explain, {"device": "A100"}, ValueError, "Only the Hopper kernels"),
         (cuflash.explain, {"device": "H100", "backend": "portable"}, ValueError, "Hopper"),
     ],
 )
