@@ -140,7 +140,7 @@ def _first(family: str, direction: str, call: Planning) -> Pipeline | Refusal:
 
 
 def _parts(pipeline: Pipeline, call: Planning) -> list[Planning]:
-    is_whole = pipeline.direction != "forward" or pipeline.shares_rows(call)
+    is_whole = pipeline.direction != "forward" or pipeline.takes_wide_rows(call)
     return [call] if is_whole else spans.of_output(call)
 
 

@@ -59,7 +59,7 @@ def test_scratch_and_threads_grow_as_the_length_does(size):
         threads = sum(x.blocks * x.kernel.threads for x in launches)
         return np.array([threads, sum(plan.scratch_bytes for plan in found)])
 
-    assert (cost(2**18) <= 16.5 * cost(2**14)).all()
+    assert (cost(2**20) <= 8.1 * cost(2**17)).all()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_every_head_dim_and_precision_has_a_plan(device, size):
                 plans(256, size, device, dims=dims, dtype=dtype, precision=precision)
             )
             assert max(x.shared_bytes for x in kernels) <= named_device(device).shared_bytes
-            assert all(("gathered" in x.name) == (size[0] == 1) for x in kernels)
+            assert all(("gathered" in x.name) == (size[0] == 1 or max(dims) > 128) for x in kernels)
 
 
 def test_bools_of_64_get_tiles_of_64_unless_the_map_must_stay_small():
@@ -211,3 +211,53 @@ def test_deterministic_calls_repeat_whatever_the_order_of_the_lists(backend, siz
     for _ in range(3):
         arrays["block_mask.indices"] = random.permuted(arrays["block_mask.indices"], axis=-1)
         assert_same_bits(backend.run(arrays, deterministic=True, **case.options), first)
+
+
+@on(*GPUS, EMULATED_HOPPER)
+def test_an_example_has_the_same_bits_alone_and_in_a_batch_that_has_other_ranges(backend):
+    case = choosing(
+        replace(SMALL, batch=(4,), queries=211, options={"deterministic": True}), (1, 64), 4
+    )
+    arrays = case.arrays()
+    with mock.patch.object(gathering, "_LEAST_PARTS_BYTES", 0):
+        together = backend.run(arrays, **case.options)
+        alone = backend.run({name: x[1:2] for name, x in arrays.items()}, **case.options)
+    assert_same_bits(alone, {name: x[1:2] for name, x in together.items()})
+
+
+@on(*GPUS, EMULATED_HOPPER)
+def test_pages_in_which_most_chosen_blocks_have_one_query(backend):
+    """There are then more chunks than blocks of threads."""
+    pages = {"page_table": np.arange(60, dtype=np.int32)[None], "kv_lengths": np.int32([950])}
+    case = replace(SMALL, queries=70, keys=960, given=(), pool=(60, 16), operands=pages)
+    backend.check(choosing(case, (1, 16), 1))
+
+
+def test_a_prompt_takes_few_more_blocks_beside_long_page_tables():
+    def blocks(sequences, pages):
+        q, pool = (
+            np.zeros((8191 + sequences, 8, 64), np.float16),
+            np.zeros((9, 64, 2, 64), np.float16),
+        )
+        call = partial(
+            cuflash.attention,
+            q,
+            pool,
+            pool,
+            cu_seqlens=[0, *range(8192, 8192 + sequences)],
+            page_table=np.zeros((sequences, pages), np.int32),
+            kv_lengths=[8192] * sequences,
+            block_mask=cuflash.BlockMask.from_indices(np.arange(16), 8192, block_size=(1, 64)),
+        )
+        (plan,) = plans_of(call, named_device("H100"))
+        return sum(
+            x.blocks for x in plan.steps if isinstance(x, Launch) and "gathered" in x.kernel.file
+        )
+
+    assert 0 < blocks(256, 2048) < 2.1 * blocks(1, 128)
+
+
+def test_the_spans_of_a_wide_output_share_their_scratch_and_their_instructions():
+    forward, backward = plans(8192, (1, 64), dims=(64, 320))
+    assert {x.arch for x in main_kernels([forward, backward])} == {"sm_90"}
+    assert plans(2**14, (1, 64), dims=(512, 512))[0].scratch_bytes < 1.1 * 2**29

@@ -38,8 +38,8 @@ class Pipeline(NamedTuple):
     direction: Literal["forward", "backward", "weights", "jvp", "hvp"]
     families: tuple[str, ...]
     can_load: Callable[[View], bool] = lambda view: True  # of views with vector rows
-    # Whether several warps share a row of the output that is too wide for one (planning/spans.py).
-    shares_rows: Callable[[Planning], bool] = lambda call: False
+    # Whether it deals with an output that is too wide for one warp. If not, planning/spans.py does.
+    takes_wide_rows: Callable[[Planning], bool] = lambda call: False
     eight_bits: bool = False  # whether it takes the calls with precision="8bit", and only those
 
 
@@ -48,11 +48,13 @@ FAMILIES = {"hopper": hopper.refusal, "portable": portable.refusal}
 
 PIPELINES = (
     Pipeline(eight_bit_forward, "forward", ("hopper",), hopper.can_load, eight_bits=True),
-    Pipeline(gathered_forward, "forward", ("hopper", "portable")),
+    Pipeline(
+        gathered_forward, "forward", ("hopper", "portable"), takes_wide_rows=lambda call: True
+    ),
     Pipeline(gathered_backward, "backward", ("hopper", "portable")),
     Pipeline(wide_forward, "forward", ("hopper",), hopper.can_load, lambda call: True),
     Pipeline(wide_backward, "backward", ("hopper",), hopper.can_load),
-    Pipeline(decode, "forward", ("hopper", "portable"), shares_rows=decode.shares_rows),
+    Pipeline(decode, "forward", ("hopper", "portable"), takes_wide_rows=decode.shares_rows),
     Pipeline(hopper_forward, "forward", ("hopper",), hopper.can_load),
     Pipeline(hopper_backward, "backward", ("hopper",), hopper.can_load),
     Pipeline(portable_forward, "forward", ("portable",)),

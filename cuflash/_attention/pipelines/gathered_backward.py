@@ -35,7 +35,7 @@ class GatheredPass(Pass):
         is_plain = call.features.rules == 1 and not (
             call.features.needs_registers or call.arithmetic.refines
         )
-        is_light = is_plain and uses_wgmma(call) and not self.key_rows
+        is_light = is_plain and self.steps.wgmma and not self.key_rows
         kernel = self.steps.kernel(call, constants | {"kResident": 3 if is_light else 1})
         params = {operand: call.tensor(name) for operand, name in self.operands.items()}
         params["workspace"] = workspace
@@ -47,7 +47,7 @@ class GatheredPass(Pass):
             dq = self._own(call.views["dq"])
             where: dict[str, Value] = {"dq": call.tensor("dq", dq), "dq_columns": dq.shape[-1]}
             join = Join(gathering.DQ, self.span.width or call.head_dim, where)
-        self.lists.keep_queries(kernel, self.rows, join, more, **params)
+        self.lists.keep_queries(call, kernel, self.rows, join, more, **params)
 
     def _own(self, view: View) -> View:
         return view if self.span == spans.WHOLE else self.span.of(view)
@@ -68,7 +68,7 @@ def configs(call: Planning) -> list[list[GatheredPass]] | Refusal:
             kept = call.head_dim, call.value_dim
             load = Load("pipelines/gathered_backward", key_rows, kept, both, sums, 2, True, True)
             walk = gathering.LONG_CHUNK if key_rows else gathering.span(call)
-            if isinstance(steps := fit_gathered(call, load, walk), Refusal):
+            if isinstance(steps := fit_gathered(call, load, walk, uses_wgmma(call)), Refusal):
                 return steps
             passes.append(GatheredPass(gradients, steps.rows, steps.columns, steps, span))
     return [passes]

@@ -50,6 +50,7 @@ class Steps:
     rows: int
     columns: int
     stages: int
+    wgmma: bool
 
     @property
     def warps(self) -> int:
@@ -71,13 +72,12 @@ class Steps:
         return kept + streamed + stats + load.gathers * round_up(queries, TILE_ALIGNMENT)
 
     def kernel(self, call: Planning, constants: Constants) -> Kernel:
-        wgmma = uses_wgmma(call)
         return call.kernel(
             self.load.file,
             threads=self.warps * WARP_THREADS,
             shared_bytes=self.shared_bytes(call),
-            wgmma_widths=(self.columns, call.head_dim, call.value_dim) if wgmma else (),
-            kWgmma=wgmma,
+            wgmma_widths=(self.columns, call.head_dim, call.value_dim) if self.wgmma else (),
+            kWgmma=self.wgmma,
             **tile_constants(call, call.problem.is_wide),
             kStages=self.stages,
             kColumns=self.columns,
@@ -100,7 +100,7 @@ class Steps:
 
 
 def uses_wgmma(call: Planning) -> bool:
-    is_narrow = max(call.head_dim, call.value_dim) <= _WIDEST_WGMMA and not call.problem.is_wide
+    is_narrow = max(call.head_dim, call.value_dim) <= _WIDEST_WGMMA
     return call.builder.family == "hopper" and is_narrow
 
 
@@ -114,7 +114,7 @@ def fit(call: Planning, load: Load, most_columns: int = 128) -> Steps | Refusal:
         is_narrow = wgmma and max(call.head_dim, call.value_dim) <= _NARROW
         for rows, columns in (*_NARROW_SHAPES * is_narrow, *_SHAPES):
             if columns <= widest and not (wgmma and rows % _WGMMA_ROWS):
-                yield from (Steps(load, rows, columns, stages) for stages in (2, 1))
+                yield from (Steps(load, rows, columns, stages, wgmma) for stages in (2, 1))
 
     return choose(call, candidates(), budget) or (
         f"head dims of {call.problem.head_dim} and {call.problem.value_dim} in "
@@ -122,16 +122,16 @@ def fit(call: Planning, load: Load, most_columns: int = 128) -> Steps | Refusal:
     )
 
 
-def fit_gathered(call: Planning, load: Load, columns: int) -> Steps | Refusal:
+def fit_gathered(call: Planning, load: Load, columns: int, wgmma: bool) -> Steps | Refusal:
     """For walks of so many `columns`. Those are short, so small blocks hide each other's loads."""
-    budget = FRAGMENT_REGISTERS if uses_wgmma(call) else TIGHT_BUDGET
+    budget = FRAGMENT_REGISTERS if wgmma else TIGHT_BUDGET
     if call.features.needs_registers or call.arithmetic.refines:
         budget = min(budget, TIGHT_BUDGET)
     widest = min(round_up(columns, 32), 64 if call.element in HALVES else 32)
     each = (
-        Steps(load, rows, width, stages)
+        Steps(load, rows, width, stages, wgmma)
         for rows, width in _GATHERED_SHAPES
         for stages in ((2, 1) if columns > _SHORT_WALK * width else (1,))
-        if width <= widest and not (uses_wgmma(call) and rows % _WGMMA_ROWS)
+        if width <= widest and not (wgmma and rows % _WGMMA_ROWS)
     )
     return choose(call, each, budget) or "no tile of the gathered kernels fits in shared memory"

@@ -22,6 +22,7 @@ from cuflash._core.view import Pointer, View
 
 SLAB_ROWS = 16
 FINE_TILE = 64  # the side of the smallest tile that is still fast
+FINE_HEAD_DIM = 128  # the widest for which Hopper has such tiles
 
 _COHORT_SHARE_OF_L2 = 1 / 8  # two are in use at a time, and each half of an H100's L2 keeps a copy
 _TALLEST_TILE = 128

@@ -107,8 +107,7 @@ class Lister:
             self.invert(lists, step, key_lines if step == PLACE else items // planes)
         # Gathered queries are summed by atomics anyway, in any order.
         if self.problem.options.deterministic or not lists.lines.lists_queries:
-            usual = self.problem.queries if lists.lines.lists_queries else 0
-            kernel = self._sorting("lists/sort_lists", usual)
+            kernel = self._sorting("lists/sort_lists", lists.lines.per_plane)
             self.builder.launch(kernel, planes * key_lines, items=inverse["items"], lists=start)
         return lists
 
@@ -149,7 +148,7 @@ class Lister:
         return {"choices": self.features.array("choices", 3, copy._replace(strides=(*copy.steps,)))}
 
     def _sorting(self, file: str, items: int, **constants: int | str) -> Kernel:
-        """For lists of about so many. Other lengths may take the other size, so that is a spare."""
+        """For lists of up to so many. Other lengths may take the other size, so that is a spare."""
         few, many = (
             self.kernel(file, threads, _INDEX_BYTES * _ITEMS_EACH * threads, **constants)
             for threads in (_FEW_SORTERS, _MANY_SORTERS)

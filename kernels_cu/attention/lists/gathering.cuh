@@ -34,6 +34,7 @@ struct Gathering {
   const Chunk* chunks;
   const int* chunk_counts;  // of each plane
   u32 chunk_room;           // in each plane
+  u32 tickets;  // for each unit. With pages they may be fewer, and a block then takes several turns
   u32 ranges, range_lines;
   u32 room;  // in a query's list
   int span;
@@ -54,12 +55,12 @@ class Gathered {
   int count = 0;  // of its queries. There is room for more chunks than exist, and those have none
   int first_key;
 
-  DEVICE Gathered(const Gathering& gathering, const Problem& problem, u32 ticket)
+  DEVICE Gathered(const Gathering& gathering, const Problem& problem, u32 ticket, u32 turn = 0)
       : room(gathering.room) {
-    const Unit unit = gathering.unit(problem, ticket / gathering.chunk_room);
-    if (ticket % gathering.chunk_room >= gathering.chunk_counts[unit.plane]) return;
-    const Chunk chunk =
-        gathering.chunks[unit.plane * gathering.chunk_room + ticket % gathering.chunk_room];
+    const Unit unit = gathering.unit(problem, ticket / gathering.tickets);
+    const u32 index = ticket % gathering.tickets + turn * gathering.tickets;
+    if (index >= gathering.chunk_counts[unit.plane]) return;
+    const Chunk chunk = gathering.chunks[unit.plane * gathering.chunk_room + index];
     items = gathering.items + chunk.start, count = chunk.count, first_part = unit.first_part;
     const int line = kRagged ? items[0] / room : 0;  // any query tells the sequence
     work = work_of_line<kSlabRows, true>(problem, unit.example, unit.head, unit.first_line + line);

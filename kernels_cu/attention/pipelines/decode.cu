@@ -6,7 +6,7 @@
 // over it. The only piece of a tile writes the results; others leave parts for combine.cu.
 // Neighbouring blocks take the other key heads of the same keys, which lie beside them in memory.
 //
-// It passes over the tiles that rules hide from all its rows, if the plan gives it a tile map.
+// It passes over the tiles that rules hide from all its rows, if the plan gives it a map or lists.
 // With kLongSums the softmax starts afresh every few thousand keys (Segments, in partials.cuh).
 //
 // Tiles. Q and kStages of K and V are swizzled tiles in shared memory. A warp owns one slab of

@@ -5,7 +5,8 @@
 // unnormalised output are then a part, for join_parts.cu.
 //
 // Tiles and barriers. See steps.cuh. One more barrier, at the start, hands over the list of
-// queries. With kFp8, one more in each step hands over the widened K and V.
+// queries. With kFp8, one more in each step hands over the widened K and V. With kPaged, one frees
+// the tiles for the block's next chunk.
 //
 // Planner. cuflash/_attention/pipelines/gathered_forward.py.
 #include "attention/pipelines/gathered.cuh"
@@ -34,12 +35,9 @@ DEVICE void widen(Keys& k, Values& v) {
   if constexpr (kFp8) k.widen(), v.widen(), hand_over_tiles();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    attention_gathered_forward(const __grid_constant__ Params params) {
+DEVICE void attend(const Params& params, const Gathered& own) {
   Shared& shared = shared_memory<Shared>();
   const Problem& problem = params.problem;
-  const Gathered own(params.gathering, problem, blockIdx.x);
-  if (own.count == 0) return;
   const Work& work = own.work;
   if (threadIdx.x < kRows) shared.queries[threadIdx.x] = own.query(threadIdx.x);
   constexpr int kEveryQuery = 1 << 30;
@@ -74,5 +72,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (row >= own.count) continue;
     params.parts.store(own.part(row), o, half);
     if (lane_index() % 4 == 0) params.parts.state(own.part(row)) = {state.maximum, state.total};
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_gathered_forward(const __grid_constant__ Params params) {
+  for (u32 turn = 0;; ++turn) {
+    const Gathered own(params.gathering, params.problem, blockIdx.x, turn);
+    if (own.count) attend(params, own);
+    if (!kPaged || own.count == 0) return;
+    __syncthreads();
   }
 }
