@@ -21,13 +21,13 @@ from cuflash._attention.schema import (
     Options,
     Reach,
     check_scale,
-    dmod,
     mod_array,
     trained_argument,
 )
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
 from cuflash._core.formats import E4M3, FORMATS, HALVES, Arithmetic, Format, format_of
 from cuflash._core.plan import ceil_div, round_up
+from cuflash._mods import MODS
 from cuflash._mods.reads import Read, reads_of
 
 HOST_SEED = "host_seed"
@@ -104,7 +104,7 @@ class Problem(NamedTuple):
         """What the schema says of one of the call's arrays, or of a derivative of it."""
         option, dot, argument = name.partition(".")
         if dot:
-            option = "score_mod" if name == dmod(argument) else option
+            option = option if option in MODS else "score_mod"  # which alone has derivatives
             return mod_array(option, argument, dict(getattr(self.options, option).arrays)[argument])
         if name not in ROWS:
             raise KeyError(f"attention has no array named {name!r}")
