@@ -29,7 +29,7 @@ def test_keys_count_once_however_many_query_heads_share_them():
 
 
 def test_a_call_with_too_many_blocks_is_refused():
-    shape, bias = (2**19, 2, 64), np.broadcast_to(np.float32(0), (2**19, 2**19))
+    shape, bias = (2**20, 2, 64), np.broadcast_to(np.float32(0), (2**20, 2**20))
     with pytest.raises(ValueError, match="split the call"):
         _explained(shape, shape, bias=bias, deterministic=True)
 

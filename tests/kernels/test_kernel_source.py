@@ -80,11 +80,12 @@ LAYERS = {  # a folder -> those that its files may include from
     "attention/common": COMMON,
     "attention/features": COMMON | {"plan"},  # the mods' bodies
     "attention/passes": COMMON,
+    "attention/lists": COMMON | {"attention/lists"},
     "attention/sources": COMMON | FAMILIES | {"attention/sources"},
     "attention/eight_bits": COMMON | {"hopper", "attention/eight_bits"},
     "attention/pipelines": COMMON
     | FAMILIES
-    | {"attention/sources", "attention/eight_bits", "attention/pipelines"},
+    | {"attention/sources", "attention/eight_bits", "attention/lists", "attention/pipelines"},
     "cache": COMMON,
     "matmul": FAMILIES | {"matmul"},
     "matmul/ladder": TILE | {"matmul", "matmul/ladder"},
