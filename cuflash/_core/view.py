@@ -55,7 +55,9 @@ class View(NamedTuple):
     @property
     def extent(self) -> int:
         """How many elements a row-major array has room for, with any padding of its rows."""
-        return self.shape[0] * self.strides[0] // self.itemsize if self.shape else 1
+        if not self.shape or 0 in self.shape:
+            return math.prod(self.shape)
+        return self.shape[0] * self.strides[0] // self.itemsize
 
     def with_axes(self, axes: Iterable[int]) -> Self:
         """Only these, in this order."""
