@@ -8,7 +8,15 @@ import numpy as np
 
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
 from cuflash._core.checks import is_integer
-from cuflash._core.formats import E4M3, E4M3_LARGEST, FLOAT32, format_of, gpu_format, to_e4m3
+from cuflash._core.formats import (
+    E4M3,
+    E4M3_LARGEST,
+    FLOAT32,
+    flushed,
+    format_of,
+    gpu_format,
+    to_e4m3,
+)
 from cuflash._core.layout import OuterAxes, merge_axes
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Constants, PlanBuilder, Zero, ceil_div
@@ -65,7 +73,7 @@ def quantize(x: Array, axis: int | Sequence[int] | None = None) -> tuple[Array, 
 @np.errstate(all="ignore")  # like the kernel: infinities and NaN show in the result instead
 def _on_cpu(problem: Quantizing, arrays: Mapping[str, Array]) -> None:
     sizes = np.abs(arrays["x"], dtype=np.promote_types(problem.dtype, np.float32))
-    arrays["scale"][...] = sizes.max(problem.axes, keepdims=True, initial=0) / E4M3_LARGEST
+    arrays["scale"][...] = flushed(sizes.max(problem.axes, keepdims=True, initial=0) / E4M3_LARGEST)
     arrays["out"][...] = to_e4m3(arrays["x"], arrays["scale"])
 
 

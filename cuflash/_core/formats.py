@@ -49,9 +49,16 @@ def gpu_format(name: str, dtype: DType) -> Format:
 
 
 @np.errstate(all="ignore")
+def flushed(x: Array) -> Array:
+    """As a GPU reads NumPy's x: what is too small for a normal float32 is 0, and keeps its sign."""
+    return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.zeros_like(x), x), x)
+
+
+@np.errstate(all="ignore")
 def to_e4m3(x: Array, scale: Array | float = 1.0) -> Array:
     """NumPy's x / scale, divided in float32 and rounded to nearest. It saturates, and 0 stays 0."""
-    ratio = np.where(x == 0, x, x / np.asarray(scale, np.float32)).astype(np.float32)
+    x, scale = flushed(x), flushed(np.asarray(scale, np.float32))
+    ratio = np.where(x == 0, x, x / scale).astype(np.float32)
     saturated = ratio.clip(-E4M3_LARGEST, E4M3_LARGEST)
     return np.where(np.isnan(ratio), np.nan, saturated).astype(E4M3.dtype)  # the GPU's one NaN
 

@@ -247,7 +247,11 @@ def _expect_unpaged(
     dense, rounding = Dense(q, k, v, **options), Arithmetic.of(q.dtype, precision)
     errors = _Errors(dense, rounding)
     out_error = _product(errors.of_dropped(_run(dense.k)), dense.v)
-    out_error += _flushed(errors.dropped, dense.v, np.max(dense.kept, initial=1))
+    stored = options.get("v_scale")  # which multiplies the finished sum, as dropout's factor does
+    gain = np.max(dense.kept, initial=1) * np.max(
+        abs(np.asarray(1 if stored is None else stored)), initial=1
+    )
+    out_error += _flushed(errors.dropped, dense.v, gain)
     expected = {
         "out": rounding.finish(dense.like_q(dense.out), dense.like_q(out_error)),
         "lse": Expected(dense.like_q(dense.lse)[..., 0], dense.like_q(errors.lse)[..., 0]),

@@ -12,7 +12,7 @@ from cuflash._core.datasheets import named_device
 from cuflash._core.formats import E4M3
 from cuflash.testing._cases import Case, Layout
 from cuflash.testing._palette import KernelVariant
-from cuflash.testing._tolerance import assert_close
+from cuflash.testing._tolerance import assert_close, expect
 from cuflash.testing._variants import Normal
 from cuflash.testing._weights import expect_weights
 from tests.support.backends import (
@@ -206,3 +206,25 @@ def test_nor_has_the_reference_any_that_would_leave_out_a_scale(changes):
     for differentiate in (cuflash.reference.attention_vjp, jvp):
         with pytest.raises(ValueError, match="an FP8 call has no gradients"):
             differentiate(**small(**changes))
+
+
+@on(NUMPY, PORTABLE, EMULATED_PORTABLE)
+def test_a_subnormal_row_is_stored_as_zeros_of_its_own_signs(backend):
+    arrays = {"k": np.resize([1e-38, -1e-38], (1, 1, 16)).astype("bfloat16")}
+
+    def append(own):
+        cache = own["out"].view(E4M3.dtype)
+        cuflash.append_kv(cache, None, own["k"], None, kv_lengths=1, k_scale=-(2.0**-120))
+        return {"out": own["out"]}
+
+    stored = backend._watched(append, arrays | {"out": np.ones((1, 1, 16), np.uint8)})["out"]
+    assert stored.ravel().tolist() == [0, 0x80] * 8
+
+
+@on(NUMPY, HOPPER, PORTABLE, EMULATED_PORTABLE)
+def test_a_sum_that_is_flushed_before_its_scale_is_within_the_tolerance(backend):
+    """The second key has a weight of 2^-125, and the only value."""
+    v = np.resize(np.repeat([0, 0.25], 64), (2, 1, 64)).astype(E4M3.dtype)
+    arrays = {"q": np.zeros((20, 1, 64), "bfloat16"), "k": v, "v": v}
+    arrays["bias"] = np.float32([0, -125 * np.log(2)])
+    assert_close(backend.run(arrays, v_scale=512.0), expect(**arrays, v_scale=512.0))

@@ -41,6 +41,15 @@ def test_ties_go_to_even(backend):
 
 
 @everywhere
+def test_subnormal_values_and_scales_count_as_zero(backend):
+    x = np.float32([[1e-39, -1e-39, 2**-100], [1e-39, -1e-37, 0]])
+    x8, scale = backend.quantize(x, 1)
+    assert x8.view(np.uint8).tolist() == [[0, 0x80, 0x7E], [0, 0xFE, 0]]
+    assert scale.tolist() == [[np.float32(2**-100 / 448)], [0]]
+    assert_quantized(x8, scale, x, 1)
+
+
+@everywhere
 def test_any_axes_of_any_view(backend):
     random = np.random.default_rng(0)
     x = (random.normal(size=(3, 41, 2, 37)) * random.lognormal(0, 3, (3, 1, 2, 1))).astype("f4")
