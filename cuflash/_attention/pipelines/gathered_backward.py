@@ -32,10 +32,10 @@ class GatheredPass(Pass):
         constants["kGatheredColumns" if self.key_rows else "kGatheredRows"] = True
         constants |= {"kSpanStart": self.span.first, "kSpanWidth": self.span.width}
         # Left alone, the compiler would take the registers of a third block, which gains a fifth.
-        is_plain = call.features.rules == 1 and not (
-            call.features.needs_registers or call.arithmetic.refines
+        is_heavy = (
+            call.features.rules > 1 or call.features.needs_registers or call.arithmetic.refines
         )
-        is_light = is_plain and self.steps.wgmma and not self.key_rows
+        is_light = self.steps.wgmma and not (self.key_rows or is_heavy)
         kernel = self.steps.kernel(call, constants | {"kResident": 3 if is_light else 1})
         params = {operand: call.tensor(name) for operand, name in self.operands.items()}
         params["workspace"] = workspace
@@ -66,7 +66,16 @@ def configs(call: Planning) -> list[list[GatheredPass]] | Refusal:
         for span in spans.cut(call, widths[gradients[0]]):
             sums = span.width or sum(widths[x] for x in gradients)
             kept = call.head_dim, call.value_dim
-            load = Load("pipelines/gathered_backward", key_rows, kept, both, sums, 2, True, True)
+            load = Load(
+                "pipelines/gathered_backward",
+                key_rows,
+                kept,
+                both,
+                sums,
+                2,
+                reads_stats=True,
+                gathers=True,
+            )
             walk = gathering.LONG_CHUNK if key_rows else gathering.span(call)
             if isinstance(steps := fit_gathered(call, load, walk, uses_wgmma(call)), Refusal):
                 return steps

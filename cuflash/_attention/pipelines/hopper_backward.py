@@ -8,7 +8,7 @@ from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
 from cuflash._attention.planning import dbias
 from cuflash._attention.planning.backward import TiledPass, plan_passes, slab_stats_bytes
-from cuflash._attention.planning.call import FINE_HEAD_DIM, SLAB_ROWS, Planning, Schedule
+from cuflash._attention.planning.call import FINE_HEAD_DIM, FINE_TILE, SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import Constants, Refusal, Value, round_up
 from cuflash._core.view import Pointer
@@ -137,12 +137,11 @@ def _widest(call: Planning, gradients: str) -> BackwardPass | None:
         scatters = _sums_dbias(call, gradients) and not dbias.own_step(call.builder, call.problem)
         budget -= 16 * (scatters or has_mod or call.features.scales_vary)
     tallest, widest = call.grain[:: 1 if gradients == "q" else -1]
-    if call.features.listed or widest == 64:  # so that tiles end where blocks do
+    if call.features.listed or widest == FINE_TILE:  # so that tiles end where blocks do
         widths = tuple(width for width in widths if widest % width == 0)
     fitting = [width for width in widths if column_registers(call, gradients) * width <= budget]
-    heights = (
-        (GROUP_ROWS, 128) if tallest == GROUP_ROWS and call.head_dim <= FINE_HEAD_DIM else (128,)
-    )
+    is_fine = tallest == FINE_TILE and call.head_dim <= FINE_HEAD_DIM
+    heights = (GROUP_ROWS, 128) if is_fine else (128,)
     shapes = ((width, rows) for rows in heights for width in fitting)
     return next((one for shape in shapes for one in rings(call, gradients, *shape)), None)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
 from cuflash._attention.planning import split
-from cuflash._attention.planning.call import FINE_HEAD_DIM, Planning
+from cuflash._attention.planning.call import FINE_HEAD_DIM, FINE_TILE, Planning
 from cuflash._attention.planning.pages import can_gather, gathers, page_table
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import Refusal, Value, round_up
@@ -79,7 +79,7 @@ def by_rule(call: Planning) -> ForwardTiles | None:
     if call.arithmetic.refines:  # P then takes as many registers as S
         widths = tuple(n for n in (128, 96, 64) if call.value_dim // 2 + n <= FRAGMENT_REGISTERS)
     tallest, widest = call.grain
-    if call.features.listed or widest == 64:  # so that tiles end where blocks do
+    if call.features.listed or widest == FINE_TILE:  # so that tiles end where blocks do
         widths = tuple(n for n in (128, 64) if n <= min(widest, widths[0]))
     shapes = [(128, n, 64 < call.value_dim <= 128) for n in widths]
     if tallest == GROUP_ROWS and call.value_dim <= FINE_HEAD_DIM:

@@ -100,11 +100,10 @@ def for_decoding(
     target = int(waves * (multiprocessors // problem.kv_heads))
     if lengths_differ(call) and min(target, most) > 1 and not call.features.listed:
         return _balanced(call, units, most, target)
-    blocks = (
-        call.examples
-        * problem.kv_heads
-        * max(ceil_div(rows, tile_rows), call.features.listed * problem.sequences)
-    )
+    tiles = ceil_div(rows, tile_rows)
+    if call.features.listed:  # which is not balanced, so each packed sequence counts here
+        tiles = max(tiles, problem.sequences)
+    blocks = call.examples * problem.kv_heads * tiles
     pieces = max(1, multiprocessors * blocks_together // blocks)
     while blocks * pieces < _FULL_ENOUGH * round_up(blocks * pieces, multiprocessors):
         pieces += 1

@@ -3,6 +3,7 @@
 // A rule says whether it `allows` one position (or for segments, what must be equal there), and how
 // much of a box of them it `covers`. summarise.cu asks the second for each tile that bounds.cuh
 // leaves in doubt, so that kernels skip the empty tiles and ask the first only in the mixed ones.
+// Under a block mask's indices, lists (common/tile_lists.cuh) do that, and only the first is asked.
 #pragma once
 #include "attention/common/tile_lists.cuh"
 #include "attention/features/mods.cuh"

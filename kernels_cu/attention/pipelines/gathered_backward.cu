@@ -1,4 +1,4 @@
-// The backward pass where each query, or every few, choose their own blocks. Both families use it.
+// The backward pass for indices whose blocks hold no whole tiles, such as a list for each query.
 // The formulas are in gradients.cuh, and the operands have their names from pass.cuh.
 //
 // Algorithm. A block takes one chunk (lists/gathering.cuh) of the queries that chose a span of

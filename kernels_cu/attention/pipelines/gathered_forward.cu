@@ -1,4 +1,4 @@
-// The forward pass where each query, or every few, choose their own blocks. Both families use it.
+// The forward pass for indices whose blocks hold no whole tiles, such as a list for each query.
 //
 // Algorithm. A block takes one chunk (lists/gathering.cuh): up to kRows of the queries that chose a
 // span of keys. It gathers them, and runs the online softmax over that span. Each row's state and

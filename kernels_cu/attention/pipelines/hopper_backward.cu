@@ -15,6 +15,8 @@
 //
 // In a long launch the producer's idle warps also clear and round those sums (upkeep.cuh).
 //
+// Under blocks of 64 there is one math warpgroup, and two blocks share a multiprocessor.
+//
 // Barriers. One producer thread fills all rings but ds, and every math warp reads all but the last:
 //
 //   ring            holds                       released

@@ -15,6 +15,8 @@
 // keeps their S, P and O in registers. O goes from there to global memory: with kStagesOutput,
 // through a tile that another warp empties, so that no product waits for the stores.
 //
+// Under blocks of 64 there is one math warpgroup, and two blocks share a multiprocessor.
+//
 // Barriers. forward_producer.cuh lists the rings that bring the works, Q, K and V. A key tile comes
 // with any ScoreTiles, and a value tile is released one step after it. In one more ring, o, the
 // math warps give a work's rounded O to the producer's warp 3, which releases it once it is copied
