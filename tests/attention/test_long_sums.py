@@ -15,7 +15,7 @@ from tests.support.checks import assert_same_bits
 from tests.support.executors import plans_of
 
 on_kernels = on(HOPPER, PORTABLE, *EMULATED)
-LONG, FEW = 6 * 4096, 17
+LONG, LONGER, FEW = 6 * 4096, 6 * 16384, 17  # six runs of the output, and six of a gradient
 OPTIONS = {"deterministic": True}  # which keeps the keys in one piece
 
 
@@ -29,10 +29,11 @@ def swamped(count=LONG):
 @on_kernels
 def test_small_terms_reach_the_output_and_dv(backend):
     """Only the runs that hold a huge term lose their small ones."""
-    few, many = (np.zeros((n, 1, 32), "bfloat16") for n in (FEW, LONG))
+    few, many, more = (np.zeros((n, 1, 32), "bfloat16") for n in (FEW, LONG, LONGER))
     out = backend.run({"q": few, "k": many, "v": swamped()}, **OPTIONS)["out"]
-    dv = backend.run({"q": many, "k": few[:16], "v": few[:16], "dout": swamped()}, **OPTIONS)["dv"]
-    for share in (np.float32(out) * 2**16, np.float32(dv) * 2**16 * 16 / LONG):
+    arrays = {"q": more, "k": few[:16], "v": few[:16], "dout": swamped(LONGER)}
+    dv = backend.run(arrays, **OPTIONS)["dv"]
+    for share in (np.float32(out) * 2**16, np.float32(dv) * 2**16 * 16 / LONGER):
         assert (share > 0.6).all()
         assert (share < 1.01).all()
 

@@ -16,9 +16,9 @@ DEVICE bool is_long(const Work& work, int heads = 1) {
 }
 
 // Whether a walk that has made so many visits of kColumns should start afresh.
-template <int kColumns>
+template <int kColumns, int kRun = kRunColumns>
 DEVICE bool ends_run(const Work& work, u32 visits, int heads = 1) {
-  constexpr int kVisits = kRunColumns / (kColumns > 64 ? 128 : kColumns > 32 ? 64 : 32);
+  constexpr int kVisits = kRun / (kColumns > 64 ? 128 : kColumns > 32 ? 64 : 32);
   return kLongSums && visits % kVisits == 0 && is_long(work, heads);
 }
 

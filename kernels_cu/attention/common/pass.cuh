@@ -47,9 +47,17 @@ DEVICE void deliver_gradient(const Tensor& tensor, int columns, const Real (&val
   }
 }
 
-// Ends a run of a gradient's sums (long_sums.cuh), which then start afresh with the same gains.
+// Nothing magnifies a gradient's error, as delta does the output's. So where P and dS are rounded
+// to 16 bits, a run (long_sums.cuh) may be as long as a plain sum.
+DEVICE bool ends_gradient_run(const Problem& problem, const Work& work, u32 visits) {
+  constexpr int kRun = kSameType<Element, float> || kHighPrecision ? kRunColumns : kLongestPlainSum;
+  return visits && ends_run<kColumns, kRun>(work, visits, heads_visited<kKeyRows>(problem));
+}
+
+// Ends a run of a gradient's sums, which then start afresh with the same gains.
 template <int kValues>
 DEVICE void end_run(Total<kValues>& total, Real (&sums)[kValues], const RowGains& gains) {
+  __syncwarp();  // or two totals would be loaded at once, into registers that are not there
   gains.remove(sums);
   total.add_to(sums);
   total.set(sums);

@@ -335,7 +335,7 @@ class MathGroup {
         if constexpr (kNeedsDs) shared.value_row_ring.acquire(at.value_row);
         while (steps) {
           step(--steps == 0);
-          if (!ends_run<kColumns>(work(), steps, heads_visited<kKeyRows>(params.problem))) continue;
+          if (!ends_gradient_run(params.problem, work(), steps)) continue;
           if constexpr (kMultipliesDs) end_run(score_total, score_gradient, ds_gains);
           if constexpr (kDv) end_run(dv_total, dv, p_gains);
         }

@@ -139,8 +139,7 @@ class MathGroup {
         // After a work's first step, o is the previous work's finished sum.
         Rescale rescale = step(restart, done + 1 == steps);
         restart = done == 0;
-        if (restart) total.add_to(o), total.reset();
-        if (restart) rescale = normalise;
+        if (restart) rescale = kLongSums ? Rescale{1, 1} : normalise;  // a total must join first
         // A few multiplications hide among the exponentials; a branch round them would cost more.
         if constexpr (kValueDim <= 128) {
           scale_rows(o, rescale.factors[0], rescale.factors[1]);
@@ -148,6 +147,7 @@ class MathGroup {
           rescale.apply(o);
         }
         if (restart && !opening) {
+          if constexpr (kLongSums) total.add_to(o), total.reset(), normalise.apply(o);
           if constexpr (kStagesOutput) stage_output(normalise);
           params.results.store_output<Element>(o, normalise, params.problem,
                                                shared.works[previous.stage()], slab_offset());

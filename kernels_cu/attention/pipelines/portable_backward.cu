@@ -125,7 +125,7 @@ class Block {
       previous = visit;
       visit = kStages == 1 ? newest : upcoming;
       upcoming = newest;
-      if (!ends_run<kColumns>(work, done + 1, heads_visited<kKeyRows>(problem))) continue;
+      if (!ends_gradient_run(problem, work, done + 1)) continue;
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
         if constexpr (kMultipliesDs)
           end_run(totals[slab].score_gradient, score_gradient[slab], ds_gains[slab]);

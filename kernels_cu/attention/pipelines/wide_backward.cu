@@ -137,8 +137,7 @@ class MathGroup {
       const int stage = shared.summed_ring.acquire(at.summed);
       if constexpr (kSums) add(terms, shared.summed[stage]);
       shared.summed_ring.release(at.summed);
-      if (kSums && ends_run<kColumns>(work, steps, heads_visited<kKeyRows>(problem)))
-        end_run(total, sums, gains);
+      if (kSums && ends_gradient_run(problem, work, steps)) end_run(total, sums, gains);
     }
     if constexpr (kLeads && kRefinesDelta)
       delta_errors.store(params.workspace, problem, work, slab_offset());
