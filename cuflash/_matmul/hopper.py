@@ -59,8 +59,8 @@ def _kernel(call: Planning, tiles: Tiles) -> Kernel:
     constants = call.constants(tiles.splits) | {
         "kTileM": tiles.height,
         "kTileN": tiles.width,
+        "kCluster": tiles.cluster_blocks,
         "kClusterM": tiles.cluster[0],
-        "kClusterN": tiles.cluster[1],
         "kStages": stages,
         "kWritesLate": tiles.writes_late,
         "kWholeVectors": tiles.swapped and writes_halves and staging.has_vector_rows(out),

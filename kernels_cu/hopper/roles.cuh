@@ -37,6 +37,11 @@ DEVICE void specialise_by_warps(Produce produce, Compute compute) {
   specialise<kMathGroups, kProducerRegisters, true>([] {}, compute, produce);
 }
 
+// The first row of a math warp's slab, where each warpgroup has rows of its own.
+DEVICE int math_slab_offset(u32 thread = threadIdx.x) {
+  return (thread / 32 - kGroupWarps) * kSlabRows;
+}
+
 // Makes math warpgroups take turns at the tensor cores, so that each one's arithmetic runs under
 // another's products. Group g waits on named barrier 1 + g, where group g - 1 arrives.
 template <int kGroups, bool kEnabled>

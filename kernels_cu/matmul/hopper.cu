@@ -28,19 +28,18 @@
 // (matmul/problem.cuh). A slab is 16 rows in a warp's registers (tile/fragment.cuh).
 //
 // Planner. cuflash/_matmul/hopper.py and tiles.py.
+#include "hopper/cluster.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/roles.cuh"
 #include "matmul/column_writer.cuh"
 #include "matmul/late_writer.cuh"
 #include "matmul/scales.cuh"
-#include "ptx/cluster.cuh"
 #include "ptx/grid.cuh"
 
 constexpr int kTileM = PLANNED;        // the rows of a block's tile
 constexpr int kTileN = PLANNED;        // and its columns
 constexpr int kStages = PLANNED;       // the tiles of a, and of b, in shared memory
 constexpr int kClusterM = PLANNED;     // a cluster's blocks down the result
-constexpr int kClusterN = PLANNED;     // and across it
 constexpr bool kWritesLate = PLANNED;  // whether the registers have room for that
 // With kScaled:
 constexpr int kPieces = PLANNED_OR(1);       // of a tile's columns, multiplied one by one
@@ -66,10 +65,8 @@ struct Params {
 constexpr int kMathGroups = kTileM / kGroupRows, kMathWarps = kMathGroups * kGroupWarps;
 constexpr int kTileK = 128 / sizeof(Element), kInstructionK = 32 / sizeof(Element);
 constexpr int kPieceN = kTileN / kPieces;
-constexpr int kCluster = kClusterM * kClusterN;
+constexpr int kClusterN = kCluster / kClusterM;  // a cluster's blocks across the result
 static_assert(kClusterM == 1 || kClusterN == 1, "a shared tile goes to the whole cluster");
-
-DEVICE int cluster_rank() { return blockIdx.x % kCluster; }
 
 // One operand's tiles in a stage: kWidth rows of a, or columns of b, which kSharers blocks need.
 template <int kWidth, bool kDepthContiguous, int kSharers>
@@ -96,14 +93,11 @@ struct Side {
     }
   }
 
-  // In a cluster, the high bits of a shared address hold the rank, for which wgmma has no room.
   DEVICE Operand<Tile, !kDepthContiguous> operand(int part, int first) const {
-    u32 start;
     if constexpr (kDepthContiguous)
-      start = parts[part].rows(first).start;
+      return without_rank(parts[part].rows(first));
     else
-      start = parts[part].columns(first).start;
-    return {start % (1 << 14)};
+      return without_rank(parts[part].columns(first));
   }
 };
 

@@ -135,3 +135,14 @@ struct alignas(128) SharedTile {
     }
   }
 };
+
+// The block starts copying a small array, a vector to a thread.
+template <class T, int kCount>
+DEVICE void copy_whole(T (&target)[kCount], const T* source) {
+  constexpr int kVectors = sizeof(target) / sizeof(uint4);
+  static_assert(kVectors <= kThreads);
+  if (threadIdx.x < kVectors) {
+    copy_async(reinterpret_cast<uint4*>(target) + threadIdx.x,
+               reinterpret_cast<const uint4*>(source) + threadIdx.x, true);
+  }
+}

@@ -112,9 +112,9 @@ class MathGroup {
       NO_UNROLL for (; steps; --steps) step(work, softmax);
       Rescale lag;
       Rescale scales = params.results.store_statistics(softmax.finish(lag, problem), problem, work,
-                                                       slab_offset());
+                                                       math_slab_offset());
       scale_rows(o, lag.factors[0] * scales.factors[0], lag.factors[1] * scales.factors[1]);
-      params.results.store_output<Element>(o, scales, problem, work, slab_offset());
+      params.results.store_output<Element>(o, scales, problem, work, math_slab_offset());
       shared.work_ring.release(work_at);
     }
   }
@@ -137,7 +137,7 @@ class MathGroup {
       }
     };
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = slab_offset() + slab_row(half);
+      const int row = math_slab_offset() + slab_row(half);
       Peak peak;
       float offset = 0;
       for_each_vector(row, [&](int, const float (&values)[8]) {
@@ -179,7 +179,7 @@ class MathGroup {
     shared.v_ring.acquire(v_at);
     finish_products<0>(s);
     shared.k_ring.release(k_at);
-    softmax.update(s, scales.key, p, o, params.problem, Slab{work, visit, slab_offset()});
+    softmax.update(s, scales.key, p, o, params.problem, Slab{work, visit, math_slab_offset()});
     add_values(softmax, softmax.factor(0) * scales.value, softmax.factor(1) * scales.value);
   }
 
@@ -210,8 +210,6 @@ class MathGroup {
       add_values<kFirst + kSpan>(softmax, top, bottom);
     }
   }
-
-  DEVICE int slab_offset() const { return (threadIdx.x / 32 - kGroupWarps) * kSlabRows; }
 
   const Params& params;
   Shared& shared;

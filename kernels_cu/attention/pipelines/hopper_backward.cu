@@ -450,8 +450,7 @@ class MathGroup {
   DEVICE const Work& work() const { return shared.works[at.work.stage()]; }
 
   DEVICE int slab_offset() const {
-    const u32 thread = kScoreTiles ? opaque(threadIdx.x) : threadIdx.x;  // or dbias would spill
-    return (thread / 32 - kGroupWarps) * kSlabRows;
+    return math_slab_offset(kScoreTiles ? opaque(threadIdx.x) : threadIdx.x);  // or dbias spills
   }
 
   const Params& params;

@@ -150,7 +150,7 @@ class MathGroup {
           if constexpr (kLongSums) total.add_to(o), total.reset(), normalise.apply(o);
           if constexpr (kStagesOutput) stage_output(normalise);
           params.results.store_output<Element>(o, normalise, params.problem,
-                                               shared.works[previous.stage()], slab_offset());
+                                               shared.works[previous.stage()], math_slab_offset());
           shared.work_ring.release(previous);
         }
         if (++done >= steps) break;
@@ -159,8 +159,8 @@ class MathGroup {
       }
       if (steps == 0) return;
       total.follow(softmax, params.problem);
-      normalise = params.results.store_statistics(softmax, params.problem,
-                                                  shared.works[work_at.stage()], slab_offset());
+      normalise = params.results.store_statistics(
+          softmax, params.problem, shared.works[work_at.stage()], math_slab_offset());
       work_at.advance();
     }
   }
@@ -178,12 +178,12 @@ class MathGroup {
     turns.pass();
 
     decltype(shared.scores)::Fragment tiled;
-    shared.scores.read(stage, slab_offset(), tiled);
+    shared.scores.read(stage, math_slab_offset(), tiled);
     finish_products<1>(s);
     shared.k_ring.release(k_at);
     if (ends_work) shared.q_ring.release(q_at);
     const Rescale rescale = softmax.update(
-        s, params.problem, Slab{shared.works[work_at.stage()], visit, slab_offset(), tiled});
+        s, params.problem, Slab{shared.works[work_at.stage()], visit, math_slab_offset(), tiled});
 
     finish_products<0>(o, p);
     shared.v_ring.release(v_at);
@@ -200,11 +200,9 @@ class MathGroup {
     }
     u32 pairs[kValueDim / 4];
     pack_fragment<Element>(pairs, o);
-    shared.o[shared.o_ring.claim(o_at)].store(slab_offset(), pairs);
+    shared.o[shared.o_ring.claim(o_at)].store(math_slab_offset(), pairs);
     shared.o_ring.publish_warp(o_at);
   }
-
-  DEVICE int slab_offset() const { return (threadIdx.x / 32 - kGroupWarps) * kSlabRows; }
 
   const Params& params;
   Shared& shared;

@@ -104,16 +104,9 @@ class Block {
   }
 
   DEVICE void load_stats(int stage, int head, int query) {
-    constexpr int kVectors = sizeof(shared.stats[0][0]) / sizeof(uint4);
-    static_assert(kVectors <= kThreads);
     const u32 slab = params.workspace.slab<kKeyRows>(problem, work, head, query);
-    UNROLL for (int n = 0; n < 2; ++n) {
-      const SlabStats* source = (n ? params.direction.stats : params.workspace.stats) + slab;
-      if (threadIdx.x < kVectors) {
-        copy_async(reinterpret_cast<uint4*>(shared.stats[stage][n]) + threadIdx.x,
-                   reinterpret_cast<const uint4*>(source) + threadIdx.x, true);
-      }
-    }
+    copy_whole(shared.stats[stage][0], params.workspace.stats + slab);
+    copy_whole(shared.stats[stage][1], params.direction.stats + slab);
   }
 
   template <class Ahead>

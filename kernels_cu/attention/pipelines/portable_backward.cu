@@ -160,14 +160,8 @@ class Block {
   }
 
   DEVICE void load_stats(int stage, int head, int query) {
-    constexpr int kVectors = sizeof(shared.stats[0]) / sizeof(uint4);
-    static_assert(kVectors <= kThreads);
-    const SlabStats* source =
-        params.workspace.stats + params.workspace.slab<kKeyRows>(problem, work, head, query);
-    if (threadIdx.x < kVectors) {
-      copy_async(reinterpret_cast<uint4*>(shared.stats[stage]) + threadIdx.x,
-                 reinterpret_cast<const uint4*>(source) + threadIdx.x, true);
-    }
+    const u32 slab = params.workspace.slab<kKeyRows>(problem, work, head, query);
+    copy_whole(shared.stats[stage], params.workspace.stats + slab);
   }
 
   DEVICE void step(const Visit& visit, int stage) {

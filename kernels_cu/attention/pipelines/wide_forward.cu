@@ -95,10 +95,9 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 // Of the warp's slab, within the work.
 DEVICE int row_offset() { return cluster_rank() * kGroupRows + slab_offset(); }
 
-// In a cluster, the high bits of a shared address hold the rank, for which wgmma has no room.
 template <class AnyOperand>
 DEVICE AnyOperand local(AnyOperand operand) {
-  return {kPaired ? operand.start % (1 << 14) : operand.start};
+  return kPaired ? without_rank(operand) : operand;
 }
 
 // The live tiles of one of a work's pieces, upwards. Unlike a Walk, it allows for packed heads.

@@ -7,13 +7,10 @@
 // Blocks that walk the same pages together each copy some of a box's panels for all.
 #pragma once
 #include "attention/sources/page_gather.cuh"
-#include "ptx/cluster.cuh"
+#include "hopper/cluster.cuh"
 
 constexpr bool kPageBoxes = PLANNED_OR(false);  // whether TMA can copy the pages
-constexpr int kCluster = PLANNED_OR(1);         // the blocks that share each tile
 constexpr bool kReadOnce = PLANNED_OR(false);   // whether no other block will want it from L2
-
-DEVICE int cluster_rank() { return blockIdx.x % kCluster; }
 
 // Like PageGather.
 template <int kQueries, int kKeys>
