@@ -21,7 +21,7 @@ from cuflash._attention.cpu import (
 )
 from cuflash._attention.cpu_variants import Scores, Sequence, sequences, tile_of
 from cuflash._attention.problem import Problem, refuse_unknown_curve
-from cuflash._attention.schema import directions_in
+from cuflash._attention.schema import directions_in, tangent
 from cuflash._core.arrays import Array
 
 
@@ -107,17 +107,17 @@ class _Rows:
             yield _Tile(columns, scores, np.exp(scores.logits - self._peak) / self._divisor)
 
     def motion(self, tile: _Tile, direction: str) -> _Motion:
-        products = self.products(direction + "q", "k", tile.columns)
+        products = self.products(tangent("q", direction), "k", tile.columns)
         products = self.problem.scale * (
-            products + self.products("q", direction + "k", tile.columns)
+            products + self.products("q", tangent("k", direction), tile.columns)
         )
         before_mod = products * tile.scores.cap_slope
-        if (bias := self.sequence.operands.get(direction + "bias")) is not None:
+        if (bias := self.sequence.operands.get(tangent("bias", direction))) is not None:
             before_mod += tile_of(bias, self.span, tile.columns).astype(products.dtype)
         return _Motion(products, before_mod, tile.seen(before_mod * tile.scores.mod_slope))
 
     def sink_rate(self, direction: str) -> Array:
-        rates = np.asarray(self.sequence.operands.get(direction + "sinks", 0))
+        rates = np.asarray(self.sequence.operands.get(tangent("sinks", direction), 0))
         return np.where(self.sink_weight == 0, 0, rates[..., None, None].astype(self.out.dtype))
 
     def weigh(self, terms: Array, tile: _Tile, values: str) -> Array:
@@ -136,7 +136,7 @@ class _Rows:
             tout += self.weigh(
                 tile.weights * (self.motion(tile, direction).logits - tlse), tile, "v"
             )
-            tout += self.weigh(tile.weights, tile, direction + "v")
+            tout += self.weigh(tile.weights, tile, tangent("v", direction))
         return tout, tlse
 
     def second_tangents(self) -> tuple[Array, Array]:

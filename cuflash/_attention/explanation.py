@@ -137,7 +137,7 @@ def explanation_of(
     if derivatives:
         if weights:
             raise ValueError("derivatives is True and v is None; the weights come alone")
-        read = (*inputs, *(tangent(ROWS[name]) for name in MOVING if name in inputs))
+        read = (*inputs, *(tangent(name) for name in MOVING if name in inputs))
         passes += [
             _Pass("forward mode", JVP, (*read, "out", "tout")),
             _Pass(

@@ -6,6 +6,7 @@ from typing import Any
 from cuflash._attention.api import _prepare, _take, as_returned, results_of
 from cuflash._attention.operations import JVP
 from cuflash._attention.problem import Problem, refuse_forward_only
+from cuflash._attention.schema import tangent
 from cuflash._attention.weights import with_defaults
 from cuflash._core.arrays import Array, Arrays
 from cuflash._cuda import executor
@@ -64,5 +65,5 @@ def with_tangents(problem: Problem, inputs: Arrays, tangents: Mapping[str, Any])
                 raise ValueError(f"{name} is given and {primal} is None; a tangent needs its array")
             arrays[name] = _take(problem, name, value, inputs["q"])
             if shared and primal == "k":
-                arrays[name[0] + "v"] = arrays[name][..., :shared]
+                arrays[tangent("v", problem.role(name))] = arrays[name][..., :shared]
     return arrays

@@ -9,6 +9,8 @@ import numpy as np
 
 from cuflash._attention.schema import (
     DEFAULTS,
+    DIRECTIONS,
+    GRADIENT,
     MAX_FORWARD_HEAD_DIM,
     MAX_HEAD_DIM,
     NARROW_HEAD_DIM,
@@ -22,6 +24,7 @@ from cuflash._attention.schema import (
     Reach,
     check_scale,
     mod_array,
+    tangent,
     trained_argument,
 )
 from cuflash._core.arrays import Array, ArraySpec, DType, Shape
@@ -111,6 +114,12 @@ class Problem(NamedTuple):
         row = ROWS[name]
         is_whole = ", n" not in row.axes or self.packed
         return row if is_whole else row._replace(axes=row.axes.replace(", n", ""))
+
+    def role(self, name: str) -> str:
+        """Of an array: GRADIENT, or a tangent's direction, or "" if it is no derivative."""
+        row = self.row(name)
+        roles = {row.gradient: GRADIENT} | {tangent(row.name, x): x for x in DIRECTIONS}
+        return roles.get(name, "")
 
     @property
     def in_use(self) -> list[Operand | Option]:

@@ -130,21 +130,21 @@ USUAL_WRT = ("bias", "sinks")
 BIAS_SUMS = (Operand("dbias_sums", _SCORES), Operand("dbias_peaks", _SCORES))
 """Scratch in which the backward pass sums dbias."""
 
-DIRECTIONS = "tu"
-"""A tangent is named as the gradient is, with one of these for the "d". Only a second derivative
-in forward mode has both, and its results are "tout" and "tlse" too."""
+GRADIENT, DIRECTIONS = "gradient", "tu"
+"""The roles of derivatives. A tangent's name is its direction and then its array's. Only a second
+derivative in forward mode has both directions, and its results are "tout" and "tlse" too."""
 
 MOVING = ("q", "k", "v", *USUAL_WRT)
 """The inputs that have forward mode and second derivatives."""
 
 
-def tangent(row: Operand, direction: str = "t") -> str:
-    return direction + str(row.gradient)[1:]
+def tangent(name: str, direction: str = "t") -> str:
+    return direction + name
 
 
 def directions_in(names: Container[str]) -> str:
     """Those of a call that has arrays of these names."""
-    return DIRECTIONS if any(DIRECTIONS[1] + name in names for name in MOVING) else DIRECTIONS[0]
+    return DIRECTIONS if any(tangent(x, DIRECTIONS[1]) in names for x in MOVING) else DIRECTIONS[0]
 
 
 ROWS = {
@@ -153,7 +153,7 @@ ROWS = {
     for name in filter(None, (row.name, row.gradient))
 }
 """By name. A gradient or a tangent has the row of its array."""
-ROWS |= {tangent(row, x): row for row in ROWS.values() if row.gradient for x in DIRECTIONS}
+ROWS |= {tangent(row.name, x): row for row in ROWS.values() if row.gradient for x in DIRECTIONS}
 
 
 KEYWORDS: dict[str, list[Operand]] = {}

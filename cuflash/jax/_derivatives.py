@@ -22,12 +22,11 @@ import jax.numpy as jnp
 
 from cuflash._attention.operations import BACKWARD, FORWARD, HVP, JVP
 from cuflash._attention.problem import Problem, refuse_forward_only, refuse_unknown_curve
-from cuflash._attention.schema import DIRECTIONS, MOVING, ROWS, TENSORS, tangent
+from cuflash._attention.schema import DIRECTIONS, GRADIENT, MOVING, ROWS, TENSORS, tangent
 from cuflash.jax._arrays import Arrays, in_words
 from cuflash.jax._primitive import RULES, Rules, Signature, refuse_transpose
 
 _RESULTS = ("out", "lse")  # that have derivatives
-_COTANGENT = "d"
 
 
 def gradients_for(problem: Problem, names: Iterable[str]) -> list[str]:
@@ -58,15 +57,15 @@ class _Call:
     problem: Problem
     inputs: Arrays
     state: Arrays
-    linear: dict[str, Arrays]  # by the letter in front of their names, and then by their primals'
+    linear: dict[str, Arrays]  # by `Problem.role`, and then by their primals' names
 
     @classmethod
     def of(cls, signature: Signature, operands: dict[str, Any]) -> Self:
         types = [getattr(x, "aval", x) for x in operands.values()]
         call = cls(signature, signature.on(types).problem(), {}, {}, {})
         for name, array in operands.items():
-            if (primal := call.primal(name)) != name:
-                call.linear.setdefault(name[0], {})[primal] = array
+            if role := call.problem.role(name):
+                call.linear.setdefault(role, {})[call.primal(name)] = array
             elif name in ROWS and ROWS[name] in TENSORS and name not in MOVING:
                 call.state[name] = array
             else:
@@ -93,10 +92,10 @@ class _Call:
                 raise NotImplementedError(refusal)
             refuse_unknown_curve(self.problem)
         operands = self.inputs | self.state
-        for letter, direction in zip(DIRECTIONS, directions, strict=False):
-            operands |= {tangent(row(name), letter): x for name, x in direction.items()}
+        for role, direction in zip(DIRECTIONS, directions, strict=False):
+            operands |= {tangent(name, role): x for name, x in direction.items()}
         if cotangent is None:
-            operation, names = JVP, [tangent(row(name)) for name in wanted]
+            operation, names = JVP, [tangent(name) for name in wanted]
         else:
             operation = HVP if directions else BACKWARD
             names = [str(row(name).gradient) for name in wanted]
@@ -135,18 +134,16 @@ def _jvp(signature: Signature, operands: Arrays, moved: Arrays) -> tuple[Arrays,
         results = signature(operands)
         wanted = {call.primal(name): name for name in signature.results}
 
-    terms, cotangent = [], call.linear.get(_COTANGENT)
+    terms, cotangent = [], call.linear.get(GRADIENT)
     gradients = gradients_for(call.problem, (name for name in moved if name in call.inputs))
     if direction := {name: moved[name] for name in map(call.primal, gradients)}:
         terms.append(call.derive([*call.directions(), direction], cotangent, wanted))
-    for letter in call.linear:
-        own = {
-            call.primal(x): y for x, y in moved.items() if x[0] == letter and call.primal(x) != x
-        }
-        if own and letter == _COTANGENT:
+    for role in call.linear:
+        own = {call.primal(x): y for x, y in moved.items() if call.problem.role(x) == role}
+        if own and role == GRADIENT:
             terms.append(call.derive(call.directions(), own, wanted))
         elif own:
-            terms.append(call.derive([*call.directions(but=letter), own], cotangent, wanted))
+            terms.append(call.derive([*call.directions(but=role), own], cotangent, wanted))
 
     def total(primal: str, like: jax.Array) -> jax.Array:
         # Under `vmap`, a term may lack the only operand that is mapped.
@@ -159,15 +156,16 @@ def _jvp(signature: Signature, operands: Arrays, moved: Arrays) -> tuple[Arrays,
 def _transpose(
     signature: Signature, operands: dict[str, Any], linear: list[str], cotangents: Arrays
 ) -> Arrays:
-    call, letter = _Call.of(signature, operands), linear[0][0]
+    call = _Call.of(signature, operands)
     if any(name in call.inputs for name in linear):
         refuse_transpose(signature, operands, linear)
+    role = call.problem.role(linear[0])
     given = {call.primal(name): x for name, x in cotangents.items()}
-    others, wanted = call.directions(but=letter), map(call.primal, linear)
-    if _COTANGENT not in call.linear:
+    others, wanted = call.directions(but=role), map(call.primal, linear)
+    if GRADIENT not in call.linear:
         found = call.derive(others, given, wanted)
     else:
-        kept = None if letter == _COTANGENT else call.linear[_COTANGENT]
+        kept = None if role == GRADIENT else call.linear[GRADIENT]
         found = call.derive([*others, given], kept, wanted)
 
     def summed(name: str) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from cuflash._attention.planning.backward import slab_stats_bytes
 from cuflash._attention.planning.call import SLAB_ROWS, Planning
 from cuflash._attention.problem import Problem, refuse_unknown_curve
-from cuflash._attention.schema import MOVING, ROWS, directions_in
+from cuflash._attention.schema import MOVING, ROWS, directions_in, tangent
 from cuflash._core.plan import PlanBuilder, Value, check_count
 from cuflash._core.staging import padded_columns
 from cuflash._core.view import Pointer, View
@@ -19,16 +19,18 @@ def completed(builder: PlanBuilder, problem: Problem, views: Mapping[str, View])
     ready, batch = dict(views), problem.batch_shape
     for direction in directions_in(views):
         for name in (x for x in MOVING if x in views):
-            own, size = views.get(direction + name), views[name].itemsize
+            own, size = views.get(tangent(name, direction)), views[name].itemsize
             if name in "qkv":
                 if own is None:
                     columns = padded_columns(views[name].shape[-1], size)
                     row = View.contiguous(builder.zeros(columns * size), (columns,), size)
-                    ready[direction + name] = row.broadcast((*views[name].shape[:-1], columns))
+                    ready[tangent(name, direction)] = row.broadcast(
+                        (*views[name].shape[:-1], columns)
+                    )
             else:
                 own = own or View.contiguous(builder.zeros(size), (), size)
                 own = own.broadcast((*batch, *map(problem.size, ROWS[name].core)))
-                ready[direction + name] = own._replace(strides=tuple(own.steps))
+                ready[tangent(name, direction)] = own._replace(strides=tuple(own.steps))
     return ready
 
 
@@ -53,6 +55,7 @@ class Notes(NamedTuple):
     def direction(self, call: Planning, direction: str) -> Value:
         given = (name for name in MOVING if name in call.views)
         values = {
-            x: (call.tensor if x in "qkv" else call.features.array)(direction + x) for x in given
+            x: (call.tensor if x in "qkv" else call.features.array)(tangent(x, direction))
+            for x in given
         }
         return {**values, "stats": self.moved.get(direction)}
