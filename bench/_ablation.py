@@ -19,14 +19,13 @@ from cuflash._attention import operations
 from cuflash._attention.cost import count_traffic
 from cuflash._attention.problem import Problem, describe
 from cuflash._attention.schema import Options
-from cuflash._core.arrays import ArraySpec
+from cuflash._core.arrays import Array, ArraySpec
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Launch, PlanBuilder
 from cuflash._core.view import View
 from cuflash._cuda import executor
 from cuflash.bench._attention import BACKWARD, FORWARD, Attention, Shape
 from cuflash.bench._cases import Case, Run, normal
-from cuflash.bench._check import Array
 from cuflash.bench._report import Record, Row, by_label
 from cuflash.bench._timing import hold
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cuflash._core.arrays import Array
 from cuflash.bench._attention import Shape
 from cuflash.bench._cases import NotRunError
-from cuflash.bench._check import RESULTS, Array, Exact
+from cuflash.bench._check import RESULTS, Exact
 from cuflash.bench._jit import FUNCTIONS, both_passes, on_gpu
 from cuflash.bench._report import Record
 

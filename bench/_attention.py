@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import cuflash
+from cuflash._core.arrays import Array
 from cuflash.bench._cases import Case, Run, Timer, normal, once
-from cuflash.bench._check import Array, Exact, Sample, WrongResultError, epsilon
+from cuflash.bench._check import Exact, Sample, WrongResultError, epsilon
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward+backward"
 

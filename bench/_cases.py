@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from cuflash.bench._check import Array, Sample
+from cuflash._core.arrays import Array
+from cuflash.bench._check import Sample
 
 T = TypeVar("T")
 Timer: TypeAlias = Literal["host", "device"]

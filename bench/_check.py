@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from cuflash import reference
+from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import to_host
 
-Array: TypeAlias = Any  # NumPy's or CuPy's
 BlockOptions: TypeAlias = Callable[[int, int, Array, Array], dict[str, Any]]
 """The reference's options for an example, a head, a column of queries and a row of keys."""
 Part: TypeAlias = Callable[[int, int], tuple[int, ...]]
@@ -40,10 +41,6 @@ class Sample(NamedTuple):
             found, rounded = to_host(result[self.at]), self.exact.astype(result.dtype)
         error, floor = (x.astype(np.float64) - self.exact for x in (found, rounded))
         return np.array([np.square(x).sum() for x in (error, self.exact, floor)])
-
-
-def to_host(array: Array) -> Array:
-    return array.get() if hasattr(array, "get") else np.asarray(array)
 
 
 def epsilon(dtype: str) -> float:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from cuflash._core.arrays import Array
 from cuflash.bench._attention import FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case, normal
-from cuflash.bench._check import Array
 from cuflash.bench._report import Record, Row, by_label
 
 _HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 32, 8, 128, 16

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 
 import cuflash.jax
+from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import to_host
 from cuflash.bench import _jit
 from cuflash.bench._attention import Shape
 from cuflash.bench._cases import Case, Run, normal
-from cuflash.bench._check import Array, Sample, epsilon, to_host
+from cuflash.bench._check import Sample, epsilon
 from cuflash.reference._attention import Dense
 from cuflash.reference._tangents import Tangents, gradient_tangents
 

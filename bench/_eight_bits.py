@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 import cuflash
+from cuflash._core.arrays import Array
 from cuflash._core.formats import AttentionPrecision
+from cuflash._cuda.arrays import to_host
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
 from cuflash.bench._attention import FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case
-from cuflash.bench._check import Array, to_host
 from cuflash.bench._measure import measure
 from cuflash.bench._report import Record, Row, figure
 

@@ -10,9 +10,11 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 import cuflash.jax
+from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import to_host
 from cuflash.bench._attention import FORWARD, Attention, Contender, Shape
 from cuflash.bench._cases import NotRunError, Run
-from cuflash.bench._check import RESULTS, Array, to_host
+from cuflash.bench._check import RESULTS
 
 Function: TypeAlias = Callable[[Any, Any, Any], Any]
 

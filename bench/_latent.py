@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 import cuflash
+from cuflash._cuda.arrays import to_host
 from cuflash.bench._attention import Shape
 from cuflash.bench._cases import Case, giving, normal, once
-from cuflash.bench._check import Sample, epsilon, to_host
+from cuflash.bench._check import Sample, epsilon
 from cuflash.bench._report import Record, Row, by_label
 
 _VALUE_DIM, _PAGE_SIZE = 512, 64

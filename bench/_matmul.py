@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cuflash
+from cuflash._cuda.arrays import to_host
 from cuflash._matmul.problem import LADDER
 from cuflash.bench._cases import Case, giving, normal
-from cuflash.bench._check import Sample, sum_limit, to_host
+from cuflash.bench._check import Sample, sum_limit
 from cuflash.bench._report import Record, Row, by_label
 from cuflash.bench._softmax import copy
 

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import cuflash.jax
+from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import to_host
 from cuflash.bench import _jit
 from cuflash.bench._attention import BOTH, Attention, Shape
 from cuflash.bench._cases import Case, Run, once
-from cuflash.bench._check import Array, Sample, epsilon, to_host
+from cuflash.bench._check import Sample, epsilon
 from cuflash.jax._arrays import Arrays
 from cuflash.jax._attention import check
 from cuflash.jax._ring import Ring, backward_step, forward_step

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 import cuflash
+from cuflash._core.arrays import Array
 from cuflash.bench._attention import Attention, Shape
 from cuflash.bench._cases import Case, Run
-from cuflash.bench._check import Array, Sample, epsilon
+from cuflash.bench._check import Sample, epsilon
 
 _PAGE_SIZE = 16
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 import cuflash
+from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import to_host
 from cuflash.bench._cases import Case, giving, normal
-from cuflash.bench._check import Array, Sample, sum_limit, to_host
+from cuflash.bench._check import Sample, sum_limit
 from cuflash.bench._report import Record, Row, paired
 
 _ARRAYS = (

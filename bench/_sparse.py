@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuflash import BlockMask
+from cuflash._core.arrays import Array
 from cuflash.bench._attention import BOTH, FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case
-from cuflash.bench._check import Array
 from cuflash.bench._report import Record, Row, by_label, figure
 
 _PAGE_SIZE = 64

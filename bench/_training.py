@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cuflash._core.arrays import Array
+from cuflash._cuda.arrays import to_host
 from cuflash.bench import _jit
 from cuflash.bench._attention import BOTH, Shape
 from cuflash.bench._cases import Case, Run, normal, once
-from cuflash.bench._check import Array, Sample, epsilon, to_host
+from cuflash.bench._check import Sample, epsilon
 
 _SHAPE = Shape(16, 1024, 12, 12, 64, True, model="GPT-2")
 

@@ -28,7 +28,7 @@ from cuflash._attention.pipelines.tile_table import Launches, Table
 from cuflash._attention.planning.call import Planning
 from cuflash._attention.problem import Problem, describe
 from cuflash._attention.schema import Options
-from cuflash._core.arrays import ArraySpec
+from cuflash._core.arrays import Array, ArraySpec
 from cuflash._core.operation import Operation
 from cuflash._core.plan import Device, Kernel, PlanBuilder, Policy
 from cuflash._core.view import View
@@ -36,7 +36,7 @@ from cuflash._cuda import compile as compiler
 from cuflash._cuda import executor
 from cuflash._cuda.device import UnavailableError, find_device, import_cupy
 from cuflash.bench._cases import normal
-from cuflash.bench._check import Array, Sample, WrongResultError, sum_limit, verify
+from cuflash.bench._check import Sample, WrongResultError, sum_limit, verify
 from cuflash.bench._timing import race_on_device
 
 Choice: TypeAlias = ForwardTiles | Passes

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import cuflash
+from cuflash._cuda.arrays import to_host
 from cuflash.bench._attention import BACKWARD, BOTH, FORWARD, Attention, Shape, direct
 from cuflash.bench._cases import Case, normal
-from cuflash.bench._check import BlockOptions, Part, to_host
+from cuflash.bench._check import BlockOptions, Part
 from cuflash.bench._report import Record, Row, by_label
 
 _SHAPE = Shape(2, 8192, 16, 16, 128, True)

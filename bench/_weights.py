@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 import cuflash
+from cuflash._cuda.arrays import to_host
 from cuflash.bench._attention import Shape
 from cuflash.bench._cases import Case, giving, normal
-from cuflash.bench._check import Sample, to_host
+from cuflash.bench._check import Sample
 from cuflash.bench._report import Record, Row, by_label
 
 _SHAPES = (
