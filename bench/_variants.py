@@ -78,11 +78,35 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
 
     ends = np.array([700, 2900, 3100, 5000, 7300]) * length // 8192
     ids = np.searchsorted(ends, tokens[:length], side="right")
+    rules: dict[str, dict[str, Any]] = {
+        "documents": {"segment_ids": xp.asarray(np.tile(ids, (batch, 1)), np.int32)},
+        "documents, by mask": {"mask": xp.asarray(ids[:, None] == ids)},
+    }
+    for label, rule in rules.items():
+        yield from variant(
+            label,
+            lambda b, h, i, j: {"mask": ids[i] == ids[j]},
+            pairs=batch * (tokens[:length] + 1 - np.r_[0, ends][ids]).sum(),
+            **rule,
+        )
+
+    real = np.linspace(length // 3, length - block, batch).astype(np.int32)
     yield from variant(
-        "documents",
-        lambda b, h, i, j: {"mask": ids[i] == ids[j]},
-        pairs=batch * (tokens[:length] + 1 - np.r_[0, ends][ids]).sum(),
-        segment_ids=xp.asarray(np.tile(ids, (batch, 1)), np.int32),
+        "padded",
+        lambda b, h, i, j: {"mask": np.maximum(i, j) < real[b]},
+        pairs=np.square(real, dtype=np.int64).sum(),
+        shape=dataclasses.replace(shape, causal=False),
+        q_lengths=xp.asarray(real),
+        kv_lengths=xp.asarray(real),
+    )
+
+    chunk, earlier = length // 2, length // 4
+    yield from variant(
+        "offset",
+        lambda b, h, i, j: {"mask": j <= i + earlier},
+        pairs=batch * (tokens[:chunk] + earlier + 1).sum(),
+        shape=dataclasses.replace(shape, queries=chunk),
+        q_offset=earlier,
     )
 
     blocks = random.random((64, 64)) < 0.25
@@ -126,6 +150,9 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
     yield from variant(
         "ALiBi", lambda b, h, i, j: {"alibi_slopes": slopes[[h]]}, alibi_slopes=xp.asarray(slopes)
     )
+
+    sinks = np.linspace(np.log(length), 2, heads, dtype=np.float32)
+    yield from variant("sinks", lambda b, h, i, j: {"sinks": sinks[[h]]}, sinks=xp.asarray(sinks))
 
     bias = normal(xp, (length, length), shape.dtype, seed=4)
     yield from variant(
