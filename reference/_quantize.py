@@ -1,4 +1,4 @@
-"""Rounding to FP8, by searching a list of its values."""
+"""Rounding to FP8, as to a whole number of its last places."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
-_SIZES = np.arange(127, dtype=np.uint8).view(FP8).astype(np.float64)  # ascending, from 0 to 448
+_LARGEST, _DIGITS, _FINEST_PLACE = 448, 4, -9
 
 
 def _normal(x: NDArray[Any]) -> NDArray[Any]:
@@ -20,9 +20,9 @@ def rounded(x: ArrayLike, scale: ArrayLike) -> NDArray[Any]:
     x, scale = _normal(np.asarray(x, np.float64)), _normal(np.asarray(scale, np.float32))
     with np.errstate(all="ignore"):
         ratio = np.where(x == 0, x, x / scale).astype(np.float32)
-    halfway = (_SIZES[:-1] + _SIZES[1:]) / 2
-    low, high = (np.searchsorted(halfway, abs(ratio), side) for side in ("left", "right"))
-    nearest = np.copysign(_SIZES[np.where(low % 2, high, low)], ratio)
+    ratio = np.clip(ratio, -_LARGEST, _LARGEST)
+    place = np.maximum(np.frexp(ratio)[1] - _DIGITS, _FINEST_PLACE)
+    nearest: NDArray[Any] = np.ldexp(np.rint(np.ldexp(ratio, -place)), place)
     return np.where(np.isnan(ratio), np.nan, nearest).astype(FP8)
 
 
@@ -30,5 +30,5 @@ def quantize(x: ArrayLike, axis: Any = None) -> tuple[NDArray[Any], NDArray[np.f
     """`cuflash.quantize`, whose results have the same dtypes here."""
     axis = tuple(axis) if isinstance(axis, list) else axis
     peak = np.max(np.abs(np.asarray(x, np.float64)), axis, keepdims=True, initial=0)
-    scale = np.asarray(_normal(peak / _SIZES[-1]), np.float32)
+    scale = np.asarray(_normal(peak / _LARGEST), np.float32)
     return rounded(x, scale), scale
