@@ -16,6 +16,7 @@ from cuflash.testing._calls import call
 from cuflash.testing._cases import Case, arguments
 from cuflash.testing._variants import Normal, Pattern, Segments
 from tests.support.backends import HOPPER, PORTABLE, PORTABLE_99K, on
+from tests.support.choices import choosing
 from tests.support.every_kernel import download, upload
 from tests.support.streams import capture, stall
 
@@ -66,6 +67,40 @@ def test_a_captured_graph_replays_on_new_values(backend, cupy):
             overwrite(inputs, upload(arrays))
             graph.launch(stream)
             tolerance.assert_close(download(results), tolerance.expect(**arrays, causal=True))
+
+
+@on(HOPPER, PORTABLE)
+@pytest.mark.parametrize(
+    ("size", "case"),
+    [
+        ((1, 64), SMALL),
+        ((64, 64), SMALL),
+        ((1, 64), replace(SMALL, queries=1, keys=2000, given=())),
+    ],
+    ids=["by query", "by tile", "decoding"],
+)
+@pytest.mark.parametrize("in_a_graph", [False, True], ids=["stream", "graph"])
+def test_indices_are_read_when_the_kernels_run(backend, cupy, size, case, in_a_graph):
+    """They arrive late on the stream, or after the capture, and under the same mask."""
+    case = choosing(case, size)
+    arrays = replace(case, seed=1).arrays()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        inputs, late = upload(case.arrays()), upload(arrays)
+        run = partial(call, cuflash, arguments(inputs, case.options), backend=backend.family)
+        run()
+        if in_a_graph:
+            graph, results = capture(cupy, run)
+            graph.launch(stream)
+            overwrite(inputs, late)
+            graph.launch(stream)
+        else:
+            stream.synchronize()
+            stall(cupy)
+            overwrite(inputs, late)
+            results = run()
+        tolerance.assert_close(
+            download(results), tolerance.expect(**arguments(arrays, case.options))
+        )
 
 
 @on(HOPPER, PORTABLE)
