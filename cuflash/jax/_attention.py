@@ -21,11 +21,12 @@ from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash._mods.formula import Formula
 from cuflash._mods.twins import twins_of
 from cuflash.jax._arrays import Arrays, take_array, take_arrays
+from cuflash.jax._choice import as_residual, chosen_in
 from cuflash.jax._derivatives import gradients_for
 from cuflash.jax._primitive import Signature, run
 from cuflash.jax._traced import Window, cap_operand, split_scale, split_window, with_traced
 
-_Saved: TypeAlias = tuple[Arrays, Arrays, dict[str, None]]
+_Saved: TypeAlias = tuple[Arrays, Arrays, Arrays]
 
 
 def attention(
@@ -179,21 +180,21 @@ def _forward(problem: Problem, wanted: tuple[str, ...], primals: Any) -> tuple[A
     moved = (
         n for n, x in primals.items() if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
     )
-    # As keys, they pass through JAX untraced.
-    gradients = dict.fromkeys([*BACKWARD.always_writes, *gradients_for(problem, moved)])
+    possible = filter(None, (problem.row(name).gradient for name in inputs))
+    gradients = as_residual(possible, [*BACKWARD.always_writes, *gradients_for(problem, moved)])
     results = _run_forward(problem, wanted + problem.saved, inputs)
     state = {name: results[name] for name in ("out", *problem.saved)}
     return {name: results[name] for name in wanted}, (inputs, state, gradients)
 
 
 def _backward(problem: Problem, wanted: tuple[str, ...], saved: _Saved, cotangents: Arrays) -> Any:
-    inputs, state, names = saved
+    inputs, state, gradients = saved
     real = {name: x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
     given = {str(ROWS[name].gradient): x for name, x in real.items() if name != "max"}
     if "dout" not in given:
         given["dout"] = jnp.zeros_like(state["out"])
-    gradients = run(BACKWARD.name, problem.options, inputs | state | given, tuple(names))
-    return (dict.fromkeys(inputs) | {problem.row(name).name: x for name, x in gradients.items()},)
+    found = run(BACKWARD.name, problem.options, inputs | state | given, chosen_in(gradients))
+    return (dict.fromkeys(inputs) | {problem.row(name).name: x for name, x in found.items()},)
 
 
 _attention = jax.custom_vjp(_run_forward, nondiff_argnums=(0, 1))

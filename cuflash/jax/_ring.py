@@ -23,6 +23,7 @@ from cuflash._core.formats import AttentionPrecision
 from cuflash._mods import Function, MaskMod, ScoreMod
 from cuflash.jax._arrays import Arrays, take_arrays, wide
 from cuflash.jax._attention import attend, check
+from cuflash.jax._choice import as_residual, chosen_in
 from cuflash.jax._merge import merge, weight
 from cuflash.jax._reverse_only import reverse_only
 
@@ -271,8 +272,8 @@ def _attend_to_all(ring: Ring, queries: _Pieces, keys: _Pieces) -> list[_Partial
 
 
 def _forward(ring: Ring, queries: _Pieces, keys: _Pieces) -> tuple[list[_Partial], Any]:
-    given: Any = queries[0]  # as keys, the names pass through JAX untraced
-    trained = {x: None for x in given if x != "q" and given[x].perturbed}
+    given: Any = queries[0]
+    trained = as_residual(given, [x for x in given if x != "q" and given[x].perturbed])
     queries, keys = custom_vjp_primal_tree_values((queries, keys))
     results = _attend_to_all(ring, queries, keys)
     # No part of an empty row reads its lse, and `jax.debug_infs` would stop at a saved -inf.
@@ -281,7 +282,8 @@ def _forward(ring: Ring, queries: _Pieces, keys: _Pieces) -> tuple[list[_Partial
 
 
 def _backward(ring: Ring, saved: Any, cotangents: list[_Partial]) -> tuple[Any, ...]:
-    queries, keys, results, trained = saved
+    queries, keys, results, choice = saved
+    trained = chosen_in(choice)
     cotangents = jax.tree.map(
         lambda x, like: jnp.zeros_like(like) if isinstance(x, SymbolicZero) else x,
         [each[:2] for each in cotangents],

@@ -64,6 +64,30 @@ def test_closed_over_values_have_gradients(wrap):
     assert_alike(jax.grad(wrap(fused))(WEIGHTS), exact())
 
 
+def biased(w, q):
+    out = attention(q, K, V, bias=w["gate"][:, :, None], sinks=w["heat"], alibi_slopes=w["slopes"])
+    return (out * DOUT).sum()
+
+
+def in_a_ring(w, q):
+    def share(w, *qkv):
+        return ring_attention(*qkv, axis_name="ring", score_mod=functools.partial(score, w))
+
+    specs = P(), *[P(None, "ring")] * 3
+    whole = jax.shard_map(share, mesh=mesh_of(ring=2), in_specs=specs, out_specs=specs[1])
+    return (whole(w, q, K, V) * DOUT).sum()
+
+
+@pytest.mark.parametrize("loss", [biased, in_a_ring])
+def test_a_gradient_does_not_depend_on_which_was_taken_last(loss):
+    """JAX reuses the first one's trace of the forward rule, with the second's residual tree."""
+    loss = jax.jit(loss)
+    first = jax.grad(loss)(WEIGHTS, Q)
+    jax.grad(loss, 1)(WEIGHTS, Q)
+    assert first["heat"].all()
+    assert_alike(jax.grad(jax.checkpoint(loss))(WEIGHTS, Q), first)
+
+
 @pytest.mark.parametrize("mapped", ["weights", "data"])
 def test_under_vmap_each_call_has_its_own_or_they_share_one(mapped):
     def twice(tree):
