@@ -115,6 +115,14 @@ def test_bools_of_64_get_tiles_of_64_unless_the_map_must_stay_small():
     assert (heights(Policy()), heights(Policy(frugal=True))) == ([64], [128])
 
 
+@pytest.mark.parametrize("dims", [(64, 256), (256, 64), (32, 160)], ids=str)
+def test_two_blocks_share_a_multiprocessor_only_if_their_products_are_narrow(dims):
+    """A thread then starts with 128 registers, and ptxas refuses an instruction that needs more."""
+    found = main_kernels(plans(256, (64, 8), dims=dims) + plans(256, (8, 8), dims=dims))
+    assert {x.name for x in found} == {"attention_hopper_forward", "attention_hopper_backward"}
+    assert all(n <= 128 for x in found if x.threads == 256 for _, n in x.wgmma_shapes)
+
+
 @on(*GPUS, EMULATED_HOPPER)
 def test_tiles_of_64(backend):
     backend.check(choosing(SMALL, (64, 64), heads=2))
@@ -122,11 +130,11 @@ def test_tiles_of_64(backend):
 
 @on(*GPUS)
 @pytest.mark.parametrize("size", [(64, 64), (64, 128), (128, 64)], ids=str)
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_bools_of_64(backend, size, dim):
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 256), (64, 256), (256, 64)], ids=str)
+def test_bools_of_64(backend, size, dims):
     blocks = {"block_mask.blocks": Pattern((2, -(-600 // size[0]), -(-700 // size[1])), "noise")}
     mask = {"block_mask": partial(cuflash.BlockMask, block_size=size)}
-    backend.check(Case("bfloat16", (2,), 600, 700, 1, 2, dim, dim, options=mask, operands=blocks))
+    backend.check(Case("bfloat16", (2,), 600, 700, 1, 2, *dims, options=mask, operands=blocks))
 
 
 @on(*GPUS, EMULATED_PORTABLE)

@@ -140,7 +140,7 @@ def _widest(call: Planning, gradients: str) -> BackwardPass | None:
     if call.features.listed or widest == FINE_TILE:  # so that tiles end where blocks do
         widths = tuple(width for width in widths if widest % width == 0)
     fitting = [width for width in widths if column_registers(call, gradients) * width <= budget]
-    is_fine = tallest == FINE_TILE and call.head_dim <= FINE_HEAD_DIM
+    is_fine = tallest == FINE_TILE and max(call.head_dim, call.value_dim) <= FINE_HEAD_DIM
     heights = (GROUP_ROWS, 128) if is_fine else (128,)
     shapes = ((width, rows) for rows in heights for width in fitting)
     return next((one for shape in shapes for one in rings(call, gradients, *shape)), None)
