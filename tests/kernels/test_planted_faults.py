@@ -53,7 +53,7 @@ FAULTS = {
     ("hopper", "wrong mask bound"): MASK_BOUND,
     ("hopper", "missing rescale"): Fault(
         FORWARD,
-        "if (restart) rescale = normalise;",
+        "if (restart) rescale = kLongSums ? Rescale{1, 1} : normalise;",
         "rescale = restart ? normalise : Rescale{1, 1};",
         AssertionError,
         r"out\[.* it must be",

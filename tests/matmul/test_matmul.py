@@ -159,7 +159,7 @@ def test_overlapping_tiles_write_the_same_bits():
     ],
 )
 def test_faults_planted_in_the_cluster_protocol_are_found(right, wrong, report):
-    assert read_source("matmul/hopper.cu").count(right) == 1
+    assert (read_source("matmul/hopper.cu") + read_source("hopper/cluster.cuh")).count(right) == 1
     faulty = functools.partial(emulator.run, read=lambda f: read_source(f).replace(right, wrong))
     with (
         tiled(Tiles(64, (2, 1), 1)),

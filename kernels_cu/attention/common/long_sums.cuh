@@ -1,5 +1,5 @@
 // Tensor cores truncate their sums, so one that grows for a million terms ends up too small. A long
-// walk therefore starts its sums afresh every few thousand columns, and adds what it had to a
+// walk therefore starts its sums afresh after each run of columns, and adds what it had to a
 // total, with ordinary rounding.
 //
 // The totals lie in the thread's local memory, so they take neither registers nor scratch. Whether
