@@ -125,7 +125,7 @@ _STEPS = [
 ]
 _TRAFFIC = {"ms": ["ms"], "HBM traffic, MB": ["modelled MB", "measured MB"]}
 
-README = ("headline", "decode")
+README = ("headline", "decode", "sparse")
 """The suites behind the README's figures."""
 
 SUITES = {

@@ -144,6 +144,8 @@ def cases(xp: Any, shape: Shape = _SHAPE) -> Iterator[Case]:
         )
 
     yield from variant("dropout", lambda *_: {"dropout": 0.1, "seed": 1}, dropout=0.1, seed=1)
+    scale = 1 / shape.head_dim
+    yield from variant("scale of 1 / D", lambda *_: {"scale": scale}, scale=scale)
     yield from variant("soft cap", lambda *_: {"softcap": _CAP}, softcap=_CAP)
 
     slopes = 2.0 ** -np.arange(1, heads + 1, dtype=np.float32)

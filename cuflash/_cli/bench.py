@@ -30,7 +30,7 @@ SUMMARY = "Check and time cuflash beside cuDNN, FlashAttention-3, unfused attent
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    default = f"default: {' and '.join(README)} on a GPU, small without one"
+    default = f"default: {', '.join(README)} on a GPU; small without one"
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=default)
     parser.add_argument(
         "--skip", action="append", default=[], choices=PEERS, help="leave a peer out; repeatable"

@@ -225,6 +225,7 @@ OPTIONS = {  # the variant that shows each
     "sinks": "sinks",
     "block_mask": "25% of blocks",
     "dropout": "dropout",
+    "scale": "scale of 1 / D",
     "softcap": "soft cap",
     "alibi_slopes": "ALiBi",
     "bias": "dense bias",
@@ -299,6 +300,13 @@ def test_ignoring_an_option_of_decoding_errs_by_ten_times_the_limit(monkeypatch,
     ignore(monkeypatch, option)
     with pytest.raises(WrongResultError, match="relative error"):
         check(list(_decoding.cases(np, CACHES))[-1], "contiguous", margin=10)
+
+
+@pytest.mark.parametrize("option", ["k_scale", "v_scale"])
+def test_ignoring_a_scale_of_the_cache_errs_by_ten_times_the_limit(monkeypatch, option):
+    ignore(monkeypatch, option)
+    with pytest.raises(WrongResultError, match="relative error"):
+        check(next(_fp8_cache.cases(np, [replace(SMALL, queries=2)])), "FP8", margin=10)
 
 
 def test_ignoring_the_order_of_pages_errs_by_ten_times_the_limit(monkeypatch):
