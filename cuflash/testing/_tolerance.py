@@ -9,6 +9,7 @@ carried through the problem's own magnitudes to the results:
 - FP8 keys and values enter exactly, and each of their scales is one more float32 product;
 - sums are float32 and truncate, so their error grows with their length, but along one sequence
   only up to 16,384 terms: a longer sum must be taken in runs;
+- they line terms up by exponent, so a subnormal float16 counts there as the smallest normal one;
 - exp and log are the hardware's approximations, and their arguments are float32;
 - float32 attention with precision="high" does all that in float64, except that a score mod may
   have float32 constants, and a deterministic dbias or dmod is summed in fixed point;
@@ -65,6 +66,7 @@ class Arithmetic(NamedTuple):
     saved: float  # of the output as the backward pass reads it
     working: float  # of everything between the products
     underflow: float  # absolute, near zero
+    normal: float = 0  # the size that a subnormal input counts as in a sum
 
     @classmethod
     def of(cls, dtype: Any, precision: str) -> Self:
@@ -73,7 +75,8 @@ class Arithmetic(NamedTuple):
         underflow = max(float(info.smallest_subnormal) / 2, _TINY)
         if info.bits == 16:
             computed = unit**2 if precision == "high" else unit
-            return cls(unit, 0, computed, unit * (1 if fast else _RESIDUAL), _FLOAT32, underflow)
+            saved = unit * (1 if fast else _RESIDUAL)
+            return cls(unit, 0, computed, saved, _FLOAT32, underflow, float(info.tiny))
         if info.bits == 32 and precision != "high":
             operand = _TF32 if fast else _SPLIT_TF32
             return cls(unit, operand, operand, unit, unit, underflow)
@@ -95,7 +98,8 @@ class Arithmetic(NamedTuple):
     def of_inputs(self, a: Array, b: Array) -> Array:
         """The error of a @ b^T, for two of the call's arrays."""
         relative = 2 * self.inputs + self.summed(a.shape[-1])
-        return relative * _product(a, transpose(b)) + _flushed(a, transpose(b))
+        lined_up = (np.sign(x) * np.maximum(abs(x), self.normal) for x in (a, transpose(b)))
+        return relative * _product(*lined_up) + _flushed(a, transpose(b))
 
     def of_operand(self, a: Array, length: int, gain: Array = 1.0) -> Array:
         """The error that each element of P or dS takes on in a product of `length` terms."""

@@ -8,7 +8,7 @@ import pytest
 import cuflash
 from cuflash.testing import assert_attention_close
 from cuflash.testing._cases import Case
-from tests.support.backends import BACKENDS, EMULATED, NUMPY, PORTABLE, on
+from tests.support.backends import BACKENDS, EMULATED, HOPPER, NUMPY, PORTABLE, on
 
 ROWS = Case(batch=(2,), queries=70, keys=150, group=2, given=())
 OPTIONS = {"return_max": True, "causal": True, "q_lengths": [70, 9], "kv_lengths": [150, 4]}
@@ -81,3 +81,12 @@ def test_in_jax_it_has_no_gradient_and_a_ring_finds_it_too():
         dq, largest = jax.jit(jax.grad(loss, has_aux=True), static_argnums=1)(q, attend)
         np.testing.assert_allclose(dq, plain, 0, 1e-5)
         assert_attention_close({"max": largest}, q, q, q, **options)
+
+
+@on(NUMPY, HOPPER, PORTABLE)
+def test_a_logit_of_subnormal_queries_is_within_the_tolerance(backend):
+    """Tensor cores line their terms up as if they were normal, and so cut more off the rest."""
+    q, k = np.full((9, 1, 128), 2.0**-24, np.float16), np.ones((1, 1, 128), np.float16)
+    k[..., 1::2] = 2.0**-6 - 2.0**-17
+    results = backend.run({"q": q, "k": k, "v": k}, return_max=True)
+    assert_attention_close(results, q, k, k)
