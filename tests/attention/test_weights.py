@@ -210,3 +210,10 @@ def test_explain_without_v_is_about_the_weights():
         cuflash.explain(q, q, return_lse=True)
     with pytest.raises(ValueError, match="backend is 'hopper'"):
         cuflash.explain(q, q, backend="hopper", device="A100")
+
+
+@on(NUMPY, *KERNELS)
+def test_high_precision_keeps_the_smallest_normal_weights_beside_a_sink(backend):
+    q = np.zeros((1, 1, 32), np.float16)
+    arrays = {"q": q, "k": q, "sinks": np.float32([120 * np.log(2)])}
+    assert backend.weights(arrays, precision="high") * 2.0**120 == pytest.approx(1, rel=1e-4)

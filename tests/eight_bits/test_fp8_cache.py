@@ -228,3 +228,13 @@ def test_a_sum_that_is_flushed_before_its_scale_is_within_the_tolerance(backend)
     arrays = {"q": np.zeros((20, 1, 64), "bfloat16"), "k": v, "v": v}
     arrays["bias"] = np.float32([0, -125 * np.log(2)])
     assert_close(backend.run(arrays, v_scale=512.0), expect(**arrays, v_scale=512.0))
+
+
+@on(NUMPY, HOPPER, PORTABLE, EMULATED_HOPPER)
+@pytest.mark.parametrize(("queries", "keys"), [(70, 1), (1, 1), (1, 2048)], ids=str)
+def test_a_small_scale_beside_a_large_sink_leaves_a_normal_output(backend, queries, keys):
+    """Each key has a weight of 2^-122, and that times the scale is subnormal."""
+    v = np.full((keys, 1, 64), 256).astype(E4M3.dtype)
+    arrays = {"q": np.zeros((queries, 1, 64), "bfloat16"), "k": v, "v": v}
+    arrays["sinks"] = np.float32([122 * np.log(2)])
+    assert (np.float32(backend.run(arrays, v_scale=2.0**-8)["out"]) == keys * 2.0**-122).all()

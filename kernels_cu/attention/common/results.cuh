@@ -29,7 +29,7 @@ struct Results {
       rows[half] = softmax.finish(
           half, problem,
           has_sink ? sink_logit(problem, work.example, work.head + own.head) : minus_infinity());
-      if constexpr (kFp8) rows[half].output_scale *= value_scale(problem, work.example, work.head);
+      if constexpr (kNeedsGain) rows[half].output_scale *= 1 / kPeak;
       scales.factors[half] = rows[half].empty ? 0 : rows[half].output_scale;
     }
     if (!lse.data && !stats.data && !kReturnsMax) return scales;
@@ -45,7 +45,17 @@ struct Results {
     return scales;
   }
 
-  // `output` has had `scales` applied, and holds the columns from `column` on.
+  // Follows the normalisers. Beside a large sink, its product with one of those could be flushed.
+  template <int kValues>
+  DEVICE void apply_value_scale(Real (&output)[kValues], const Problem& problem,
+                                const Work& work) const {
+    if constexpr (kFp8 && !kSplitKeys) {
+      const Real scale = value_scale(problem, work.example, work.head);
+      scale_rows(output, scale, scale);
+    }
+  }
+
+  // `output` has had all that applied, and holds the columns from `column` on.
   template <class T, int kValues>
   DEVICE void store_output(const Real (&output)[kValues], Rescale scales, const Problem& problem,
                            const Work& work, int slab_offset, int column = 0) const {
@@ -80,12 +90,13 @@ struct Results {
     }
   }
 
-  // Both at once. It spoils `output`.
+  // All three at once. It spoils `output`.
   template <class T, int kValues>
   DEVICE void store(Real (&output)[kValues], const OnlineSoftmax& softmax, const Problem& problem,
                     const Work& work, int slab_offset, int column = 0) const {
     const Rescale scales = store_statistics(softmax, problem, work, slab_offset);
     scale_rows(output, scales.factors[0], scales.factors[1]);
+    apply_value_scale(output, problem, work);
     store_output<T>(output, scales, problem, work, slab_offset, column);
   }
 };

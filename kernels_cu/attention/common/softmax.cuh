@@ -115,7 +115,7 @@ class OnlineSoftmax {
 
   struct Row {
     bool empty;         // it saw no key
-    Real output_scale;  // normalises the output
+    Real output_scale;  // normalises the output, but for the gain of `update`
     Real lse;
     RowStats stats;
     Real largest;  // logit. `fmax` passes over a NaN, but the total does not
@@ -136,7 +136,6 @@ class OnlineSoftmax {
     row.lse = fma(row.stats.shift, problem.logit_scale, row.stats.log_sum * kLn2);
     if (kSinks && sink != minus_infinity()) add_sink(row, problem, sink);
     if constexpr (kDropout) row.output_scale *= problem.keep_scale;
-    if constexpr (kNeedsGain) row.output_scale *= 1 / kPeak;
     if (row.stats.log_sum == minus_infinity()) row.stats.log_sum = -minus_infinity();
     return row;
   }

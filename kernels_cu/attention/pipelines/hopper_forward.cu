@@ -148,6 +148,7 @@ class MathGroup {
         }
         if (restart && !opening) {
           if constexpr (kLongSums) total.add_to(o), total.reset(), normalise.apply(o);
+          params.results.apply_value_scale(o, params.problem, shared.works[previous.stage()]);
           if constexpr (kStagesOutput) stage_output(normalise);
           params.results.store_output<Element>(o, normalise, params.problem,
                                                shared.works[previous.stage()], math_slab_offset());

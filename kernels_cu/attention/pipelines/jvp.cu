@@ -214,7 +214,7 @@ class Block {
       const Real sink = has_sink ? sink_logit(problem, work.example, work.head) : minus_infinity();
       const OnlineSoftmax::Row done = softmax.finish(half, problem, sink);
       stats[half] = done.stats;
-      scales.factors[half] = done.empty ? 0 : done.output_scale * (kNeedsGain ? kPeak : 1);
+      scales.factors[half] = done.empty ? 0 : done.output_scale;
       const Real keys_weight =
           softmax.state(half).total * scales.factors[half] / problem.keep_scale;
       if (sink == minus_infinity()) continue;

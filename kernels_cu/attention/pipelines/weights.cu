@@ -60,7 +60,8 @@ DEVICE void clear_around(Range columns, const Params& params, const Work& work) 
 DEVICE void store_weights(float* line, int columns, const Real (&s)[kTileK / 2], int half,
                           Real factor) {
   const bool aligned = reinterpret_cast<u64>(line) % sizeof(Two<float>) == 0;
-  const auto weight = [&](int i) { return float(s[i] == 0 ? 0 : s[i] * factor); };
+  constexpr Real kUngain = kNeedsGain ? 1 / kPeak : 1;  // which `factor` has no range for
+  const auto weight = [&](int i) { return float(s[i] == 0 ? 0 : s[i] * kUngain * factor); };
   UNROLL for (int i = 2 * half; i < kTileK / 2; i += 4) {
     const int column = slab_column(i);
     if (aligned && column + 1 < columns) {
