@@ -13,7 +13,7 @@ from cuflash.jax._arrays import Arrays
 
 def as_residual(possible: Iterable[str], chosen: Container[str]) -> Arrays:
     """Empty arrays. Transformations add axes only in front of theirs."""
-    return {name: jnp.zeros((0, int(name in chosen)), bool) for name in possible}
+    return {name: jnp.zeros((0, int(name in chosen)), jnp.int8) for name in possible}
 
 
 def chosen_in(residual: Arrays) -> tuple[str, ...]:
