@@ -23,6 +23,7 @@ from cuflash._attention.schema import (
     MAX_Q_OFFSET,
     OPTIONS,
     ROWS,
+    SCALES,
     USUAL_WRT,
     Operand,
     Options,
@@ -223,11 +224,11 @@ class _Reader:
                 f"v and value_dim are both {'None' if arguments['v'] is None else 'given'}; pass "
                 "either v, or value_dim=n to take the values from the first n channels of k"
             )
-        has_scale = [arguments.get(name) is not None for name in ("k_scale", "v_scale")]
-        if arguments["v"] is None and has_scale == [True, False]:
+        of_k, of_v = SCALES["k"], SCALES["v"]
+        if given == "qk" and arguments.get(of_k) is not None and arguments.get(of_v) is None:
             raise ValueError(
-                "k_scale and value_dim are given, and v_scale is None; the values are k's stored "
-                "numbers times v_scale, so pass k_scale as that too, or 1 to leave them unscaled"
+                f"{of_k} and value_dim are given, and {of_v} is None; the values are k's stored "
+                f"numbers times {of_v}, so pass {of_k} as that too, or 1 to leave them unscaled"
             )
         self.known: Arrays = {}  # the index data that was given on the host
         self.options: dict[str, Any] = {}  # a cache key, and so without the mods' twins
@@ -323,7 +324,7 @@ _READERS = {
     **dict.fromkeys(MODS, _Reader.mod),
     "window": _Reader.window,
     "q_offset": _Reader.offset,
-    **dict.fromkeys(("k_scale", "v_scale"), _Reader.stored_scale),
+    **dict.fromkeys(SCALES.values(), _Reader.stored_scale),
     "block_mask": _Reader.blocks,
     "seed": _Reader.seed,
 }

@@ -211,7 +211,7 @@ class Sequence:
         """What multiplies each head's output, where v is FP8."""
         if "v_scale" in self.operands:
             return self._by_query_head("v_scale")
-        return 1.0 if self.problem.options.v_scale is None else self.problem.options.v_scale
+        return self.problem.stored_scale("v")
 
     def _by_query_head(self, name: str) -> Array:
         """An operand that has an element for each key head, as (..., H, 1, 1)."""

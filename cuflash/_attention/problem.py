@@ -16,6 +16,7 @@ from cuflash._attention.schema import (
     NARROW_HEAD_DIM,
     OPTIONS,
     ROWS,
+    SCALES,
     TENSORS,
     USUAL_WRT,
     Operand,
@@ -59,7 +60,12 @@ class Problem(NamedTuple):
     def scale(self) -> float:
         """All that multiplies q k^T and is known on the host."""
         own = self.head_dim**-0.5 if self.options.scale is None else self.options.scale
-        return own if self.options.k_scale is None else own * self.options.k_scale
+        return own * self.stored_scale("k")
+
+    def stored_scale(self, tensor: str) -> float:
+        """All that multiplies the stored numbers of k or v and is known on the host."""
+        number: float | None = getattr(self.options, SCALES[tensor])
+        return 1.0 if number is None else number
 
     @property
     def stored(self) -> Format:
@@ -280,12 +286,12 @@ def _check_dtypes(q: DType, k: DType, v: DType) -> None:
 
 
 def check_stored_scales(problem: Problem) -> None:
-    for name in ("k_scale", "v_scale"):
+    for name in SCALES.values():
         if not problem.is_fp8 and (problem.has(name) or getattr(problem.options, name) is not None):
             raise TypeError(
                 f"{name} is given for a cache of {problem.dtype}; only {E4M3.dtype} has scales"
             )
-    check_scale("scale times k_scale", problem.scale)
+    check_scale(f"scale times {SCALES['k']}", problem.scale)
 
 
 def describe_all(specs: Mapping[str, ArraySpec], options: Options, mapped_axes: int = 0) -> Problem:

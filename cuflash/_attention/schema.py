@@ -46,6 +46,7 @@ class Operand(NamedTuple):
     keyword: str | None = ""  # that brings it, if not its name; None if only cuflash.jax passes it
     stretches: bool = False  # whether a core axis may be 1, or missing
     grouped: bool = False  # whether "H" may also have an entry for each key head
+    scales: str = ""  # the FP8 tensor that it multiplies. A number on the host is then an option
     gradient: str | None = None
     flag: str | None = None  # the constant in problem.cuh that says that it is there
     element: str | None = None  # the alias there for its type, if that may vary
@@ -110,8 +111,24 @@ OPERANDS = (
     ),
     Operand("alibi_slopes", "H", ("float32",), "logit", gradient="dalibi_slopes", flag="kAlibi"),
     Operand("sinks", "H", _FLOATS, gradient="dsinks", flag="kSinks", element="SinkElement"),
-    Operand("k_scale", "Hkv", ("float32",), stretches=True, flag="kKeyScales", field="k_scales"),
-    Operand("v_scale", "Hkv", ("float32",), stretches=True, flag="kValueScales", field="v_scales"),
+    Operand(
+        "k_scale",
+        "Hkv",
+        ("float32",),
+        stretches=True,
+        scales="k",
+        flag="kKeyScales",
+        field="k_scales",
+    ),
+    Operand(
+        "v_scale",
+        "Hkv",
+        ("float32",),
+        stretches=True,
+        scales="v",
+        flag="kValueScales",
+        field="v_scales",
+    ),
     # The low and the high word. A seed on the host is no operand: see HOST_SEED.
     Operand("seed", "2", ("uint32",)),
     # What JAX traces. They apply on top of the options of the same names. A side may be negative.
@@ -123,6 +140,9 @@ OPERANDS = (
     Operand("origin", "4", _INDEX, keyword=None, flag="kOrigin"),
 )
 """Those that options bring. Both passes read them."""
+
+SCALES = {row.scales: row.name for row in OPERANDS if row.scales}
+"""The name of each FP8 tensor's scale."""
 
 USUAL_WRT = ("bias", "sinks")
 """The operands that have a field of `Gradients`, and get a gradient unless `wrt` says otherwise."""

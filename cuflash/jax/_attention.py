@@ -12,7 +12,7 @@ from cuflash._attention.api import as_returned, results_of
 from cuflash._attention.arguments import check_call
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import Problem, refuse_forward_only, seed_words
-from cuflash._attention.schema import ROWS, TENSORS, Backend
+from cuflash._attention.schema import ROWS, SCALES, TENSORS, Backend
 from cuflash._block_mask import BlockMask
 from cuflash._core.arrays import Indices
 from cuflash._core.checks import check_flag
@@ -114,7 +114,7 @@ def check(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays]:
     """The problem that `attention`'s arguments describe, and its arrays by name."""
     softcap, cap = split_scale(arguments.get("softcap"), "softcap")
     given = {"seed": _as_words(arguments.get("seed")), "softcap": softcap if cap is None else 1.0}
-    given |= {name: _as_stored_scale(arguments.get(name)) for name in ("k_scale", "v_scale")}
+    given |= {name: _as_stored_scale(arguments.get(name)) for name in SCALES.values()}
     problem, inputs, host_seed = check_call({**arguments, **given}, take_array)
     if cap is not None:
         inputs["softcap"] = cap_operand(cap, problem.dtype)

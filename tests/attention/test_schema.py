@@ -76,7 +76,9 @@ def test_an_undeclared_name_raises(name):
         describe_all(specs | {name: specs["q"]}, Options())
 
 
-def test_an_array_option_touches_few_files():
+@pytest.mark.parametrize("word", ["(?i)alibi", r"\bk_scale", r"\bv_scale"])
+def test_an_array_option_touches_few_files(word):
+    """`append_kv` is another operation, with scales of its own."""
     files = [*ROOT.glob("cuflash/**/*.py"), *ROOT.glob("kernels_cu/**/*.cu*")]
-    product = (file for file in files if not {"testing", "reference", "bench"} & {*file.parts})
-    assert 0 < sum("alibi" in file.read_text().lower() for file in product) <= 6
+    product = (x for x in files if not {"testing", "reference", "bench", "_cache"} & {*x.parts})
+    assert 0 < sum(bool(re.search(word, file.read_text())) for file in product) <= 6

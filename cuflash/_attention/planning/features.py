@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from cuflash._attention.problem import HOST_SEED, Problem
-from cuflash._attention.schema import MAX_Q_OFFSET, ROWS, TENSORS, Operand
+from cuflash._attention.schema import MAX_Q_OFFSET, ROWS, SCALES, TENSORS, Operand
 from cuflash._core.formats import FORMATS
 from cuflash._core.plan import Constants, Value
 from cuflash._core.staging import padded_columns
@@ -159,7 +159,7 @@ class Features:
             else None,
             "drop_below": min(round(options.dropout * 2**16), 2**16 - 1) << 16,
             "keep_scale": 1 / (1 - options.dropout),
-            "v_scale": 1.0 if options.v_scale is None else options.v_scale,
+            SCALES["v"]: problem.stored_scale("v"),
             "mod_arguments": arguments or None,
             **self._scales(),
             **{row.field or row.name: self.array(row.name) for row in arrays},
