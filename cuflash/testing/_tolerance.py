@@ -95,10 +95,12 @@ class Arithmetic(NamedTuple):
         """Tensor cores truncate to float32 after every few terms."""
         return (_FUNCTION_ULPS + length / 2) * self.working
 
-    def of_inputs(self, a: Array, b: Array) -> Array:
-        """The error of a @ b^T, for two of the call's arrays."""
+    def of_inputs(self, a: Array, b: Array, is_scaled: bool = False) -> Array:
+        """The error of a @ b^T, for two of the call's arrays. If b `is_scaled`, then FP8 numbers
+        enter in its place, and none of those is subnormal in 16 bits."""
         relative = 2 * self.inputs + self.summed(a.shape[-1])
-        lined_up = (np.sign(x) * np.maximum(abs(x), self.normal) for x in (a, transpose(b)))
+        floors = (a, self.normal), (transpose(b), 0 if is_scaled else self.normal)
+        lined_up = (np.sign(x) * np.maximum(abs(x), floor) for x, floor in floors)
         return relative * _product(*lined_up) + _flushed(a, transpose(b))
 
     def of_operand(self, a: Array, length: int, gain: Array = 1.0) -> Array:
@@ -188,7 +190,8 @@ class _Errors:
 
     def _of_logits(self, of_products: Array) -> Array:
         dense, rounding, variant = self.dense, self.rounding, self.dense.variant
-        error = abs(dense.scale) * (rounding.of_inputs(dense.q, dense.k) + of_products)
+        of_inputs = rounding.of_inputs(dense.q, dense.k, is_scaled=variant.k_scale is not None)
+        error = abs(dense.scale) * (of_inputs + of_products)
         if cap := variant.softcap:  # |tanh''| < 1, and the derivative is 1 - tanh^2
             error = error * np.minimum(1, dense.cap_slope() + error / cap)
             error += (rounding.tanh + self.step) * abs(dense.capped)

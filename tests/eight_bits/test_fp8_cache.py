@@ -238,3 +238,14 @@ def test_a_small_scale_beside_a_large_sink_leaves_a_normal_output(backend, queri
     arrays = {"q": np.zeros((queries, 1, 64), "bfloat16"), "k": v, "v": v}
     arrays["sinks"] = np.float32([122 * np.log(2)])
     assert (np.float32(backend.run(arrays, v_scale=2.0**-8)["out"]) == keys * 2.0**-122).all()
+
+
+@on(NUMPY, HOPPER, PORTABLE)
+def test_a_tiny_key_scale_does_not_widen_the_tolerance(backend):
+    """The products are the same: only a float32 factor moves from one scale to the other."""
+    q, k = np.random.default_rng(0).standard_normal((2, 9, 1, 64))
+    arrays = {"q": q.astype("float16"), "k": k.astype(FP8), "v": k.astype(FP8)}
+    tiny = {"k_scale": 2.0**-30, "scale": 2.0**27}
+    expected = expect(**arrays, **tiny)
+    np.testing.assert_allclose(expected["lse"].error, expect(**arrays)["lse"].error, 1e-6)
+    assert_close(backend.run(arrays, **tiny), expected)
