@@ -42,7 +42,7 @@ class GatheredPass(Pass):
         if self.key_rows:
             params |= {x: call.tensor(x, self._own(view)) for x, view in self.sums.items()}
             return self.lists.keep_keys(kernel, self.rows, more, **params)
-        join = Join(gathering.DELTA_ERRORS, 32, {"workspace": workspace})
+        join = Join(gathering.DELTA_ERRORS, gathering.JOIN_COLUMNS, {"workspace": workspace})
         if self.gradients:
             dq = self._own(call.views["dq"])
             where: dict[str, Value] = {"dq": call.tensor("dq", dq), "dq_columns": dq.shape[-1]}

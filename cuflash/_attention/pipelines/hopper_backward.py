@@ -7,7 +7,12 @@ from typing import Any
 from cuflash._attention.pipelines import hopper, tile_table
 from cuflash._attention.pipelines.hopper import BOOKKEEPING_BYTES, FRAGMENT_REGISTERS, GROUP_ROWS
 from cuflash._attention.planning import dbias
-from cuflash._attention.planning.backward import TiledPass, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.backward import (
+    TiledPass,
+    plan_passes,
+    slab_stats_bytes,
+    summed_columns,
+)
 from cuflash._attention.planning.call import FINE_HEAD_DIM, FINE_TILE, SLAB_ROWS, Planning, Schedule
 from cuflash._attention.problem import Problem
 from cuflash._core.plan import Constants, Refusal, Value, round_up
@@ -158,7 +163,7 @@ def rings(call: Planning, gradients: str, columns: int, rows: int = 128) -> Iter
 
 def sum_registers(call: Planning, gradients: str) -> int:
     """The registers of a math thread that hold gradients."""
-    return ((gradients != "v") * call.head_dim + ("v" in gradients) * call.value_dim) // 2
+    return summed_columns(call, gradients) // 2
 
 
 def column_registers(call: Planning, gradients: str) -> float:

@@ -12,7 +12,12 @@ from cuflash._attention.pipelines.portable import (
     tile_constants,
 )
 from cuflash._attention.planning import spans
-from cuflash._attention.planning.backward import TiledPass, plan_passes, slab_stats_bytes
+from cuflash._attention.planning.backward import (
+    TiledPass,
+    plan_passes,
+    slab_stats_bytes,
+    summed_columns,
+)
 from cuflash._attention.planning.call import SLAB_ROWS, Planning, Schedule
 from cuflash._core.formats import HALVES
 from cuflash._core.plan import WARP_THREADS, Constants, Refusal, Value, round_up
@@ -28,8 +33,7 @@ class BackwardPass(TiledPass):
 
     def registers(self, call: Planning) -> int:
         """A thread's share of the gradients, S and dP, with the same room for split floats."""
-        kept = (self.gradients != "v") * call.head_dim + ("v" in self.gradients) * call.value_dim
-        kept = self.span.width or kept
+        kept = self.span.width or summed_columns(call, self.gradients)
         width = kept + self.columns * (3 if call.arithmetic.splits_floats else 2)
         return self.rows * width * call.real_bytes // 4 // (self.warps * WARP_THREADS)
 

@@ -81,6 +81,7 @@ class Steps:
             **tile_constants(call, call.problem.is_wide),
             kStages=self.stages,
             kColumns=self.columns,
+            # Gathering has applied the indices, so only another rule can hide more.
             **({"kSparse": call.features.rules > 1} if self.load.gathers else {}),
             **constants,
         )

@@ -112,6 +112,11 @@ class TiledPass(Pass):
         """Plans the kernel, given what is the same in both families."""
 
 
+def summed_columns(call: Planning, gradients: str) -> int:
+    """Of the gradients that a pass keeps in registers."""
+    return (gradients != "v") * call.head_dim + ("v" in gradients) * call.value_dim
+
+
 def slab_stats_bytes(real_size: int = 4) -> int:
     return 3 * SLAB_ROWS * real_size
 

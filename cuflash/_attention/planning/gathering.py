@@ -14,7 +14,7 @@ _WIDEST_SPAN = 4096  # so that no sum is long (common/long_sums.cuh)
 _LEAST_PARTS_BYTES = 2**29  # the room for a launch's parts, or twice that of q if that is more
 LONG_CHUNK = 1024  # of queries, over which adding to the sums costs little
 _CHUNK_BYTES = 12
-_JOIN_THREADS, _JOIN_COLUMNS = 128, 32
+_JOIN_THREADS, JOIN_COLUMNS = 128, 32
 
 
 class Join(NamedTuple):
@@ -98,7 +98,7 @@ class Gathering:
                 "parts": self._parts,
             }
             builder.launch(kernel, units * values["tickets"], **shared, **params)
-            warps = units * values["range_lines"] // SLAB_ROWS * join.width // _JOIN_COLUMNS
+            warps = units * values["range_lines"] // SLAB_ROWS * join.width // JOIN_COLUMNS
             blocks = ceil_div(warps, _JOIN_THREADS // WARP_THREADS)
             builder.launch(joiner, blocks, warps=warps, **shared, **join.params)
 

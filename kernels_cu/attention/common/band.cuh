@@ -34,7 +34,13 @@ struct Band {
     return {max(0, row + lower), min(columns, min(row + count, rows) + upper)};
   }
 
-  // The columns that all of them see.
+  // Whether `width` columns from `column` on lie wholly before or after those.
+  DEVICE bool misses(int row, int count, int column, int width) const {
+    const Range seen = seen_by_any(row, count);
+    return seen.end <= column || seen.begin >= column + width;
+  }
+
+  // The columns that all of those rows see.
   DEVICE Range seen_by_all(int row, int count) const {
     if (row + count > rows) return {0, 0};
     return {max(0, row + count - 1 + lower), min(columns, row + 1 + upper)};

@@ -12,8 +12,8 @@ constexpr bool kPackedPages = PLANNED_OR(false);   // queries are packed, and ke
 constexpr int kFewestQueries = PLANNED_OR(0);  // if not 0, it leaves shorter sequences to another
 constexpr int kMostQueries = PLANNED_OR(0);    // or longer ones
 // features/visibility.cuh
-constexpr bool kSparse = PLANNED_OR(false);  // a rule hides scores, so walks follow a TileMap
-constexpr bool kListed = PLANNED_OR(false);  // a block mask has indices, so they follow TileLists
+constexpr bool kSparse = PLANNED_OR(false);  // a rule hides scores, and walks follow a TileMap,
+constexpr bool kListed = PLANNED_OR(false);  // or TileLists, if a block mask has indices
 // features/logits.cuh and features/bias_gradient.cuh
 constexpr bool kScales = PLANNED_OR(false);            // the scale is an array
 constexpr bool kScalesVary = PLANNED_OR(false);        // within a head
@@ -82,6 +82,7 @@ struct TileMap {
 struct List {
   int start, count;  // of its items
 };
+static_assert(sizeof(List) == 8, "see planning/lists.py");
 
 // Which tiles a block mask's indices reach: see tile_lists.cuh.
 struct TileLists {

@@ -9,6 +9,7 @@
 //
 // Planner. cuflash/_attention/pipelines/eight_bit_forward.py.
 #include "attention/eight_bits/rounded.cuh"
+#include "tile/vector.cuh"
 
 struct Params {
   Tensor k, v;

@@ -13,7 +13,6 @@
 #pragma once
 #include "attention/common/work.cuh"
 #include "hopper/tile.cuh"
-#include "tile/vector.cuh"
 
 constexpr int kRoundedKeys = 128;  // in a tile
 constexpr int kSumChannels = 8;

@@ -15,11 +15,13 @@
 // for.
 #pragma once
 #include "attention/lists/lines.cuh"
+#include "tile/fours.cuh"
 
 struct Chunk {
   int start, count;  // of its items
   int line;          // of its span
 };
+static_assert(sizeof(Chunk) == 12, "see planning/gathering.py");
 
 // One of a launch's units.
 struct Unit {
@@ -88,27 +90,19 @@ class Gathered {
 // What each choice of a launch's units has left, as (unit, line, choice).
 struct Parts {
   Real* states;  // two each: an OnlineSoftmax::State, or 0 and a sum
-  Real* values;  // rows in fragment order: of each 16 columns, lane l has the four at l % 4
+  Real* values;  // rows, in fours
 
   DEVICE Two<Real>& state(i64 part) const { return reinterpret_cast<Two<Real>*>(states)[part]; }
+
+  template <int kWidth>
+  DEVICE Four<Real>* row(i64 part, int column = 0) const {
+    return reinterpret_cast<Four<Real>*>(values + part * kWidth + column);
+  }
 
   // One of each lane's two rows.
   template <int kValues>
   DEVICE void store(i64 part, const Real (&sums)[kValues], int half) const {
-    Four<Real>* const row =
-        reinterpret_cast<Four<Real>*>(values + part * 2 * kValues) + lane_index() % 4;
-    UNROLL for (int i = 2 * half; i < kValues; i += 8) {
-      row[i / 8 * 4] = {sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
-    }
-  }
-
-  template <int kWidth, int kValues>
-  DEVICE void load(i64 part, int column, Real (&sums)[kValues], int half, bool exists) const {
-    const Four<Real>* const row =
-        reinterpret_cast<Four<Real>*>(values + part * kWidth + column) + lane_index() % 4;
-    UNROLL for (int i = 2 * half; i < kValues; i += 8) {
-      const Four<Real> four = exists ? row[i / 8 * 4] : Four<Real>{};
-      sums[i] = four.x, sums[i + 1] = four.y, sums[i + 4] = four.z, sums[i + 5] = four.w;
-    }
+    Four<Real>* const fours = row<2 * kValues>(part);
+    for_each_four(sums, half, [&](int place, auto... four) { fours[place] = {four...}; });
   }
 };

@@ -54,8 +54,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       const Two<Real> state =
           exists && kJoined != kDq ? params.parts.state(at) : Two<Real>{minus_infinity(), 0};
       parts[i / 2].states[half] = {state.x, state.y};
-      params.parts.load<kWidth>(at, column, parts[i / 2].values, half,
-                                exists && kJoined != kDeltaErrors);
+      load_fours(params.parts.row<kWidth>(at, column), parts[i / 2].values, half,
+                 exists && kJoined != kDeltaErrors);
     }
     UNROLL for (const Part<kValues>& part : parts) {
       if constexpr (kJoined == kOutput) {

@@ -1,7 +1,7 @@
 // Rounds the sums of group_sums.cuh into dK or dV. Both arrays are contiguous, and a row of sums
 // has kWidth columns. A warp takes 16 rows. There are no barriers.
-#include "attention/common/group_sums.cuh"
 #include "attention/common/problem.cuh"
+#include "tile/fours.cuh"
 
 constexpr int kWidth = PLANNED;  // kHeadDim for dK, or kValueDim for dV
 
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   float sums[kWidth / 2];
   UNROLL for (int half = 0; half < 2; ++half) {
     const i64 row = min(first + slab_row(half), params.rows - 1);
-    read_group_sums(params.sums + row * (kWidth / 4), sums, half);
+    load_fours(params.sums + row * (kWidth / 4), sums, half);
   }
   UNROLL for (int half = 0; half < 2; ++half) {
     const i64 row = first + slab_row(half);

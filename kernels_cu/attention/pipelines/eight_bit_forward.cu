@@ -22,6 +22,7 @@
 #include "attention/eight_bits/tile_softmax.cuh"
 #include "attention/pipelines/forward_producer.cuh"
 #include "hopper/roles.cuh"
+#include "tile/vector.cuh"
 
 constexpr int kSpan = PLANNED;  // how many of V's channels a product takes
 static_assert(kTileK == kRoundedKeys && kQStages == 1);
@@ -185,8 +186,7 @@ class MathGroup {
 
   // Whether a tile lies outside the band for all this warpgroup's rows.
   DEVICE bool sees_nothing(const Work& work, const Visit& visit) const {
-    const Range seen = work.band.seen_by_any(work.row + group * kGroupRows, kGroupRows);
-    return max(seen.begin, visit.column) >= min(seen.end, visit.column + kTileK);
+    return work.band.misses(work.row + group * kGroupRows, kGroupRows, visit.column, kTileK);
   }
 
   // Adds P V to o, with each row times its factor, for the channels from kFirst on. The last span

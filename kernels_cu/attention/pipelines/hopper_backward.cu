@@ -428,8 +428,8 @@ class MathGroup {
   // At the band's edge, a narrow tile can lie wholly outside it for this warpgroup's rows.
   DEVICE bool sees_nothing(const Visit& visit) const {
     if (!warp_uniform(visit.masked)) return false;
-    const Range seen = work().band.seen_by_any(work().row + group * kGroupRows, kGroupRows);
-    return warp_uniform(seen.end <= visit.column || seen.begin >= visit.column + kColumns);
+    const int row = work().row + group * kGroupRows;
+    return warp_uniform(work().band.misses(row, kGroupRows, visit.column, kColumns));
   }
 
   // A step whose P and dS are zero.

@@ -15,6 +15,7 @@
 // Tiles and barriers. See steps.cuh. All but dO lie beside their tangents.
 //
 // Planner. cuflash/_attention/pipelines/hvp.py.
+#include "attention/common/schedule.cuh"
 #include "attention/pipelines/steps.cuh"
 
 constexpr bool kKeyRows = PLANNED;

@@ -20,6 +20,7 @@
 //
 // Planner. cuflash/_attention/pipelines/jvp.py.
 #include "attention/common/results.cuh"
+#include "attention/common/schedule.cuh"
 #include "attention/pipelines/steps.cuh"
 
 constexpr int kDirections = PLANNED;

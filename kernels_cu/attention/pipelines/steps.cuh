@@ -7,7 +7,6 @@
 // Barriers. One a step, which hands over this step's stage and frees the other. The next tiles then
 // load under the whole step. If there is only one stage, a second barrier frees it.
 #pragma once
-#include "attention/common/schedule.cuh"
 #include "attention/common/tangents.cuh"
 #include "attention/sources/plane.cuh"
 #include "portable/product.cuh"
