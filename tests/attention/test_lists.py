@@ -12,6 +12,7 @@ from cuflash._attention.planning import gathering
 from cuflash._core.datasheets import named_device
 from cuflash._core.plan import Launch, Policy
 from cuflash.testing import _mods as mods
+from cuflash.testing._block_lists import Lists, listed
 from cuflash.testing._cases import Case
 from cuflash.testing._variants import Normal, Pattern, Segments
 from tests.support.backends import (
@@ -241,8 +242,23 @@ def test_pages_in_which_most_chosen_blocks_have_one_query(backend):
     backend.check(choosing(case, (1, 16), 1))
 
 
-def test_a_prompt_takes_few_more_blocks_beside_long_page_tables():
-    def blocks(sequences, pages):
+@on(*GPUS, EMULATED_HOPPER)
+@pytest.mark.parametrize("keys", [0, 100, 192])
+def test_packed_prompts_in_pages_that_have_room_for_more_keys_than_can_be_chosen(backend, keys):
+    pages = {
+        "page_table": np.arange(36, dtype=np.int32).reshape(3, 12),
+        "kv_lengths": np.int32([150, 70, 99]),
+        "cu_seqlens": np.int32([0, 70, 135, 200]),
+        "block_mask.indices": Lists((200, 3), -(-keys // 16), wild=True),
+    }
+    mask = partial(listed, keys=keys, block_size=(1, 16))
+    case = replace(SMALL, batch=(), queries=200, keys=192, given=(), pool=(36, 16), operands=pages)
+    group = 2 if backend is EMULATED_HOPPER else 64  # or the decoding kernel would take them all
+    backend.check(replace(case, group=group, options={"block_mask": mask}))
+
+
+def test_a_prompt_takes_few_more_blocks_and_no_more_scratch_beside_long_page_tables():
+    def plan_of(sequences, pages):
         q, pool = (
             np.zeros((8191 + sequences, 8, 64), np.float16),
             np.zeros((9, 64, 2, 64), np.float16),
@@ -257,12 +273,14 @@ def test_a_prompt_takes_few_more_blocks_beside_long_page_tables():
             kv_lengths=[8192] * sequences,
             block_mask=cuflash.BlockMask.from_indices(np.arange(16), 8192, block_size=(1, 64)),
         )
-        (plan,) = plans_of(call, named_device("H100"))
-        return sum(
-            x.blocks for x in plan.steps if isinstance(x, Launch) and "gathered" in x.kernel.file
-        )
+        return plans_of(call, named_device("H100"))[0]
 
-    assert 0 < blocks(256, 2048) < 2.1 * blocks(1, 128)
+    def blocks(plan):
+        launches = (x for x in plan.steps if isinstance(x, Launch))
+        return sum(x.blocks for x in launches if "gathered" in x.kernel.file)
+
+    assert 0 < blocks(plan_of(256, 2048)) < 2.1 * blocks(plan_of(1, 128))
+    assert plan_of(256, 16384).scratch_bytes < 1.01 * plan_of(256, 128).scratch_bytes
 
 
 def test_the_spans_of_a_wide_output_share_their_scratch_and_their_instructions():

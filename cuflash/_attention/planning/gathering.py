@@ -60,7 +60,8 @@ class Gathering:
         self._together = min(
             call.examples * problem.heads * ranges, fitting // range_slabs
         )  # units
-        count, sequences = ceil_div(problem.keys, width), max(problem.sequences, 1)
+        known = max((problem.options.key_blocks or 0) * problem.block_size[1], 1)
+        count, sequences = ceil_div(min(known, problem.keys), width), max(problem.sequences, 1)
         self._key_lines = count * sequences if problem.pool else count + sequences  # lines.cuh
         self._lists = self._lister.of_queries(
             lines._replace(per_plane=ranges * range_slabs * SLAB_ROWS)

@@ -24,6 +24,9 @@ DEVICE Work work_of_line(const Problem& problem, u32 line) {
 // In an inverted plane, the line of a work's item 0. A span that two sequences share has two lines.
 template <bool kListsQueries>
 DEVICE int first_key_line(const Problem& problem, const Work& work, int width) {
-  if constexpr (kPackedPages) return work.sequence * ((problem.keys - 1) / width + 1);
+  if constexpr (kPackedPages) {  // the table may have room for more keys than can be chosen
+    const i64 known = i64(problem.key_blocks) * problem.block_size[1];
+    return work.sequence * ((int(clamp<i64>(known, 1, problem.keys)) - 1) / width + 1);
+  }
   return kListsQueries ? work.sequence + 1 : first_slot(work.column_start, work.sequence, width, 1);
 }
