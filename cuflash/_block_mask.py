@@ -14,7 +14,6 @@ from cuflash._attention.bounds import check_range
 from cuflash._attention.schema import NARROW_HEAD_DIM
 from cuflash._core.arrays import Array, Indices, Shape
 from cuflash._core.checks import check_count, is_integer
-from cuflash._core.nnx import mark_as_data
 from cuflash._cuda.arrays import as_array, is_cupy, on_gpu_of, to_host
 from cuflash._cuda.device import find_device, import_cupy
 from cuflash._cuda.driver import on_gpu
@@ -40,12 +39,10 @@ class BlockMask(Blocks):
     """
 
     def __init__(self, blocks: Array, block_size: _BlockSize = (128, 128)) -> None:
-        mark_as_data(BlockMask)
         super().__init__(_check_bool("blocks", blocks), _check_block_size(block_size))
 
     @classmethod
     def _unchecked(cls, array: Any, size: tuple[int, int], key_blocks: int | None = None) -> Self:
-        mark_as_data(BlockMask)
         mask = object.__new__(cls)
         Blocks.__init__(mask, array, size, key_blocks)
         return mask

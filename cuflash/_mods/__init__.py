@@ -15,7 +15,6 @@ import ml_dtypes
 import numpy as np
 
 from cuflash._core.arrays import Array, Shape
-from cuflash._core.nnx import mark_as_data
 from cuflash._mods.check import MATH, Fact, Kind, check
 from cuflash._mods.fingerprint import fingerprint
 from cuflash._mods.formula import Formula, spell
@@ -78,8 +77,6 @@ class _Mod:
             else:
                 number = _check_scalar(f"{kind}'s {name}", value)
                 scalars[name] = bool(number) if callable(expression) and _is_bool(value) else number
-        if self._arrays and type(self) in MODS.values():
-            mark_as_data(type(self))
         if callable(expression):
             if numpy is not None:
                 raise TypeError(f"{kind} has a function and numpy=; only a line of C needs a twin")

@@ -1,4 +1,4 @@
-"""`attention` behind the signatures of `jax.nn` and Flax. Flax itself is never imported."""
+"""`attention` behind the signatures of `jax.nn` and Flax. Flax itself is not needed."""
 # mypy: allow-untyped-calls
 
 import functools

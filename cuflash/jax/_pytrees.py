@@ -3,7 +3,9 @@
 JAX rebuilds a tree around any leaves at all, so nothing is checked until it is used.
 """
 
+import contextlib
 import functools
+import importlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,3 +53,8 @@ def register() -> None:
     register_pytree_with_keys(BlockMask, _flatten_blocks, _unflatten_blocks)
     for kind in MODS.values():
         register_pytree_with_keys(kind, _flatten_mod, functools.partial(_unflatten_mod, kind))
+    # Flax's modules refuse a pytree of arrays unless its type is registered, and a mask may be made
+    # before Flax is imported. A Flax that is missing, or does not suit this JAX, refuses nothing.
+    with contextlib.suppress(Exception):
+        for each in (BlockMask, *MODS.values()):
+            importlib.import_module("flax.nnx").register_data_type(each)

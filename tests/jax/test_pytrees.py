@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from cuflash import BlockMask, MaskMod, ScoreMod, reference
 from cuflash.jax import attention
+from tests.support.processes import run_python
 
 Q, K, V, DOUT = np.random.default_rng(0).standard_normal((4, 24, 2, 8), np.float32)
 TABLE = np.random.default_rng(1).standard_normal((2, 5), np.float32)
@@ -100,3 +101,19 @@ def test_a_module_of_nnx_holds_them_as_data():
             return attention(Q, K, V, **{name: getattr(self, name) for name in options(1)})
 
     assert_right(nnx.jit(lambda layer: layer())(Layer()), **options(1))
+
+
+def test_it_holds_those_that_were_made_before_flax_was_imported():
+    pytest.importorskip("flax.nnx")
+    code = """
+        import jax, numpy as np, cuflash
+        mask = cuflash.BlockMask.butterfly(256)
+        mod = cuflash.ScoreMod(lambda s, b, h, i, j, t: s + t[h], t=np.ones(2, np.float32))
+        import cuflash.jax
+        from flax import nnx
+
+        layer = nnx.Module()
+        layer.mask, layer.mod = mask, mod
+        print(len(jax.tree.leaves(layer)))
+    """
+    assert run_python(code).split() == ["2"]
