@@ -28,14 +28,16 @@ def distinct(lists: Array, count: int) -> Array:
 
 
 def to_grid(lists: Array, count: int) -> Array:
-    library, rows = library_of(lists), math.prod(lists.shape[:-1])
+    library = library_of(lists)
     columns = library.where((lists >= 0) & (lists < count), lists, count)
-    places = library.arange(rows)[:, None], columns.reshape(rows, lists.shape[-1])
+    if hasattr(lists, "at"):  # JAX's, which may be sharded along any axis but the last
+        mark = library.vectorize(
+            lambda row: library.zeros(count + 1, bool).at[row].set(True), signature="(n)->(m)"
+        )
+        return mark(columns)[..., :count]
+    rows = math.prod(lists.shape[:-1])
     grid = library.zeros((rows, count + 1), bool)
-    if hasattr(grid, "at"):  # JAX's
-        grid = grid.at[places].set(True)
-    else:
-        grid[places] = True
+    grid[library.arange(rows)[:, None], columns.reshape(rows, lists.shape[-1])] = True
     return grid[:, :count].reshape(*lists.shape[:-1], count)
 
 
@@ -47,7 +49,7 @@ def union(lists: Array, other: Array, count: int) -> Array:
     return library.concatenate(_with_equal_rows(lists, other), axis=-1)
 
 
-def intersection(lists: Array, other: Array) -> Array:
+def intersection(lists: Array, other: Array, count: int) -> Array:
     """`other` is lists too, or a grid of bools."""
     library = library_of(lists)
     lists, other = _with_equal_rows(lists, other)
@@ -55,14 +57,18 @@ def intersection(lists: Array, other: Array) -> Array:
         return lists[..., :0]
     if other.dtype == np.bool_:
         kept = library.take_along_axis(other, lists.clip(0, other.shape[-1] - 1), axis=-1)
-    else:
-        kept = (lists[..., None] == other[..., None, :]).any(axis=-1)
-    return library.where(kept, lists, -1)
+        return library.where(kept, lists, -1)
+    both = library.sort(union(distinct(lists, count), distinct(other, count), count), axis=-1)
+    twice = library.where(both[..., 1:] == both[..., :-1], both[..., 1:], -1)
+    return library.sort(twice, axis=-1)[..., -min(lists.shape[-1], other.shape[-1]) :]
 
 
 def _with_equal_rows(*arrays: Array) -> list[Array]:
-    library, rows = library_of(arrays[0]), np.broadcast_shapes(*(x.shape[:-1] for x in arrays))
-    return [library.broadcast_to(x, (*rows, (1, *x.shape)[-1])) for x in arrays]
+    """Arrays are broadcast against arrays, and not to a shape, so that JAX keeps their sharding."""
+    library = library_of(arrays[0])
+    a, b = map(library.atleast_1d, arrays)
+    column = a[..., :0].any(axis=-1, keepdims=True) | b[..., :0].any(axis=-1, keepdims=True)
+    return [library.broadcast_arrays(x, column)[0] for x in (a, b)]
 
 
 def shares(lists: Array, count: int, rows: int, columns: int) -> Array:

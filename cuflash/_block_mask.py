@@ -175,14 +175,19 @@ class BlockMask(Blocks):
         with on_gpu_of(place):
             library = lists.library_of(place)
             a, b = _with_equal_heads(*(library.asarray(x._beside(place)) for x in (first, second)))
+            try:
+                np.broadcast_shapes(*(x.shape[: None if count is None else -1] for x in (a, b)))
+            except ValueError:
+                shapes = f"{self._grid_shape} and {other._grid_shape}"
+                raise ValueError(f"the masks have {shapes} blocks; those must broadcast") from None
             if count is None:
-                np.broadcast_shapes(a.shape, b.shape)
                 return type(self)(getattr(a, method)(b), self.block_size)
-            both = lists.union(a, b, count) if method == "__or__" else lists.intersection(a, b)
-            return self._unchecked(both, self.block_size, count)
+            combine = lists.union if method == "__or__" else lists.intersection
+            return self._unchecked(combine(a, b, count), self.block_size, count)
 
     def __repr__(self) -> str:
-        if not hasattr(self._blocks, "sum"):  # a pytree's leaf may be anything
+        is_array = hasattr(self._blocks, "sum")  # a pytree's leaf may be anything
+        if not is_array or (self.indices is not None and not self.indices.shape):
             return f"<BlockMask of {self._blocks!r}, each {self.block_size}>"
         try:
             live = f", {self.density:.1%} live"
@@ -233,9 +238,16 @@ def _with_equal_heads(*arrays: Array) -> list[Array]:
     """One that has an entry for each key head gets one for each query head, if another has."""
     heads = [(1, 1, 1, *x.shape)[-3] for x in arrays]
     return [
-        x.repeat(max(heads) // n, axis=-3) if 1 < n < max(heads) and max(heads) % n == 0 else x
+        _repeat_heads(x, max(heads) // n) if 1 < n < max(heads) and max(heads) % n == 0 else x
         for x, n in zip(arrays, heads, strict=True)
     ]
+
+
+def _repeat_heads(array: Array, times: int) -> Array:
+    """JAX's `repeat` refuses a sharded axis."""
+    *batch, heads, rows, columns = array.shape
+    stacked = lists.library_of(array).stack([array] * times, axis=-3)
+    return stacked.reshape(*batch, heads * times, rows, columns)
 
 
 def _check_block_size(size: Any) -> tuple[int, int]:

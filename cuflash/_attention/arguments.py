@@ -144,6 +144,8 @@ def _check_operand(problem: Problem, row: Operand, spec: ArraySpec) -> None:
         hint = f", or to that with Hkv = {problem.kv_heads} for H"
         if shape[-3:-2] == (problem.kv_heads,):
             shape = (*shape[:-3], problem.heads, *shape[-2:])
+    if "T blocks" in row.core:
+        hint += f", for a block_size of {problem.block_size}"
     fits = broadcasts_to(shape, full)
     if not fits or not (row.stretches or shape[len(shape) - len(core) :] == core):
         axes = row.core if problem.packed else row.axes.split(", ")
@@ -287,7 +289,8 @@ class _Reader:
             kind = type(value).__name__
             raise TypeError(f"{keyword} is of type {kind}; it must be a cuflash.BlockMask")
         name, array = "blocks" if value.key_blocks is None else "choices", value._blocks
-        self.arrays[name] = array if isinstance(array, np.ndarray) else self._take(keyword, array)
+        is_host = isinstance(array, np.ndarray)
+        self.arrays[name] = array if is_host else self._take(f"{keyword}'s array", array)
         self.options |= {"block_size": value.block_size, "key_blocks": value.key_blocks}
 
     def mod(self, keyword: str, value: Any) -> None:

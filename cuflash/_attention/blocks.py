@@ -1,5 +1,7 @@
 """A block-sparse pattern as attention reads it. `cuflash.BlockMask` adds the ways to build one."""
 
+from typing import Any
+
 import numpy as np
 
 from cuflash._core.arrays import Array
@@ -19,6 +21,11 @@ class Blocks:
             blocks.flags.writeable = False  # or a copy on a GPU could go stale
         self._blocks, self._block_size, self._key_blocks = blocks, block_size, key_blocks
         self._uploads: dict[int | None, Array] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self._blocks, np.ndarray):  # a deep copy or a pickle loses the flag
+            self._blocks.flags.writeable = False
 
     @property
     def block_size(self) -> tuple[int, int]:

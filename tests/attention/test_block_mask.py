@@ -1,8 +1,10 @@
 """`BlockMask`: its patterns, its conversions and its picture."""
 
+import copy
 import io
 import operator
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -65,8 +67,9 @@ def test_host_blocks_cannot_change():
     mask = BlockMask(blocks)
     blocks[0, 1] = True
     assert rows(mask) == ["#.", ".#"]
-    with pytest.raises(ValueError, match="read-only"):
-        mask.blocks[0, 1] = True
+    for each in (mask, copy.deepcopy(mask), pickle.loads(pickle.dumps(mask))):
+        with pytest.raises(ValueError, match="read-only"):
+            each.blocks[0, 1] = True
 
 
 @pytest.fixture(params=["numpy", "jax", pytest.param("cupy", marks=pytest.mark.gpu)])
@@ -125,6 +128,18 @@ def test_lists_combine_as_their_grids_do(place, combine):
         expected = combine(grid, np.bool_(other.blocks.tolist())).tolist()
         for both in (combine(mask, other), combine(other, mask)):
             assert (both.indices.dtype, both.blocks.tolist()) == (np.int32, expected)
+
+
+def test_long_lists_intersect_in_memory_that_follows_their_length(place):
+    lists = np.random.default_rng(0).integers(-1, 2000, (2, 8, 1000), np.int32)
+    a, b = (from_lists(x, 16000) for x in lists)
+    tracemalloc.start()
+    a & b
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * lists.nbytes
+    both = from_lists(place(lists[0]), 16000) & b
+    assert both.blocks.tolist() == (a.blocks & b.blocks).tolist()
 
 
 def test_a_pickle_of_a_mask_that_knew_no_indices_still_opens():
@@ -196,7 +211,8 @@ def test_host_and_device_blocks_give_the_same_bits():
         (lambda: BlockMask([True], (8, 8, 8)), ValueError, r"block_size is \(8, 8, 8\)"),
         (lambda: BlockMask([True], 8.0), TypeError, "block_size is 8.0.*integer"),
         (lambda: BlockMask([True]) & BlockMask([True], 8), ValueError, r"\(128, 128\) and \(8, 8"),
-        (lambda: BlockMask([True] * 2) | BlockMask([True] * 3), ValueError, "shape mismatch"),
+        (lambda: BlockMask([True] * 2) | BlockMask([True] * 3), ValueError, r"\(2,\) and \(3,\)"),
+        (lambda: from_lists([[0]] * 2) & from_lists([[0]] * 3), ValueError, r"\(2, 4\) and \(3, 4"),
         (lambda: BlockMask([True]) | np.ones(1, bool), TypeError, "not with ndarray"),
         (lambda: from_lists([0, 4]), ValueError, "indices holds 4; it must be from -1 to 3"),
         (lambda: from_lists([-2]), ValueError, "indices holds -2"),

@@ -213,7 +213,7 @@ def lists_of(shape, keys=330):
     ("mask", "message"),
     [
         (lists_of((2, 3, 3, 5)), r"\(2, 3, 3, 5\).*\(2, 4, 3, 5\), or to that with Hkv = 2 for H"),
-        (lists_of((2, 2, 4, 5)), r"block_mask has shape \(2, 2, 4, 5\).*T blocks"),
+        (lists_of((2, 2, 4, 5)), r"shape \(2, 2, 4, 5\).*T blocks.*block_size of \(\d+, 64\)"),
         (lists_of((1, 2, 2, 3, 5)), r"block_mask has shape \(1, 2, 2, 3, 5\)"),
         (lists_of(1, keys=320), "among 5 blocks of 64 keys, and k has 330 keys.*keys=330"),
         (lists_of(1, keys=385), "among 7 blocks of 64 keys, and k has 330 keys"),

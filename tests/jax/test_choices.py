@@ -2,6 +2,7 @@
 # ruff: noqa: E402
 
 import functools
+import operator
 import pickle
 
 import numpy as np
@@ -86,6 +87,24 @@ def test_heads_are_split_with_their_blocks(kind, devices, heads, form):
         value, error = expected[name]
         expected[name] = Expected(value, error + 2.0**-8 * abs(value).max())
     assert_close(results, expected)
+
+
+@pytest.mark.parametrize("spec", [P("x"), P(None, "x"), P(None, None, "x")], ids=str)
+@pytest.mark.parametrize("combine", [operator.and_, operator.or_])
+def test_sharded_lists_combine_and_give_their_grid(combine, spec):
+    lists, mesh = draw()[LISTS], mesh_of(AxisType.Explicit, x=2)
+    grid = BlockMask(np.random.default_rng(0).random((4, 24, 5)) < 0.5, SIZE)
+
+    def grids(lists):
+        mask = listed(lists, 40, SIZE)
+        others = (mask, BlockMask.from_indices([0, 3], 40, block_size=SIZE), grid)
+        return [combine(mask, other).blocks for other in others]
+
+    expected = grids(lists)
+    with jax.set_mesh(mesh):
+        for function in (grids, jax.jit(grids)):
+            for found, right in zip(function(jax.device_put(lists, spec)), expected, strict=True):
+                np.testing.assert_array_equal(found, right)
 
 
 def test_an_exported_program_takes_new_lists():

@@ -88,6 +88,7 @@ def test_any_leaves_will_do():
     assert jax.tree.structure(labels) == jax.tree.structure(options(1))
     assert "frozen" in repr(labels["score_mod"])
     assert "BlockMask" in repr(labels["block_mask"])
+    assert "BlockMask" in repr(jax.tree.map(jnp.sum, BlockMask.from_indices([0], 8)))
 
 
 def test_a_module_of_nnx_holds_them_as_data():
