@@ -1,7 +1,6 @@
 """The public functions of attention on NumPy and CuPy arrays."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -11,7 +10,7 @@ import numpy as np
 
 from cuflash._attention.arguments import CheckedCall, check_call, check_wrt, plain_problem
 from cuflash._attention.blocks import Blocks
-from cuflash._attention.bounds import check_bounds
+from cuflash._attention.bounds import check_bounds, checks_devices
 from cuflash._attention.explanation import Explanation, explanation_of
 from cuflash._attention.operations import BACKWARD, FORWARD
 from cuflash._attention.problem import HOST_SEED, Problem, refuse_forward_only
@@ -331,7 +330,7 @@ def _prepare(arguments: Mapping[str, Any]) -> tuple[Problem, Arrays, Words]:
     q = arrays["q"]
     if isinstance(q, np.ndarray):
         return problem, arrays, words
-    if os.environ.get("CUFLASH_DEBUG") == "1":
+    if checks_devices():
         bounded = (x for x in arrays if problem.row(x).kind == "band" or x == "choices")
         check_bounds(problem, {name: to_host(arrays[name]) for name in bounded})
     copies: dict[int, Array] = {}  # the two of a pair may be one array

@@ -1,5 +1,6 @@
 """Checks the values of index data on the host. On a device, the kernels clamp them instead."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,11 @@ from cuflash._attention.schema import MAX_Q_OFFSET, label
 from cuflash._core.arrays import Array
 
 _OPEN = 2**32  # a side of the window that nothing reaches
+
+
+def checks_devices() -> bool:
+    """Whether index data on a GPU is to be fetched and checked too."""
+    return os.environ.get("CUFLASH_DEBUG") == "1"
 
 
 def check_bounds(problem: Problem, known: Mapping[str, Array]) -> None:

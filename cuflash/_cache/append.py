@@ -5,7 +5,6 @@ its own place. So the index arrays have attention's meanings, checks and clampin
 """
 
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,7 +94,7 @@ def append_kv(
     known = {name: x for name, x in indices.items() if isinstance(x, np.ndarray)}
     check_lengths(problem, known)
     if not isinstance(k_cache, np.ndarray):
-        if os.environ.get("CUFLASH_DEBUG") == "1":
+        if bounds.checks_devices():
             everything = {name: to_host(x) for name, x in indices.items()}
             bounds.check_bounds(problem, everything)
             check_lengths(problem, everything)

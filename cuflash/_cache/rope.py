@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cuflash._attention.arguments import HOST_DATA
 from cuflash._attention.bounds import check_range
 from cuflash._core.arrays import Array, ArraySpec, DType, Indices, Shape, broadcasts_to
 from cuflash._core.checks import check_flag, check_real
@@ -20,7 +21,6 @@ from cuflash._cuda.arrays import as_array, as_array_beside, check_writable, uplo
 
 _THREADS = 128
 _HEADS_A_THREAD = 4  # at most. They share the work of finding the angles
-_HOST_DATA = (np.ndarray, np.generic, list, tuple, range, int, float)
 
 
 class Rope(NamedTuple):
@@ -98,7 +98,7 @@ def _layout(array: Array) -> tuple[int, list[int]]:
 
 
 def _take(name: str, value: Any, x: Array) -> Array:
-    if not isinstance(value, _HOST_DATA):
+    if not isinstance(value, HOST_DATA):
         return as_array_beside(name, value, "x", x)
     try:
         return np.asarray(value)
