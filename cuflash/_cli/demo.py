@@ -159,7 +159,7 @@ def show(report: dict[str, Any], console: Console) -> None:
         table.add_column(name, justify="right")
     for label, key, form in (
         ("relative", "relative", ".1e"),
-        ("over the rounding floor (1 is the limit)", "over_floor", ".2f"),
+        ("over the rounding floor (1 is the best)", "over_floor", ".2f"),
     ):
         values = (error[key] for error in report["errors"].values())
         table.add_row(label, *("-" if value is None else format(value, form) for value in values))
