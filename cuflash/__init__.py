@@ -16,7 +16,7 @@ from cuflash._mods import MaskMod, ScoreMod
 from cuflash._quantize import quantize
 from cuflash._softmax.api import softmax
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 vars(_attention)["Gradients"] = Gradients  # where 0.1.0's pickles look for it
 Gradients.__module__ = __name__
