@@ -12,7 +12,7 @@ from cuflash._core.view import View
 MAX_SIZE = 2**31 - 2**16  # of an axis, or a count of tiles: a ragged end must still fit an int
 
 _BAND_SHARE_OF_L2 = 0.125
-_DEEPEST_SCALED_SPLIT = 2**19  # beyond it, even rounded float32 additions could drift by 1e-3
+_DEEPEST_SPLIT = 2**19  # beyond it, one float32 sum could drift by 1e-3
 
 
 def is_row_major(view: View) -> bool:
@@ -151,8 +151,10 @@ def check_tiles(tiles: int) -> int:
 
 def split_count(call: "Planning", step: int, most: int) -> int:
     """The most splits of the depth, up to `most`, that give each a few steps."""
-    fewest = ceil_div(call.matrices.sizes[2], _DEEPEST_SCALED_SPLIT) if call.is_scaled else 1
-    if most < 2 or call.builder.policy.frugal:
+    fewest = ceil_div(call.matrices.sizes[2], _DEEPEST_SPLIT)
+    if call.builder.policy.frugal:  # 0.1.0, which had no FP8, exported products without scratch
+        return fewest if call.is_scaled else 1
+    if most < 2:
         return fewest
     steps = ceil_div(call.matrices.sizes[2], step)
     return ceil_div(steps, ceil_div(steps, max(min(most, steps // 4), fewest)))

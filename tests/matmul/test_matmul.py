@@ -252,6 +252,22 @@ def test_the_last_wave_is_nearly_full_at_any_size(size):
     assert size**2 >= 0.8 * waves * 132 * constants["kTileM"] * constants["kTileN"]
 
 
+@pytest.mark.parametrize("device", [emulator.HOPPER, emulator.CONSUMER])
+def test_a_very_long_sum_is_split_even_where_the_tiles_fill_the_gpu(device):
+    """The tensor cores truncate, so one sum of it all would fall short by 0.3%."""
+    a = np.broadcast_to(np.float16(1), (4096, 1 << 21))
+    (launch,) = (x for x in plan(a, a.T, device).steps if "schedule" in x.params)
+    assert launch.params["schedule"]["splits"] == 4
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_splits_that_only_the_length_asks_for(backend, dtype):
+    rows = 2300 if isinstance(backend, Gpu) else 270
+    with mock.patch("cuflash._matmul.call._DEEPEST_SPLIT", 256):
+        check(backend, normal((rows, 600), dtype), normal((600, rows), dtype, seed=1))
+
+
 def test_a_frugal_plan_needs_no_scratch():
     """Exported JAX programs count on it."""
     a, b = np.empty((3, 1 << 16), "float16"), np.empty((1 << 16, 24), "float16")
