@@ -107,7 +107,7 @@ def _on_cpu(problem: Problem, arrays: Mapping[str, Array]) -> None:
         sums = np.zeros(out[..., rows, columns].shape, np.float64 if problem.is_fp8 else wide)
         for depth in _tiles(problem.depth):
             sums += a[..., rows, depth].astype(wide) @ b[..., depth, columns].astype(wide)
-        for scale in scales:
+        for scale in scales if problem.depth else ():  # an empty sum is 0, as on a GPU
             sums *= scale[..., rows, columns]
         out[..., rows, columns] = sums * problem.factor if problem.is_fp8 else sums
 

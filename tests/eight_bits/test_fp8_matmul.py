@@ -247,3 +247,9 @@ def test_out_must_not_overlap_a_scale():
 def test_the_ladder_is_refused():
     with pytest.raises(ValueError, match="the ladder does not take float8_e4m3fn"):
         plans_of(lambda: cuflash.matmul(**CALL, kernel="shared"), emulator.HOPPER)
+
+
+@on(*EVERY)
+def test_an_empty_sum_is_zero_whatever_its_scales(backend):
+    operands = scaled(3, 2, 0) | {"a_scale": np.float32([[np.inf], [np.nan], [1]])}
+    assert not np.float32(backend.matmul(**operands)).any()
