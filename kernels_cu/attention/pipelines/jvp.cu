@@ -9,7 +9,7 @@
 // that much of O. Taking r off before the rounding, and not r O off at the end, keeps a row that is
 // nearly one-hot from cancelling.
 //
-// With two directions a and b, it finds the second derivative along both, in ten products. Earlier
+// With two directions a and b, it finds the second derivative along both, in 11 products. Earlier
 // launches have left their lse', and with c = z' - lse' for each,
 //
 //   rate = z_ab + c_a c_b       O_ab = (P * (rate - r)) V + (P * c_a) V_b + (P * c_b) V_a
