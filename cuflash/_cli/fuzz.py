@@ -140,8 +140,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     failures += [f"a job {result.failure}" for result in results if result.failure]
     declined = sum((result.declined for result in results), Counter[str]())
     doubt = None if failures else _doubt(counts.total(), declined.total())
-    # A short run that did all that `--examples` asked of it has not gone wrong.
-    as_asked = counts.total() == examples and declined.total() <= counts.total()
+    # A run that `--examples` or `--seconds` kept short has not gone wrong.
+    as_asked = max(declined.total(), 1) <= counts.total()
     return {
         "schema": _SCHEMA,
         "verdict": "failed" if failures else INCONCLUSIVE if doubt else "clean",

@@ -1,11 +1,13 @@
 """`cuflash fuzz`: what it finds, what it passes, its script and its exit status."""
 
+import itertools
 import json
 import os
 import runpy
 import sys
 from functools import partialmethod
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -96,6 +98,14 @@ def test_a_run_that_its_time_cuts_short_is_not_clean(fuzz):
     report = fuzz("correct", "--seconds", "1e-9", status=3)
     assert (report["examples"], report["verdict"]) == (0, "inconclusive")
     assert report["failures"] == [f"inconclusive: {report['doubt']}"]
+
+
+def test_a_few_examples_in_the_time_given_succeed_but_are_not_called_clean(fuzz, monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count().__next__)  # a second for each look at it
+    monkeypatch.setattr("cuflash.testing._fuzz.time", clock)
+    report = fuzz("correct", *TINY, "--seconds", "5", status=0)
+    assert 0 < report["examples"] < 30
+    assert (report["verdict"], report["failures"]) == ("inconclusive", [])
 
 
 @pytest.mark.usefixtures("fuzz")
