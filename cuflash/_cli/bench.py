@@ -21,6 +21,7 @@ from cuflash._cli.terminal import (
     writing,
 )
 from cuflash._cuda.device import find_device, import_cupy
+from cuflash.bench._attention import Shape
 from cuflash.bench._cases import PEERS
 from cuflash.bench._measure import measure
 from cuflash.bench._report import SCHEMA, Record, missing, summarise, tabulate
@@ -164,6 +165,12 @@ def _load(path: Path) -> Record:
         suite = json.loads(path.read_text())
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
-    if not isinstance(suite, dict) or suite.get("schema") != SCHEMA or "complete" not in suite:
+    is_ours = isinstance(suite, dict) and suite.get("schema") == SCHEMA
+    if not (is_ours and {"suite", "device", "records"} <= suite.keys()):
         raise UsageError(f"{path} lacks what --redraw needs: run `cuflash bench {path.stem}` again")
+    if suite["suite"] != path.stem:
+        raise UsageError(f"{path} holds the suite {suite['suite']!r}; give it that name again")
+    if "complete" not in suite:  # 0.1.0 wrote only whole suites, and records only of attention
+        suite["complete"] = True
+        suite["records"] = [{"label": Shape(**x["case"]).label, **x} for x in suite["records"]]
     return suite

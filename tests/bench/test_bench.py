@@ -1,6 +1,7 @@
 """`cuflash bench`: measuring, the report and the files. No test depends on how long things take."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from cuflash.bench._check import Sample
 from cuflash.bench._measure import measure
 from cuflash.bench._report import summarise
 from cuflash.bench._suites import SUITES, Suite, _peers, against_peers
+from tests.support import ROOT
 
 jax = pytest.importorskip("jax")
 pytest.importorskip("matplotlib")
@@ -48,6 +50,7 @@ def raising(error):
     return call
 
 
+STORED = ROOT / "tests/support/stored/small.json"  # by `cuflash bench small` of 0.1.0
 RIGHT, WRONG = giving(np.ones, 2), giving(np.full, 2, -1.0)
 
 
@@ -78,6 +81,15 @@ def test_a_suite_writes_a_table_json_and_plots(bench, capsys, monkeypatch, tmp_p
     assert bench("--redraw") == 0
     assert [plot.read_bytes() for plot in plots] == drawn
     assert json.loads((tmp_path / "small.json").read_text()) == saved
+
+
+def test_a_suite_that_the_first_release_saved_is_redrawn(bench, tmp_path):
+    shutil.copy(STORED, tmp_path)
+    assert bench("--redraw") == 0
+    old, new = (json.loads(x.read_text()) for x in (STORED, tmp_path / "small.json"))
+    assert new["over_fastest_peer"] == pytest.approx(old["over_fastest_peer"])
+    assert [x["results"] for x in new["records"]] == [x["results"] for x in old["records"]]
+    assert (tmp_path / "small-speed.png").exists()
 
 
 @pytest.mark.gpu
@@ -179,11 +191,15 @@ def test_a_file_that_cannot_be_written_ends_the_command(bench, capsys, monkeypat
 def test_mistakes_are_refused_before_any_work(bench, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     (tmp_path / "wide.json").write_text('{"schema": 2}')
+    (tmp_path / "fp32.json").write_text('{"schema": 1, "complete": true}')
+    shutil.copy(STORED, tmp_path / "quick.json")
     for argv, words in (
         (["small", "--out", str(tmp_path / "wide.json")], "cannot write to"),
         (["small", "core"], "core needs a GPU"),
         (["core", "--redraw"], "cannot read"),
         (["wide", "--redraw"], "run `cuflash bench wide` again"),
+        (["fp32", "--redraw"], "run `cuflash bench fp32` again"),
+        (["quick", "--redraw"], "holds the suite 'small'"),
     ):
         assert bench(*argv) == 2
         assert words in capsys.readouterr().err
