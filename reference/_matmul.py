@@ -20,8 +20,9 @@ def matmul(
             shape = list(matrices.shape)
             shape[axis] = 1
             try:
-                matrices *= np.broadcast_to(np.asarray(scale, np.float64), shape)
+                factors = np.broadcast_to(np.asarray(scale, np.float64), shape)
             except ValueError:
                 needed = f"it must broadcast to {tuple(shape)}"
                 raise ValueError(f"{name} has shape {np.shape(scale)}; {needed}") from None
+            matrices *= factors if x.size else 0  # an empty sum has no terms to scale
     return product

@@ -253,3 +253,4 @@ def test_the_ladder_is_refused():
 def test_an_empty_sum_is_zero_whatever_its_scales(backend):
     operands = scaled(3, 2, 0) | {"a_scale": np.float32([[np.inf], [np.nan], [1]])}
     assert not np.float32(backend.matmul(**operands)).any()
+    assert not cuflash.reference.matmul(**operands).any()
