@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -215,9 +216,10 @@ def _check_comparisons(node: Expr, kinds: list[Kind]) -> None:
         # As in `bits[head] & 4 != 0`, but not `valid[kv_pos] & kv_pos <= q_pos`.
         tests_bits = not (_moves(a) and _moves(b)) and (side.op in ("==", "!=") or b.form == "0")
         if other not in _MAYBE_TRUTH or (other == "flag" and tests_bits):
+            meant = f"({left} {op} {a}) {side.op} {b}"
             if side is left:
-                raise _misread(node, side, f"{a} {side.op} ({b} {op} {right})")
-            raise _misread(node, side, f"({left} {op} {a}) {side.op} {b}")
+                meant = f"{a} {side.op} ({b} {op} {right})"
+            _object(node, side, meant, is_sure=other != "flag" or a.op == b.op == "integer")
 
 
 def _check_negation(node: Expr, right_kind: Kind) -> None:
@@ -233,7 +235,8 @@ def _check_negation(node: Expr, right_kind: Kind) -> None:
         weighs = left.op == "!" or (op == "*" and left.args[0].op == "()")
         harmless = weighs and op not in (*COMPARISONS, "%")
     if not harmless:
-        raise _misread(node, left, f"!({left.args[0]} {op} {right})")
+        compares_flags = left.op == "!" and op in ("==", "!=") and right_kind == "flag"
+        _object(node, left, f"!({left.args[0]} {op} {right})", is_sure=not compares_flags)
 
 
 def _moves(tree: Expr) -> bool:
@@ -241,8 +244,12 @@ def _moves(tree: Expr) -> bool:
     return fold(tree, lambda node, args: node.form in POSITIONS or any(args))
 
 
-def _misread(node: Expr, side: Expr, meant: str) -> ModError:
-    return ModError(
+def _object(node: Expr, side: Expr, meant: str, is_sure: bool) -> None:
+    """An argument that holds only 0 and 1 can make C's reading right, so that is only warned of."""
+    words = (
         f"has {node}, but in C {side.op} comes before {node.op}; write {meant}, "
         f"or ({side}) to keep C's order"
     )
+    if is_sure:
+        raise ModError(words)
+    warnings.warn(f"a mod's expression {words}", stacklevel=1)

@@ -95,6 +95,22 @@ def test_a_mistake_is_refused_without_a_compiler(line, message):
         ScoreMod(line, **ARGUMENTS)
 
 
+@pytest.mark.parametrize(
+    ("line", "twin"),
+    [
+        ("keep[kv_pos] | kv_pos == 0", lambda keep, kv_pos: keep[kv_pos] | (kv_pos == 0)),
+        ("kv_pos > 0 & keep[kv_pos]", lambda keep, kv_pos: (kv_pos > 0) & keep[kv_pos]),
+        ("!keep[kv_pos] == keep[head]", lambda keep, kv_pos: keep[kv_pos] != keep[0]),
+    ],
+)
+def test_a_line_that_is_right_for_flags_is_warned_of_and_still_runs(line, twin):
+    keep, q = np.int32([0, 1, 0, 1]), np.random.default_rng(0).standard_normal((4, 1, 8))
+    with pytest.warns(UserWarning, match="to keep C's order"):
+        mod = MaskMod(line, numpy=twin, keep=keep)
+    expected = cuflash.reference.attention(q, q, q, mask=twin(keep, np.arange(4)) != 0)
+    np.testing.assert_allclose(cuflash.attention(q, q, q, mask_mod=mod), expected)
+
+
 def test_a_mask_cannot_read_the_score():
     with pytest.raises(ValueError, match=r"'score'.*only a ScoreMod"):
         MaskMod("score > 0")
