@@ -162,7 +162,7 @@ def _save(suite: Record, folder: Path) -> Path:
 
 def _load(path: Path) -> Record:
     try:
-        suite = json.loads(path.read_text())
+        suite: Record = json.loads(path.read_text())
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
     is_ours = isinstance(suite, dict) and suite.get("schema") == SCHEMA
