@@ -235,6 +235,18 @@ def test_an_example_has_the_same_bits_alone_and_in_a_batch_that_has_other_ranges
 
 
 @on(*GPUS, EMULATED_HOPPER)
+def test_a_mod_that_reads_its_trained_array_twice_has_deterministic_gradients(backend):
+    """The pass for dQ then sums the array's gradient too."""
+
+    def twice(score, b, h, i, j, table):
+        return score * table[h, i % 5] + table[h, j % 5]
+
+    options = {"score_mod": partial(cuflash.ScoreMod, twice), "deterministic": True}
+    case = replace(SMALL, queries=40, keys=70, options=options | {"wrt": ["table"]})
+    backend.check(choosing(replace(case, operands={"score_mod.table": Normal((2, 5))}), (1, 32)))
+
+
+@on(*GPUS, EMULATED_HOPPER)
 def test_pages_in_which_most_chosen_blocks_have_one_query(backend):
     """There are then more chunks than blocks of threads."""
     pages = {"page_table": np.arange(60, dtype=np.int32)[None], "kv_lengths": np.int32([950])}

@@ -91,17 +91,18 @@ class Gathering:
         constants = {"kJoined": join.what, "kWidth": join.width, "kTileQ": SLAB_ROWS}
         joiner = call.kernel("lists/join_parts", _JOIN_THREADS, 0, (), **constants)
         total = call.examples * call.problem.heads * self._ranges
+        problem = {**call.problem_values(), **self._lists.of_queries}
         for first in range(0, total, self._together):
             units = min(self._together, total - first)
             shared: dict[str, Value] = {
-                "problem": {**call.problem_values(), **self._lists.of_queries, **more},
                 "gathering": values | {"first_unit": first, "unit_step": 1},
                 "parts": self._parts,
             }
-            builder.launch(kernel, units * values["tickets"], **shared, **params)
+            own = {"problem": {**problem, **more}, **params}
+            builder.launch(kernel, units * values["tickets"], **shared, **own)
             warps = units * values["range_lines"] // SLAB_ROWS * join.width // JOIN_COLUMNS
             blocks = ceil_div(warps, _JOIN_THREADS // WARP_THREADS)
-            builder.launch(joiner, blocks, warps=warps, **shared, **join.params)
+            builder.launch(joiner, blocks, problem=problem, warps=warps, **shared, **join.params)
 
     def keep_keys(
         self, kernel: Kernel, rows: int, more: Mapping[str, Value], **params: Value
