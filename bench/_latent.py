@@ -44,5 +44,5 @@ def _step(xp: Any, shape: Shape) -> Case:
 
 def rows(records: Sequence[Record]) -> Iterator[Row]:
     for label, group in by_label(records).items():
-        rates = {unit: group.of("cuflash", unit) for unit in ("TFLOP/s", "GB/s")}
+        rates = {"TFLOP/s": group.of("cuflash"), "GB/s": group.of("cuflash", "GB/s")}
         yield {"case": label, **rates, "error": group.worst("error")}

@@ -132,7 +132,10 @@ def rows_of(monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", SMALL_SUITES)
 def test_a_suite_passes_its_checks_and_keeps_its_keys(rows_of, name):
     cases, keys = SMALL_SUITES[name]
-    assert {"|".join(row) for row in rows_of(np, name, cases)} == {keys}
+    rows = rows_of(np, name, cases)
+    assert {"|".join(row) for row in rows} == {keys}
+    empty = {key for key in rows[0] if all(row[key] is None for row in rows)}
+    assert empty <= {"ratio", "MiB", "error"}  # which need a contender that is named cuflash
 
 
 @pytest.mark.gpu
