@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,18 +63,19 @@ def samples(dtypes: Sequence[str], gpt2: Mapping[str, Array]) -> list[Sample]:
 
 
 def measure(samples: Sequence[Sample]) -> Iterator[Record]:
-    """A row for each sample. Compiling and float64 take the time, so they run side by side."""
+    """A row for each sample. cuflash's compiling and float64 take the time, so they run side by
+    side. The peers compile alone: cuDNN captures a stream, which other threads' calls can spoil."""
+    compiled, shapes = functools.cache(_compile), {sample.shape for sample in samples}
+    ours = [name for name, (contender, _) in _FIELD.items() if contender == "cuflash"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        programs = {
-            shape: {name: pool.submit(_compile, name, shape) for name in _FIELD}
-            for shape in dict.fromkeys(sample.shape for sample in samples)
-        }
+        early = [pool.submit(compiled, name, shape) for name in ours for shape in shapes]
         exacts = pool.map(lambda x: Exact(x.inputs, budget=2**40, causal=True), samples)
+        wait(early)  # one that failed fails again below, and is reported
         for sample, exact in zip(samples, exacts, strict=True):
             errors, missing = dict.fromkeys(_FIELD), {}
-            for name, program in programs[sample.shape].items():
+            for name in _FIELD:
                 try:
-                    errors[name] = _errors(program.result(), sample, exact)
+                    errors[name] = _errors(compiled(name, sample.shape), sample, exact)
                 except (NotRunError, RuntimeError, ValueError) as error:
                     missing[name] = str(error).partition("\n")[0]
             yield {
